@@ -1,0 +1,1 @@
+"""Every change that the package makes to TensorFlow: one file per seam, one ledger."""

@@ -1,0 +1,142 @@
+"""What the user can ask for, checked once and resolved per table."""
+
+from __future__ import annotations
+
+import dataclasses
+import re
+from collections.abc import Iterable, Mapping
+from typing import Union
+
+Patterns = Union[str, "re.Pattern[str]", Iterable[Union[str, "re.Pattern[str]"]], None]
+
+REGULARIZE_MODES = ("all", "touched")
+
+
+def _check_flag(name: str, value: object, optional: bool = False) -> None:
+    if not isinstance(value, bool) and not (optional and value is None):
+        allowed = "True, False or None" if optional else "True or False"
+        raise TypeError(f"{name} must be {allowed}, not {value!r}")
+
+
+def _check_regularize(value: object) -> None:
+    if value not in REGULARIZE_MODES:
+        raise ValueError(f"regularize must be 'all' or 'touched', not {value!r}")
+
+
+def _compile(option: str, pattern: object) -> re.Pattern[str]:
+    if not isinstance(pattern, (str, re.Pattern)):
+        raise TypeError(f"{option} takes regular expressions on variable names, not {pattern!r}")
+    try:
+        return re.compile(pattern)
+    except re.error as error:
+        raise ValueError(f"{option}: {pattern!r} is not a regular expression: {error}") from None
+
+
+def _compile_all(option: str, patterns: Patterns) -> tuple[re.Pattern[str], ...]:
+    if patterns is None:
+        return ()
+    if isinstance(patterns, (str, bytes)) or not isinstance(patterns, Iterable):
+        return (_compile(option, patterns),)
+    return tuple(_compile(option, pattern) for pattern in patterns)
+
+
+@dataclasses.dataclass(frozen=True, init=False)
+class TableOptions:
+    """Options for the tables that one regex selects. `None` defers to `install`'s value.
+
+    Args:
+      keep_buckets: True keeps every hash bucket. False removes them from string hashes, hashed
+        crosses and `ids % rows`.
+      lazy_adam: True makes Adam move only the rows in the batch.
+      regularize: "all" keeps a table static under a whole-table L1 or L2 penalty. "touched"
+        applies the penalty to the rows in the batch.
+      negative_ids: True makes a negative id an ordinary key. Otherwise it is an error.
+    """
+
+    keep_buckets: bool | None
+    lazy_adam: bool | None
+    regularize: str | None
+    negative_ids: bool
+
+    def __init__(
+        self,
+        *,
+        keep_buckets: bool | None = None,
+        lazy_adam: bool | None = None,
+        regularize: str | None = None,
+        negative_ids: bool = False,
+    ) -> None:
+        _check_flag("keep_buckets", keep_buckets, optional=True)
+        _check_flag("lazy_adam", lazy_adam, optional=True)
+        _check_flag("negative_ids", negative_ids)
+        if regularize is not None:
+            _check_regularize(regularize)
+        vars(self).update(
+            keep_buckets=keep_buckets,
+            lazy_adam=lazy_adam,
+            regularize=regularize,
+            negative_ids=negative_ids,
+        )
+
+
+@dataclasses.dataclass(frozen=True)
+class Options:
+    """The arguments of `install`. Regexes match anywhere in a name, as `re.search` does."""
+
+    include: tuple[re.Pattern[str], ...] | None
+    exclude: tuple[re.Pattern[str], ...]
+    strict: bool
+    defaults: TableOptions
+    tables: tuple[tuple[re.Pattern[str], TableOptions], ...]
+
+    @classmethod
+    def create(
+        cls,
+        include: Patterns = None,
+        exclude: Patterns = None,
+        strict: bool = False,
+        keep_buckets: bool | None = None,
+        lazy_adam: bool = False,
+        regularize: str = "all",
+        tables: Mapping[str, TableOptions] | None = None,
+    ) -> Options:
+        """Raises TypeError or ValueError that names the option at fault."""
+        _check_flag("strict", strict)
+        _check_flag("lazy_adam", lazy_adam)
+        _check_regularize(regularize)
+        if tables is not None and not isinstance(tables, Mapping):
+            raise TypeError(f"tables must map regexes to TableOptions, not be {tables!r}")
+        for pattern, options in (tables or {}).items():
+            if not isinstance(options, TableOptions):
+                raise TypeError(f"tables[{pattern!r}] must be a TableOptions, not {options!r}")
+        return cls(
+            include=None if include is None else _compile_all("include", include),
+            exclude=_compile_all("exclude", exclude),
+            strict=strict,
+            defaults=TableOptions(
+                keep_buckets=keep_buckets, lazy_adam=lazy_adam, regularize=regularize
+            ),
+            tables=tuple((_compile("tables", key), value) for key, value in (tables or {}).items()),
+        )
+
+    def why_not_selected(self, name: str) -> str | None:
+        for pattern in self.exclude:
+            if pattern.search(name):
+                return f"it matches exclude={pattern.pattern!r}"
+        if self.include is not None and not any(pattern.search(name) for pattern in self.include):
+            return "it matches no regex of include="
+        return None
+
+    def for_table(self, name: str) -> TableOptions:
+        """The first entry of `tables` that matches, with the defaults filled in."""
+        own = next((value for key, value in self.tables if key.search(name)), self.defaults)
+        chosen = {key: value for key, value in vars(own).items() if value is not None}
+        return dataclasses.replace(self.defaults, **chosen)
+
+    def patterns(self) -> list[tuple[str, re.Pattern[str]]]:
+        """Every regex, with the name of the option that holds it."""
+        return [
+            *(("include", pattern) for pattern in self.include or ()),
+            *(("exclude", pattern) for pattern in self.exclude),
+            *(("tables", pattern) for pattern, _ in self.tables),
+        ]
