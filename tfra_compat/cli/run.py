@@ -1,0 +1,85 @@
+"""`tfra-compat run`: checks the request, then becomes the `python` that runs the script."""
+
+from __future__ import annotations
+
+import argparse
+import os
+from typing import Any, NoReturn
+
+from tfra_compat.cli import config, launcher, report_file
+from tfra_compat.cli.errors import UsageError
+from tfra_compat.cli.settings import Settings
+from tfra_compat.options import REGULARIZE_MODES
+
+SUMMARY = "Run a script or module as python would, with its embeddings swapped for hash tables."
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.usage = "%(prog)s [OPTIONS] (SCRIPT | -m MODULE) [ARGS...]"
+    add = parser.add_argument
+    add(
+        "program",
+        nargs=argparse.REMAINDER,
+        metavar="SCRIPT [ARGS...]",
+        help="a file, directory or zip; everything after it is the script's",
+    )
+    add("-m", dest="is_module", action="store_true", help="run a module instead of a script")
+    add("--tf1", action="store_true", help="the source was written for TensorFlow 1.x")
+    add("--report", metavar="FILE", help="write what was swapped, and why, as JSON")
+    add("--config", metavar="FILE", help="read options from a TOML file; flags override it")
+
+    # A flag that is not given stays None, which leaves the config's value alone.
+    add = parser.add_argument_group("which tables are swapped, and how").add_argument
+    add("--include", action="append", metavar="RE", help="swap only names that match; repeatable")
+    add("--exclude", action="append", metavar="RE", help="keep names that match static; repeatable")
+    add(
+        "--strict",
+        action="store_true",
+        default=None,
+        help="fail when a selected table has to stay static",
+    )
+    add(
+        "--keep-buckets",
+        action=argparse.BooleanOptionalAction,
+        help="keep every hash bucket, or also remove those of crosses and of ids modulo rows",
+    )
+    add(
+        "--lazy-adam",
+        action="store_true",
+        default=None,
+        help="let Adam move only the rows in the batch",
+    )
+    add(
+        "--regularize",
+        choices=REGULARIZE_MODES,
+        help="'touched' applies a whole-table L1 or L2 penalty to the rows in the batch",
+    )
+
+
+def execute(arguments: argparse.Namespace) -> NoReturn:
+    program = arguments.program[1:] if arguments.program[:1] == ["--"] else arguments.program
+    if not program:
+        raise UsageError("name a script to run, or a module after -m")
+    options = _options(arguments)
+    report = None
+    if arguments.report is not None:
+        _refuse_to_overwrite(arguments.report, inputs=[program[0], arguments.config])
+        report = report_file.create(arguments.report)
+    launcher.become_python(
+        ["-m" if arguments.is_module else "--", *program],
+        Settings(options=options, tf1=arguments.tf1, report=report),
+    )
+
+
+def _options(arguments: argparse.Namespace) -> dict[str, Any]:
+    flags = {key: getattr(arguments, key, None) for key in config.KEYS}
+    given = {key: value for key, value in flags.items() if value is not None}
+    config.check(given)
+    return given if arguments.config is None else {**config.load(arguments.config), **given}
+
+
+def _refuse_to_overwrite(report: str, inputs: list[str | None]) -> None:
+    # In `--report train.py data.csv`, a forgotten file name would cost the user their script.
+    taken = {os.path.realpath(path) for path in inputs if path is not None}
+    if report.endswith(".py") or os.path.realpath(report) in taken:
+        raise UsageError(f"--report would overwrite {report!r}; name a JSON file for it to write")
