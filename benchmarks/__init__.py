@@ -1,0 +1,1 @@
+"""Speed and memory beside stock TensorFlow and TFRA: `make bench`."""
