@@ -1,0 +1,1 @@
+"""Runs `movielens.py`, unedited, with and without the swap: `make demo`."""
