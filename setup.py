@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import hashlib
 import os
 import shlex
 import subprocess
@@ -45,16 +46,17 @@ class BuildOps(build_ext):
             flag.replace("-I", "-isystem", flag.startswith("-I")) for flag in compile_flags
         ]
         compiler = shlex.split(os.environ.get("CXX", "c++"))
+        command = [*compiler, *FLAGS, *compile_flags]
+        # Not build_temp, which `pip install -e` discards. Each command keeps its own objects.
+        folder = Path("build", "ops", hashlib.sha256(repr(command).encode()).hexdigest()[:12])
         newest_header = max(map(os.path.getmtime, [*ext.depends, __file__]))
 
         def compile_one(source: str) -> str:
-            target = Path(self.build_temp, source).with_suffix(".o")
+            target = (folder / source).with_suffix(".o")
             changed = max(newest_header, os.path.getmtime(source))
             if self.force or not target.exists() or target.stat().st_mtime < changed:
                 target.parent.mkdir(parents=True, exist_ok=True)
-                subprocess.check_call(
-                    [*compiler, *FLAGS, *compile_flags, "-c", source, "-o", target]
-                )
+                subprocess.check_call([*command, "-c", source, "-o", target])
             return str(target)
 
         with ThreadPoolExecutor(min(os.cpu_count() or 1, 8)) as pool:

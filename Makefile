@@ -1,0 +1,122 @@
+# Every target does its own set-up. It needs Python 3.9 to 3.11, g++ and make.
+#
+#   make demo       MovieLens with and without the swap, side by side
+#   make test       the hash table's C++ tests, then pytest (PYTEST_ARGS=...)
+#   make sanitize   the C++ tests under the address, undefined-behaviour and thread sanitizers
+#   make lint       ruff, mypy and clang-format; `make format` fixes the layout
+#   make bench      stock TensorFlow, TFRA and this package on the same work (BENCH_ARGS=...)
+#   make install    only the environment in .venv, with the ops built
+#   make clean      remove what was compiled
+
+PYTHON ?= python3 python3.11 python3.10 python3.9 python
+VENV ?= .venv
+TFRA_VENV ?= .venv-tfra
+
+BIN := $(VENV)/bin
+OPS := tfra_compat/native/_ops.so
+
+.DELETE_ON_ERROR:
+.PHONY: help demo test test-table test-python sanitize lint format bench install clean
+
+help:
+	@sed -n '/^$$/q; s/^# \{0,1\}//p' Makefile
+
+demo: $(VENV)/.has-demo $(OPS)
+	$(BIN)/python -m estimator_demos.movielens_demo
+
+test: test-table test-python
+
+test-python: install
+	$(BIN)/python -m pytest $(PYTEST_ARGS)
+
+bench: install $(TFRA_VENV)/.has-tfra
+	$(BIN)/python -m benchmarks.speed --tfra-python $(TFRA_VENV)/bin/python $(BENCH_ARGS)
+	$(BIN)/python -m benchmarks.memory
+
+install: $(VENV)/.has-dev $(OPS)
+
+clean:
+	rm -rf build $(OPS)
+
+# Environments
+
+IS_SUPPORTED := import ensurepip, sys; sys.exit(not (3, 9) <= sys.version_info < (3, 12))
+BUILD_REQUIRES := $(shell sed -n 's/^requires = \[\(.*\)\]/\1/p' pyproject.toml | tr -d ,)
+
+$(BIN)/pip $(TFRA_VENV)/bin/pip:
+	@for python in $(PYTHON); do \
+	  if "$$python" -c '$(IS_SUPPORTED)' 2>/dev/null; then \
+	    echo "Creating $(@:/bin/pip=) with $$("$$python" --version)"; \
+	    exec "$$python" -m venv $(@:/bin/pip=); \
+	  fi; \
+	done; \
+	echo "TensorFlow 2.15 needs Python 3.9, 3.10 or 3.11, with venv (python3-venv on Debian)." >&2; \
+	echo "None of these is one: $(PYTHON). Name one with PYTHON=/path/to/python." >&2; \
+	exit 1
+
+# One stamp per extra. Without isolation, the build uses this TensorFlow instead of a second copy.
+$(VENV)/.has-dev $(VENV)/.has-demo: $(VENV)/.has-%: pyproject.toml setup.py | $(BIN)/pip
+	$(BIN)/python -m pip install $(BUILD_REQUIRES)
+	$(BIN)/python -m pip install --no-build-isolation -e '.[$*]'
+	touch $@
+
+# TFRA patches TensorFlow when imported, so it gets an environment of its own.
+$(TFRA_VENV)/.has-tfra: benchmarks/requirements-tfra.txt | $(TFRA_VENV)/bin/pip
+	$(TFRA_VENV)/bin/python -m pip install -r $<
+	touch $@
+
+# The folders are listed so that a deleted file counts as a change.
+$(OPS): $(wildcard $(foreach part,ops table,kernels/$(part) kernels/$(part)/*.cc kernels/$(part)/*.h)) \
+        | $(VENV)/.has-$(if $(filter demo,$(MAKECMDGOALS)),demo,dev)
+	$(BIN)/python setup.py --quiet build_ext --inplace
+	touch $@
+
+# The hash table's tests: one program, built once per variant
+
+TABLE_SOURCES := $(wildcard kernels/table/*.cc kernels/table/tests/*.cc)
+TABLE_FLAGS := -std=c++17 -pthread -ffp-contract=off -fno-math-errno -I. -g -Wall -Wextra
+plain_FLAGS := -O2
+address_FLAGS := -O1 -fsanitize=address,undefined -fno-sanitize-recover=all -fno-omit-frame-pointer
+thread_FLAGS := -O1 -fsanitize=thread
+
+define TABLE_VARIANT
+build/table/$(1)/%.o: %.cc Makefile
+	@mkdir -p $$(@D)
+	$$(CXX) $$(TABLE_FLAGS) $$($(1)_FLAGS) -MMD -MP -c $$< -o $$@
+
+build/table/$(1)/tests: $$(TABLE_SOURCES:%.cc=build/table/$(1)/%.o)
+	$$(CXX) -pthread $$($(1)_FLAGS) $$^ -o $$@
+
+-include $$(TABLE_SOURCES:%.cc=build/table/$(1)/%.d)
+endef
+$(foreach variant,plain address thread,$(eval $(call TABLE_VARIANT,$(variant))))
+
+test-table: build/table/plain/tests
+	$<
+
+# Sanitizer runtimes crash at random under the wide address randomisation of recent kernels.
+# Containers may forbid turning it off.
+FIXED_ADDRESSES = $(shell setarch -R true 2>/dev/null && echo setarch -R)
+
+sanitize: build/table/address/tests build/table/thread/tests
+	$(FIXED_ADDRESSES) build/table/address/tests
+	$(FIXED_ADDRESSES) build/table/thread/tests
+
+# Static checks
+
+CXX_FILES = $(shell find kernels -name '*.cc' -o -name '*.h')
+LINKS := build/typecheck/tfra_compat
+
+# patches/ is installed as tfra_compat.patches, so mypy is shown a tree of links in that shape.
+lint: $(VENV)/.has-dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	rm -rf $(LINKS) && mkdir -p $(dir $(LINKS))
+	cp -rs "$$PWD/tfra_compat" $(LINKS) && cp -rs "$$PWD/patches" $(LINKS)/patches
+	$(BIN)/mypy $(LINKS) benchmarks estimator_demos/movielens_demo
+	$(BIN)/clang-format --dry-run --Werror $(CXX_FILES)
+
+format: $(VENV)/.has-dev
+	$(BIN)/ruff check --select I --fix .
+	$(BIN)/ruff format .
+	$(BIN)/clang-format -i $(CXX_FILES)
