@@ -66,14 +66,14 @@ $(TFRA_VENV)/.has-tfra: benchmarks/requirements-tfra.txt | $(TFRA_VENV)/bin/pip
 	touch $@
 
 # The folders are listed so that a deleted file counts as a change.
-$(OPS): $(wildcard $(foreach part,ops table,kernels/$(part) kernels/$(part)/*.cc kernels/$(part)/*.h)) \
+$(OPS): $(wildcard $(foreach part,checkpoint ops table,kernels/$(part) kernels/$(part)/*.cc kernels/$(part)/*.h)) \
         | $(VENV)/.has-$(if $(filter demo,$(MAKECMDGOALS)),demo,dev)
 	$(BIN)/python setup.py --quiet build_ext --inplace
 	touch $@
 
 # The hash table's tests: one program, built once per variant
 
-TABLE_SOURCES := $(wildcard kernels/table/*.cc kernels/table/tests/*.cc)
+TABLE_SOURCES := $(wildcard $(foreach part,checkpoint table tests,kernels/$(part)/*.cc))
 TABLE_FLAGS := -std=c++17 -pthread -ffp-contract=off -fno-math-errno -I. -g -Wall -Wextra
 plain_FLAGS := -O2
 address_FLAGS := -O1 -fsanitize=address,undefined -fno-sanitize-recover=all -fno-omit-frame-pointer

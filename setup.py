@@ -24,7 +24,9 @@ ASK_TENSORFLOW = (
 
 def kernel_files(pattern: str) -> list[str]:
     return sorted(
-        str(path) for part in ("ops", "table") for path in Path("kernels", part).glob(pattern)
+        str(path)
+        for part in ("checkpoint", "ops", "table")
+        for path in Path("kernels", part).glob(pattern)
     )
 
 

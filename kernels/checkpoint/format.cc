@@ -1,0 +1,102 @@
+#include "kernels/checkpoint/format.h"
+
+#include <algorithm>
+
+namespace tfra_compat {
+namespace {
+
+enum Field {
+  kVersion,
+  kDeclaredRows,
+  kShards,
+  kShard,
+  kStrategy,
+  kWide,
+  kLegacyIsInitial,
+  kLegacyRows,
+  kLegacyChunks,
+  kOwnRows,
+  kOwnChunks,
+  kRowShape,
+};
+
+std::string Padded(int64_t number) {
+  const std::string digits = std::to_string(number);
+  return std::string(5 - std::min<size_t>(digits.size(), 5), '0') + digits;
+}
+
+}  // namespace
+
+std::string TablePrefix(const std::string& name) { return name + "/.TFRA_COMPAT/"; }
+
+std::string ShardPrefix(const std::string& name, int shard) {
+  return TablePrefix(name) + Padded(shard) + "/";
+}
+
+std::string ChunkPrefix(const std::string& name, int shard, bool own, int64_t chunk) {
+  return ShardPrefix(name, shard) + (own ? "own/" : "legacy/") + Padded(chunk) + "/";
+}
+
+int64_t RowsPerChunk(size_t row_bytes) {
+  return std::max<size_t>((2 << 20) / (row_bytes + sizeof(int64_t)), 1);
+}
+
+std::string Describe(const TensorInfo& info) {
+  std::string text = info.dtype + " [";
+  for (size_t i = 0; i < info.shape.size(); ++i) {
+    text += (i > 0 ? ", " : "") + std::to_string(info.shape[i]);
+  }
+  return text + "]";
+}
+
+Shape WithRows(int64_t rows, const Shape& row_shape) {
+  Shape shape = {rows};
+  shape.insert(shape.end(), row_shape.begin(), row_shape.end());
+  return shape;
+}
+
+std::vector<int64_t> ShardHeader::Encode() const {
+  std::vector<int64_t> fields(kRowShape);
+  fields[kVersion] = kFormatVersion;
+  fields[kDeclaredRows] = geometry.declared_rows();
+  fields[kShards] = geometry.shards();
+  fields[kShard] = shard;
+  fields[kStrategy] = static_cast<int64_t>(geometry.strategy());
+  fields[kWide] = wide;
+  fields[kLegacyIsInitial] = legacy_is_initial;
+  fields[kLegacyRows] = legacy.rows;
+  fields[kLegacyChunks] = legacy.chunks;
+  fields[kOwnRows] = own.rows;
+  fields[kOwnChunks] = own.chunks;
+  fields.insert(fields.end(), row_shape.begin(), row_shape.end());
+  return fields;
+}
+
+ShardHeader ShardHeader::Decode(const std::vector<int64_t>& fields) {
+  if (!fields.empty() && fields[kVersion] > kFormatVersion) {
+    Fail(ErrorCode::kFailedPrecondition, "it has format version ", fields[kVersion],
+         ", and this release reads up to version ", kFormatVersion, ". Upgrade tfra_compat");
+  }
+  const auto get = [&](Field field, int64_t least, int64_t most) {
+    if (field >= fields.size() || fields[field] < least || fields[field] > most) {
+      Fail(ErrorCode::kDataLoss, "field ", field, " of its header is missing or out of range");
+    }
+    return fields[field];
+  };
+  get(kVersion, 1, kFormatVersion);
+  const int64_t declared_rows = get(kDeclaredRows, 1, Geometry::kMaxDeclaredRows);
+  const Geometry geometry(declared_rows,
+                          get(kShards, 1, std::min(declared_rows, Geometry::kMaxShards)),
+                          static_cast<Strategy>(get(kStrategy, 0, 1)));
+  const int shard = static_cast<int>(get(kShard, 0, geometry.shards() - 1));
+  const bool initial = get(kLegacyIsInitial, 0, 1);
+  const int64_t all_legacy_rows = geometry.RowsIn(shard);
+  const int64_t legacy_rows = get(kLegacyRows, initial ? all_legacy_rows : 0, all_legacy_rows);
+  const int64_t own_rows = get(kOwnRows, 0, UINT32_MAX);
+  const Extent legacy{legacy_rows, get(kLegacyChunks, 0, legacy_rows)};
+  const Extent own{own_rows, get(kOwnChunks, 0, own_rows)};
+  const Shape row_shape(fields.begin() + kRowShape, fields.end());
+  return {geometry, shard, get(kWide, 0, 1) == 1, initial, legacy, own, row_shape};
+}
+
+}  // namespace tfra_compat

@@ -1,0 +1,52 @@
+// Names and headers of a table in a checkpoint. docs/checkpoint-format.md is the specification.
+
+#ifndef KERNELS_CHECKPOINT_FORMAT_H_
+#define KERNELS_CHECKPOINT_FORMAT_H_
+
+#include <cstdint>
+#include <string>
+#include <vector>
+
+#include "kernels/checkpoint/tensor_file.h"
+#include "kernels/table/storage.h"
+
+namespace tfra_compat {
+
+constexpr int64_t kFormatVersion = 1;
+
+// Everything about the variable `name` is under this prefix. Nothing is under `name` itself, so
+// stock TensorFlow fails on it instead of loading a part.
+std::string TablePrefix(const std::string& name);
+std::string ShardPrefix(const std::string& name, int shard);
+std::string ChunkPrefix(const std::string& name, int shard, bool own, int64_t chunk);
+
+// Bounds the memory that saving and restoring add.
+int64_t RowsPerChunk(size_t row_bytes);
+
+std::string Describe(const TensorInfo& info);
+Shape WithRows(int64_t rows, const Shape& row_shape);
+
+struct ShardHeader {
+  struct Extent {
+    int64_t rows = 0;
+    int64_t chunks = 0;
+  };
+
+  Geometry geometry;
+  int shard;
+  bool wide;
+  bool legacy_is_initial;
+  Extent legacy;
+  Extent own;
+  Shape row_shape;
+
+  bool HasEveryLegacyRow() const { return legacy.rows == geometry.RowsIn(shard); }
+
+  std::vector<int64_t> Encode() const;
+  // Throws kDataLoss, or kFailedPrecondition for a newer version.
+  static ShardHeader Decode(const std::vector<int64_t>& fields);
+};
+
+}  // namespace tfra_compat
+
+#endif  // KERNELS_CHECKPOINT_FORMAT_H_

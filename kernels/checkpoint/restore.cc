@@ -1,0 +1,279 @@
+#include "kernels/checkpoint/restore.h"
+
+#include <algorithm>
+#include <cstring>
+#include <memory>
+#include <utility>
+
+namespace tfra_compat {
+namespace {
+
+void RefuseWideKeys(const SavedShard& shard) {
+  if (!shard.header.wide || shard.header.own.rows == 0) return;
+  Fail(ErrorCode::kFailedPrecondition, shard.name,
+       " was trained without hash buckets, but this graph keeps them, so the rows of its keys "
+       "would be lost. tfra_compat.explain() says why the buckets stay in this graph. To train "
+       "with them everywhere, set keep_buckets=True from the start");
+}
+
+void RefuseUndeclaredKeys(const std::string& name, Keys keys, int64_t declared_rows,
+                          const char* reader) {
+  for (const int64_t key : keys) {
+    if (key >= 0 && key < declared_rows) continue;
+    Fail(ErrorCode::kFailedPrecondition, name, " holds id ", key, ", outside its ", declared_rows,
+         " declared rows, and ", reader, " has no place for that row");
+  }
+}
+
+// How the rows of a static variable with these partitions map to ids, in a graph like `current`.
+Geometry LayoutOf(const std::vector<RowRange>& ranges, const Geometry& current) {
+  const Geometry saved(current.declared_rows(), ranges.size(), current.strategy());
+  for (size_t i = 0; i < ranges.size(); ++i) {
+    // No lookup could have used uneven partitions, so take the rows as TensorFlow would.
+    if (ranges[i].count != saved.RowsIn(i)) return current;
+  }
+  return saved;
+}
+
+}  // namespace
+
+TableRestore::TableRestore(TensorReader& file, std::vector<RestoreTarget> targets, Shape row_shape)
+    : file_(file),
+      spec_(targets.front().storage->spec()),
+      shape_(WithRows(spec_.geometry.declared_rows(), row_shape)) {
+  std::map<std::string, std::vector<RestoreTarget>> by_name;
+  for (RestoreTarget& target : targets) by_name[target.name].push_back(std::move(target));
+  for (auto& [name, of_name] : by_name) {
+    if (IsSavedAsTable(file, name)) {
+      PlanDynamic(name, of_name);
+    } else {
+      PlanStatic(name, of_name);
+    }
+  }
+  for (const auto& [unused, group] : groups_) PlanRows(group);
+  std::stable_partition(pieces_.begin(), pieces_.end(),
+                        [](const Piece& piece) { return piece.level != Level::kOwn; });
+}
+
+LoadPlan& TableRestore::AddColumn(const RestoreTarget& target, LoadPlan::Column column) {
+  ShardPlan& shard = shards_[target.storage->spec().shard];
+  for (const LoadPlan::Column& other : shard.plan.columns) {
+    if (other.id == column.id) Fail(ErrorCode::kInvalidArgument, "a variable is restored twice");
+  }
+  shard.storage = target.storage;
+  shard.names.push_back(target.name);
+  shard.plan.columns.push_back(std::move(column));
+  return shard.plan;
+}
+
+void TableRestore::PlanStatic(const std::string& name, std::vector<RestoreTarget>& targets) {
+  const std::optional<TensorInfo> info = file_.Find(name);
+  if (!info) Fail(ErrorCode::kNotFound, "Key ", name, " not found in checkpoint");
+  if (info->dtype != NameOf(spec_.type) || info->shape != shape_) {
+    Fail(ErrorCode::kInvalidArgument, name, " was saved as ", Describe(*info),
+         ", but the variable is ", Describe({NameOf(spec_.type), shape_}));
+  }
+  const Geometry& geometry = spec_.geometry;
+  const std::vector<RowRange> ranges = file_.StoredRanges(name);
+  const Geometry layout = LayoutOf(ranges, geometry);
+  const bool offsets_agree = layout.RoutesLike(geometry) || geometry.strategy() == Strategy::kDiv;
+
+  std::vector<bool> needed(ranges.size());
+  for (RestoreTarget& target : targets) {
+    const int shard = target.storage->spec().shard;
+    const RowRange wanted = offsets_agree
+                                ? RowRange{geometry.OffsetOf(shard), geometry.RowsIn(shard)}
+                                : RowRange{0, geometry.declared_rows()};
+    int64_t found = 0;
+    for (size_t i = 0; i < ranges.size(); ++i) {
+      const int64_t overlap =
+          std::min(wanted.end(), ranges[i].end()) - std::max(wanted.start, ranges[i].start);
+      if (overlap > 0) needed[i] = true, found += overlap;
+    }
+    if (found != wanted.count) Fail(ErrorCode::kDataLoss, "partitions of ", name, " are missing");
+    AddColumn(target, {target.column, std::move(target.pool), true, false}).has_legacy_data = true;
+  }
+
+  for (size_t i = 0; i < ranges.size(); ++i) {
+    if (!needed[i]) continue;
+    const auto stream = [this, name, layout, range = ranges[i]](const RowSink& sink) {
+      std::vector<int64_t> keys;
+      const auto visit = [&](RowRange chunk, const char* values) {
+        keys.resize(chunk.count);
+        Geometry::Location at = layout.AtOffset(chunk.start);
+        for (int64_t& key : keys) {
+          if (at.index == layout.RowsIn(at.shard)) at = {at.shard + 1, 0};
+          key = layout.LegacyRow(at.shard, at.index++);
+        }
+        sink({keys.data(), keys.size()}, {values});
+      };
+      file_.Stream(name, range, RowsPerChunk(spec_.row_bytes()), visit);
+    };
+    pieces_.push_back({Level::kLegacy, {name}, stream});
+  }
+}
+
+void TableRestore::PlanDynamic(const std::string& name, const std::vector<RestoreTarget>& targets) {
+  SavedTable& table = tables_.try_emplace(name, file_, name, spec_.type, shape_).first->second;
+  const bool resharded = !table.geometry().RoutesLike(spec_.geometry);
+  const bool own_becomes_legacy = spec_.wide && !table.wide();
+  const auto sources_of = [&](const RestoreTarget& target) {
+    std::vector<const SavedShard*> sources;
+    for (int shard = 0; shard < table.geometry().shards(); ++shard) {
+      if (resharded || shard == target.storage->spec().shard)
+        sources.push_back(&table.Shard(shard));
+    }
+    return sources;
+  };
+
+  for (const RestoreTarget& target : targets) {
+    const std::vector<const SavedShard*> sources = sources_of(target);
+    size_t own_rows = 0, legacy_rows = 0;
+    bool dense = true, initial = true, one_pool = true;
+    for (const SavedShard* source : sources) {
+      if (!spec_.wide) RefuseWideKeys(*source);
+      (own_becomes_legacy ? legacy_rows : own_rows) += source->header.own.rows;
+      legacy_rows += source->header.legacy.rows;
+      dense &= source->header.HasEveryLegacyRow();
+      initial &= source->header.legacy_is_initial;
+      initial &= !own_becomes_legacy || source->header.own.rows == 0;
+      one_pool &= source->pool.samples() == sources.front()->pool.samples();
+    }
+
+    const bool legacy_data = (legacy_rows > 0 || !one_pool) && !initial;
+    LoadPlan& plan = AddColumn(target, {target.column, sources.front()->pool, dense || !one_pool,
+                                        own_rows == 0 && !legacy_data});
+    const size_t sharers = resharded ? spec_.geometry.shards() : 1;
+    plan.has_legacy_data |= legacy_data;
+    plan.own_rows = std::max(plan.own_rows, own_rows / sharers);
+    plan.sparse_legacy_rows = std::max(plan.sparse_legacy_rows, legacy_rows / sharers);
+
+    for (const SavedShard* source : sources) {
+      KeyGroup& group = groups_[{source->keys_from, source->header.shard}];
+      if (std::count(group.shards.begin(), group.shards.end(), source)) continue;
+      group.table = &table;
+      group.shards.push_back(source);
+      // Shards that were initialised apart have different pools, and a new shard can hold only one.
+      if (one_pool || source->header.HasEveryLegacyRow()) continue;
+      const auto stream = [&table, source](const RowSink& sink) {
+        table.StreamPool(*source, sink);
+      };
+      pieces_.push_back({Level::kLegacy, {name}, stream});
+    }
+  }
+}
+
+void TableRestore::PlanRows(const KeyGroup& group) {
+  std::vector<std::string> names;
+  for (const SavedShard* shard : group.shards) names.push_back(shard->name);
+  const ShardHeader& header = group.shards.front()->header;
+  const auto legacy = [&group](const RowSink& sink) {
+    group.table->Stream(group.shards, false, sink);
+  };
+  pieces_.push_back({header.legacy_is_initial ? Level::kInitial : Level::kLegacy, names, legacy});
+
+  // The rows of buckets are what a widened hash starts from.
+  const bool own_becomes_legacy = spec_.wide && !header.wide;
+  const auto own = [this, &group, own_becomes_legacy](const RowSink& sink) {
+    group.table->Stream(group.shards, true, [&](Keys keys, const std::vector<const char*>& values) {
+      if (own_becomes_legacy) {
+        RefuseUndeclaredKeys(group.shards.front()->name, keys, shape_[0],
+                             "a table keyed by hashes");
+      }
+      sink(keys, values);
+    });
+  };
+  pieces_.push_back({own_becomes_legacy ? Level::kLegacy : Level::kOwn, names, own});
+}
+
+bool TableRestore::ReplacesValues() const {
+  for (const auto& [unused, shard] : shards_) {
+    const ShardStats stats = shard.storage->Stats();
+    if (stats.own_rows + stats.legacy_rows > 0) return true;
+    for (const LoadPlan::Column& column : shard.plan.columns) {
+      if (shard.storage->IsInitialized(column.id)) return true;
+    }
+  }
+  return false;
+}
+
+void TableRestore::Verify() const {
+  for (const Piece& piece : pieces_) piece.stream([](Keys, const std::vector<const char*>&) {});
+}
+
+void TableRestore::Run() {
+  // In ascending order of shards, so that two restores cannot deadlock.
+  std::map<int, std::unique_ptr<Loader>> loaders;
+  for (const auto& [number, shard] : shards_)
+    loaders[number] = shard.storage->BeginLoad(shard.plan);
+  for (const Piece& piece : pieces_) {
+    piece.stream([&](Keys keys, const std::vector<const char*>& values) {
+      for (const auto& [number, shard] : shards_) {
+        Deliver(piece, keys, values, shard, *loaders[number]);
+      }
+    });
+  }
+  for (const auto& [unused, loader] : loaders) loader->Commit();
+}
+
+void TableRestore::Deliver(const Piece& piece, Keys keys, const std::vector<const char*>& values,
+                           const ShardPlan& shard, Loader& loader) const {
+  std::vector<ColumnId> columns;
+  RowChunk chunk{piece.level, keys, {}};
+  for (size_t c = 0; c < shard.names.size(); ++c) {
+    const auto name = std::find(piece.names.begin(), piece.names.end(), shard.names[c]);
+    if (name == piece.names.end()) continue;
+    columns.push_back(shard.plan.columns[c].id);
+    chunk.values.push_back(values[name - piece.names.begin()]);
+  }
+  if (columns.empty()) return;
+  if (spec_.geometry.shards() == 1) return loader.Put(columns, chunk);
+
+  std::vector<int64_t> indices;
+  std::vector<size_t> positions;
+  const int number = shard.storage->spec().shard;
+  for (size_t i = 0; i < keys.size; ++i) {
+    const Geometry::Location at = spec_.geometry.Locate(keys.data[i]);
+    if (at.shard != number) continue;
+    indices.push_back(at.index);
+    positions.push_back(i);
+  }
+  chunk.keys = {indices.data(), indices.size()};
+  const size_t bytes = spec_.row_bytes();
+  std::vector<std::string> selected(indices.size() < keys.size ? columns.size() : 0);
+  for (size_t c = 0; c < selected.size(); ++c) {
+    selected[c].reserve(positions.size() * bytes);
+    for (const size_t position : positions)
+      selected[c].append(chunk.values[c] + position * bytes, bytes);
+    chunk.values[c] = selected[c].data();
+  }
+  loader.Put(columns, chunk);
+}
+
+void ReadAsTensor(TensorReader& file, const std::string& name, ValueType type, const Shape& shape,
+                  std::optional<Geometry> layout, RowRange rows, char* out) {
+  SavedTable table(file, name, type, shape);
+  if (!layout) layout = table.geometry();
+  size_t bytes = SizeOf(type);
+  for (size_t axis = 1; axis < shape.size(); ++axis) bytes *= shape[axis];
+  const RowSink place = [&](Keys keys, const std::vector<const char*>& values) {
+    RefuseUndeclaredKeys(name, keys, shape[0], "a static variable");
+    for (size_t i = 0; i < keys.size; ++i) {
+      const Geometry::Location at = layout->Locate(keys.data[i]);
+      const int64_t row = layout->OffsetOf(at.shard) + at.index - rows.start;
+      if (row >= 0 && row < rows.count)
+        std::memcpy(out + row * bytes, values[0] + i * bytes, bytes);
+    }
+  };
+  for (int number = 0; number < table.geometry().shards(); ++number) {
+    const int64_t start = table.geometry().OffsetOf(number);
+    const bool apart = start >= rows.end() || start + table.geometry().RowsIn(number) <= rows.start;
+    if (apart && layout->RoutesLike(table.geometry())) continue;
+    const SavedShard& shard = table.Shard(number);
+    RefuseWideKeys(shard);
+    if (!shard.header.HasEveryLegacyRow()) table.StreamPool(shard, place);
+    for (const bool own : {false, true}) table.Stream({&shard}, own, place);
+  }
+}
+
+}  // namespace tfra_compat

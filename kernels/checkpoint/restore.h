@@ -1,0 +1,79 @@
+// Restores columns of a table from a static or a dynamic checkpoint, of any shard count.
+
+#ifndef KERNELS_CHECKPOINT_RESTORE_H_
+#define KERNELS_CHECKPOINT_RESTORE_H_
+
+#include <map>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "kernels/checkpoint/saved_table.h"
+#include "kernels/checkpoint/tensor_file.h"
+#include "kernels/table/storage.h"
+
+namespace tfra_compat {
+
+struct RestoreTarget {
+  std::string name;  // In the checkpoint.
+  Storage* storage;
+  ColumnId column;
+  // The pool of the variable's own initializer. A static checkpoint brings none.
+  std::optional<Pool> pool;
+};
+
+class TableRestore {
+ public:
+  // The targets are in shards of one table. Reads the index of the file, and throws for all that
+  // can be known from it.
+  TableRestore(TensorReader& file, std::vector<RestoreTarget> targets, Shape row_shape);
+
+  // Whether a Run that fails half way would lose anything. If so, call Verify first.
+  bool ReplacesValues() const;
+  // Reads everything, and changes nothing.
+  void Verify() const;
+  void Run();
+
+ private:
+  // Rows on one level, of one or more variables that share their keys.
+  struct Piece {
+    Level level;
+    std::vector<std::string> names;
+    std::function<void(const RowSink&)> stream;
+  };
+
+  struct ShardPlan {
+    Storage* storage = nullptr;
+    LoadPlan plan;
+    std::vector<std::string> names;  // Of plan.columns.
+  };
+
+  struct KeyGroup {
+    SavedTable* table = nullptr;
+    std::vector<const SavedShard*> shards;
+  };
+
+  void PlanStatic(const std::string& name, std::vector<RestoreTarget>& targets);
+  void PlanDynamic(const std::string& name, const std::vector<RestoreTarget>& targets);
+  void PlanRows(const KeyGroup& group);
+  LoadPlan& AddColumn(const RestoreTarget& target, LoadPlan::Column column);
+  void Deliver(const Piece& piece, Keys keys, const std::vector<const char*>& values,
+               const ShardPlan& shard, Loader& loader) const;
+
+  TensorReader& file_;
+  const ShardSpec spec_;  // Of any one shard.
+  const Shape shape_;
+  std::map<int, ShardPlan> shards_;
+  std::map<std::string, SavedTable> tables_;
+  std::map<std::pair<std::string, int>, KeyGroup> groups_;  // By keys_from and shard.
+  std::vector<Piece> pieces_;
+};
+
+// Fills `out` with `rows` of the tensor that a static variable would have saved. `layout` gives its
+// partitions, and defaults to those that the table was saved with. Throws if keys would be lost.
+void ReadAsTensor(TensorReader& file, const std::string& name, ValueType type, const Shape& shape,
+                  std::optional<Geometry> layout, RowRange rows, char* out);
+
+}  // namespace tfra_compat
+
+#endif  // KERNELS_CHECKPOINT_RESTORE_H_

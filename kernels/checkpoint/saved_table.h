@@ -1,0 +1,60 @@
+// Reads a variable that was saved as a table. Nothing in the file is trusted.
+
+#ifndef KERNELS_CHECKPOINT_SAVED_TABLE_H_
+#define KERNELS_CHECKPOINT_SAVED_TABLE_H_
+
+#include <functional>
+#include <map>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "kernels/checkpoint/format.h"
+#include "kernels/checkpoint/tensor_file.h"
+
+namespace tfra_compat {
+
+// Takes global keys, and the rows of one or more variables for them.
+using RowSink = std::function<void(Keys, const std::vector<const char*>& values)>;
+
+struct SavedShard {
+  std::string name;
+  ShardHeader header;
+  std::string keys_from;
+  Pool pool;
+};
+
+bool IsSavedAsTable(TensorReader& file, const std::string& name);
+
+class SavedTable {
+ public:
+  // Throws unless the variable was declared with this type and shape.
+  SavedTable(TensorReader& file, std::string name, ValueType type, const Shape& shape);
+
+  static Shape DeclaredShape(TensorReader& file, const std::string& name);
+
+  const Geometry& geometry() const { return first_.geometry; }
+  bool wide() const { return first_.wide; }
+
+  // Checks that every chunk of the shard is in the file, without reading the rows.
+  const SavedShard& Shard(int shard);
+
+  // The own or the legacy rows of shards that have the same keys_from and number.
+  void Stream(const std::vector<const SavedShard*>& shards, bool own, const RowSink& sink) const;
+  // Every legacy row of the shard, as its pool has it.
+  void StreamPool(const SavedShard& shard, const RowSink& sink) const;
+
+ private:
+  void CheckChunks(const SavedShard& shard, bool own) const;
+
+  TensorReader& file_;
+  const std::string name_;
+  const ValueType type_;
+  const ShardHeader first_;
+  size_t width_ = 1;
+  std::map<int, SavedShard> shards_;
+};
+
+}  // namespace tfra_compat
+
+#endif  // KERNELS_CHECKPOINT_SAVED_TABLE_H_

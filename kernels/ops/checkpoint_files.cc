@@ -1,0 +1,294 @@
+#include "kernels/ops/checkpoint_files.h"
+
+#include <algorithm>
+#include <map>
+
+#include "kernels/ops/support.h"
+#include "tensorflow/core/framework/allocation_description.pb.h"
+#include "tensorflow/core/lib/hash/crc32c.h"
+#include "tensorflow/core/util/saved_tensor_slice_util.h"
+#include "tensorflow/core/util/tensor_bundle/naming.h"
+#include "tensorflow/core/util/tensor_slice_reader.h"
+
+namespace tfra_compat {
+namespace {
+
+using Visitor = std::function<void(RowRange, const char*)>;
+
+// Lets a Tensor show memory that it does not own.
+class BorrowedBuffer : public tf::TensorBuffer {
+ public:
+  BorrowedBuffer(const void* data, size_t size)
+      : tf::TensorBuffer(const_cast<void*>(data)), size_(size) {}
+  size_t size() const override { return size_; }
+  tf::TensorBuffer* root_buffer() override { return this; }
+  void FillAllocationDescription(tf::AllocationDescription*) const override {}
+  bool OwnsMemory() const override { return false; }
+
+ private:
+  const size_t size_;
+};
+
+tf::Tensor Allocate(tf::DataType dtype, const tf::TensorShape& shape) {
+  tf::Tensor tensor(tf::cpu_allocator(), dtype, shape);
+  if (!tensor.IsInitialized()) throw std::bad_alloc();
+  return tensor;
+}
+
+// The rows of each slice in order, or nothing if some slice cuts through rows.
+std::vector<RowRange> RangesOf(const std::vector<tf::TensorSlice>& slices,
+                               const tf::TensorShape& shape) {
+  std::vector<RowRange> ranges;
+  for (const tf::TensorSlice& slice : slices) {
+    tf::TensorShape part;
+    Check(slice.SliceTensorShape(shape, &part));
+    for (int axis = 1; axis < shape.dims(); ++axis) {
+      if (part.dim_size(axis) != shape.dim_size(axis)) return {};
+    }
+    ranges.push_back({slice.start(0), part.dim_size(0)});
+  }
+  std::sort(ranges.begin(), ranges.end(), [](RowRange a, RowRange b) { return a.start < b.start; });
+  for (size_t i = 1; i < ranges.size(); ++i) {
+    if (ranges[i].start < ranges[i - 1].end()) Fail(ErrorCode::kDataLoss, "its partitions overlap");
+  }
+  return ranges;
+}
+
+// BundleReader can only read a tensor in one piece, so this takes the index from it and reads the
+// data files itself.
+class BundleFile final : public TensorReader {
+ public:
+  explicit BundleFile(const std::string& prefix)
+      : prefix_(prefix), bundle_(tf::Env::Default(), prefix) {
+    Check(bundle_.status());
+    if (!Parse(tf::kHeaderEntryKey, &header_))
+      Fail(ErrorCode::kDataLoss, "its index has no header");
+  }
+
+  std::optional<TensorInfo> Find(const std::string& name) override {
+    tf::BundleEntryProto entry;
+    if (!Parse(name, &entry)) return std::nullopt;
+    if (entry.slices().empty()) Open(name, entry);
+    for (const tf::TensorSlice& slice : SlicesOf(entry)) Open(name, Entry(SliceKey(name, slice)));
+    return TensorInfo{tf::DataTypeString(entry.dtype()), DimsOf(ShapeIn(entry))};
+  }
+
+  std::optional<std::string> FirstNameStartingWith(const std::string& prefix) override {
+    bundle_.Seek(prefix);
+    if (!bundle_.Valid() || bundle_.key().substr(0, prefix.size()) != prefix) return std::nullopt;
+    return std::string(bundle_.key());
+  }
+
+  std::vector<RowRange> StoredRanges(const std::string& name) override {
+    const tf::BundleEntryProto entry = Entry(name);
+    const std::vector<RowRange> ranges = RangesOf(SlicesOf(entry), ShapeIn(entry));
+    return ranges.empty() ? std::vector<RowRange>{{0, ShapeIn(entry).dim_size(0)}} : ranges;
+  }
+
+  void Stream(const std::string& name, RowRange range, int64_t rows_per_chunk,
+              const Visitor& visit) override {
+    tf::BundleEntryProto entry = Entry(name);
+    tf::TensorShape shape = ShapeIn(entry);
+    const std::vector<tf::TensorSlice> slices = SlicesOf(entry);
+    if (!slices.empty() && RangesOf(slices, shape).empty()) {
+      tf::Tensor whole = Allocate(entry.dtype(), shape);
+      Check(bundle_.Lookup(name, &whole));
+      return visit(range, BytesOf(whole));
+    }
+    const tf::DataType dtype = entry.dtype();
+    for (const tf::TensorSlice& slice : slices) {
+      if (slice.start(0) == range.start) entry = Entry(SliceKey(name, slice));
+    }
+    shape.set_dim(0, range.count);
+    if (entry.dtype() != dtype || ShapeIn(entry) != shape) {
+      Fail(ErrorCode::kDataLoss, "a partition of ", name, " does not fit the whole");
+    }
+    if (range.count == 0) return;
+    const size_t row_bytes = entry.size() / range.count;
+    std::string buffer;
+    uint32_t checksum = 0;
+    for (int64_t done = 0; done < range.count; done += rows_per_chunk) {
+      const int64_t rows = std::min(rows_per_chunk, range.count - done);
+      buffer.resize(rows * row_bytes);
+      ReadPart(name, entry, done * row_bytes, &buffer, &checksum);
+      visit({range.start + done, rows}, buffer.data());
+    }
+    CheckSum(name, entry, checksum);
+  }
+
+  void Read(const std::string& name, std::string* bytes) override {
+    const tf::BundleEntryProto entry = Entry(name);
+    Open(name, entry);
+    bytes->resize(entry.size());
+    uint32_t checksum = 0;
+    ReadPart(name, entry, 0, bytes, &checksum);
+    CheckSum(name, entry, checksum);
+  }
+
+ private:
+  struct DataFile {
+    std::string path;
+    std::unique_ptr<tf::RandomAccessFile> file;
+    uint64_t size;
+  };
+
+  template <typename Proto>
+  bool Parse(const std::string& key, Proto* proto) {
+    bundle_.Seek(key);
+    if (!bundle_.Valid() || bundle_.key() != key) return false;
+    if (!proto->ParseFromArray(bundle_.value().data(), bundle_.value().size())) {
+      Fail(ErrorCode::kDataLoss, "its index is damaged");
+    }
+    return true;
+  }
+
+  tf::BundleEntryProto Entry(const std::string& key) {
+    tf::BundleEntryProto entry;
+    if (!Parse(key, &entry))
+      Fail(ErrorCode::kDataLoss, "its index lacks an entry that it refers to");
+    return entry;
+  }
+
+  static tf::TensorShape ShapeIn(const tf::BundleEntryProto& entry) {
+    tf::TensorShape shape;
+    Check(tf::TensorShape::BuildTensorShape(entry.shape(), &shape));
+    return shape;
+  }
+
+  static std::vector<tf::TensorSlice> SlicesOf(const tf::BundleEntryProto& entry) {
+    std::vector<tf::TensorSlice> slices(entry.slices_size());
+    for (size_t i = 0; i < slices.size(); ++i) {
+      Check(tf::TensorSlice::BuildTensorSlice(entry.slices(i), &slices[i]));
+    }
+    return slices;
+  }
+
+  static std::string SliceKey(const std::string& name, const tf::TensorSlice& slice) {
+    return tf::checkpoint::EncodeTensorNameSlice(name, slice);
+  }
+
+  // The file that holds the entry, once it is known to hold all of it.
+  const DataFile& Open(const std::string& name, const tf::BundleEntryProto& entry) {
+    if ((header_.endianness() == tf::BundleHeaderProto::LITTLE) != tf::port::kLittleEndian) {
+      Fail(ErrorCode::kFailedPrecondition, "it was written with the other byte order");
+    }
+    const int64_t element_size = tf::DataTypeSize(entry.dtype());
+    const bool size_fits =
+        element_size == 0 || (entry.size() % element_size == 0 &&
+                              entry.size() / element_size == ShapeIn(entry).num_elements());
+    if (!size_fits || entry.size() < 0 || entry.offset() < 0 || entry.shard_id() < 0 ||
+        entry.shard_id() >= header_.num_shards()) {
+      Fail(ErrorCode::kDataLoss, "its index entry for ", name, " is damaged");
+    }
+    DataFile& data = files_[entry.shard_id()];
+    if (!data.file) {
+      data.path = tf::DataFilename(prefix_, entry.shard_id(), header_.num_shards());
+      Check(tf::Env::Default()->GetFileSize(data.path, &data.size));
+      Check(tf::Env::Default()->NewRandomAccessFile(data.path, &data.file));
+    }
+    if (static_cast<uint64_t>(entry.offset()) + entry.size() > data.size) {
+      Fail(ErrorCode::kDataLoss, data.path, " is truncated: it ends before ", name, " does");
+    }
+    return data;
+  }
+
+  void ReadPart(const std::string& name, const tf::BundleEntryProto& entry, uint64_t offset,
+                std::string* buffer, uint32_t* checksum) {
+    if (buffer->empty()) return;
+    absl::string_view result;
+    Check(Open(name, entry)
+              .file->Read(entry.offset() + offset, buffer->size(), &result, buffer->data()));
+    if (result.data() != buffer->data()) buffer->assign(result);
+    *checksum = tf::crc32c::Extend(*checksum, buffer->data(), buffer->size());
+  }
+
+  void CheckSum(const std::string& name, const tf::BundleEntryProto& entry, uint32_t checksum) {
+    if (tf::crc32c::Unmask(entry.crc32c()) == checksum) return;
+    Fail(ErrorCode::kDataLoss, "the checksum of ", name, " in ", Open(name, entry).path,
+         " does not match");
+  }
+
+  const std::string prefix_;
+  tf::BundleReader bundle_;
+  tf::BundleHeaderProto header_;
+  std::map<int, DataFile> files_;
+};
+
+// The V1 format, which only ever holds static variables.
+class SliceFile final : public TensorReader {
+ public:
+  explicit SliceFile(const std::string& pattern) : reader_(pattern) { Check(reader_.status()); }
+
+  std::optional<TensorInfo> Find(const std::string& name) override {
+    tf::TensorShape shape;
+    tf::DataType dtype;
+    if (!reader_.HasTensor(name, &shape, &dtype)) return std::nullopt;
+    return TensorInfo{tf::DataTypeString(dtype), DimsOf(shape)};
+  }
+
+  std::optional<std::string> FirstNameStartingWith(const std::string&) override {
+    return std::nullopt;
+  }
+
+  std::vector<RowRange> StoredRanges(const std::string& name) override {
+    const tf::checkpoint::TensorSliceSet& stored = *reader_.Tensors().at(name);
+    std::vector<tf::TensorSlice> slices;
+    for (const auto& [unused, info] : stored.Slices()) slices.push_back(info.slice);
+    const std::vector<RowRange> ranges = RangesOf(slices, stored.shape());
+    return ranges.empty() ? std::vector<RowRange>{{0, stored.shape().dim_size(0)}} : ranges;
+  }
+
+  void Stream(const std::string& name, RowRange range, int64_t, const Visitor& visit) override {
+    const tf::checkpoint::TensorSliceSet& stored = *reader_.Tensors().at(name);
+    tf::TensorShape shape = stored.shape();
+    shape.set_dim(0, range.count);
+    tf::TensorSlice slice(shape.dims());
+    slice.set_start(0, range.start);
+    slice.set_length(0, range.count);
+    tf::Tensor rows = Allocate(stored.type(), shape);
+    if (!Copy<float>(name, slice, rows) && !Copy<double>(name, slice, rows) &&
+        !Copy<Eigen::half>(name, slice, rows)) {
+      Fail(ErrorCode::kDataLoss, "the rows of ", name, " cannot be read");
+    }
+    visit(range, BytesOf(rows));
+  }
+
+  void Read(const std::string& name, std::string*) override {
+    Fail(ErrorCode::kDataLoss, "a checkpoint in the V1 format cannot hold ", name);
+  }
+
+ private:
+  template <typename T>
+  bool Copy(const std::string& name, const tf::TensorSlice& slice, tf::Tensor& out) {
+    return out.dtype() == tf::DataTypeToEnum<T>::value &&
+           reader_.CopySliceData(name, slice, out.flat<T>().data());
+  }
+
+  tf::checkpoint::TensorSliceReader reader_;
+};
+
+}  // namespace
+
+bool IsBundle(const std::string& prefix) {
+  const tf::Status status = tf::Env::Default()->FileExists(tf::MetaFilename(prefix));
+  if (!absl::IsNotFound(status)) Check(status);
+  return status.ok();
+}
+
+std::unique_ptr<TensorReader> OpenCheckpoint(const std::string& prefix) {
+  if (IsBundle(prefix)) return std::make_unique<BundleFile>(prefix);
+  return std::make_unique<SliceFile>(prefix);
+}
+
+void BundleTensorWriter::Write(const std::string& name, const TensorInfo& info, const void* data) {
+  tf::DataType dtype;
+  if (!tf::DataTypeFromString(info.dtype, &dtype)) {
+    Fail(ErrorCode::kInvalidArgument, "there is no type ", info.dtype);
+  }
+  const tf::TensorShape shape = ShapeOf(info.shape);
+  const tf::core::RefCountPtr<tf::TensorBuffer> buffer(
+      new BorrowedBuffer(data, shape.num_elements() * tf::DataTypeSize(dtype)));
+  Check(bundle_.Add(name, tf::Tensor(dtype, shape, buffer.get())));
+}
+
+}  // namespace tfra_compat

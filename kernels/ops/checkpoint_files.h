@@ -1,0 +1,30 @@
+// TensorReader and TensorWriter on the checkpoint formats of TensorFlow, through its file systems.
+
+#ifndef KERNELS_OPS_CHECKPOINT_FILES_H_
+#define KERNELS_OPS_CHECKPOINT_FILES_H_
+
+#include <memory>
+#include <string>
+
+#include "kernels/checkpoint/tensor_file.h"
+#include "tensorflow/core/util/tensor_bundle/tensor_bundle.h"
+
+namespace tfra_compat {
+
+bool IsBundle(const std::string& prefix);
+
+// Opens a tensor bundle, or a checkpoint in the older V1 format.
+std::unique_ptr<TensorReader> OpenCheckpoint(const std::string& prefix);
+
+class BundleTensorWriter final : public TensorWriter {
+ public:
+  explicit BundleTensorWriter(tensorflow::BundleWriter& bundle) : bundle_(bundle) {}
+  void Write(const std::string& name, const TensorInfo& info, const void* data) override;
+
+ private:
+  tensorflow::BundleWriter& bundle_;
+};
+
+}  // namespace tfra_compat
+
+#endif  // KERNELS_OPS_CHECKPOINT_FILES_H_

@@ -1,0 +1,252 @@
+// The kernels that take the place of SaveV2 and RestoreV2.
+
+#include <algorithm>
+#include <map>
+
+#include "kernels/checkpoint/restore.h"
+#include "kernels/checkpoint/save.h"
+#include "kernels/ops/checkpoint_files.h"
+#include "kernels/ops/resources.h"
+#include "tensorflow/core/framework/node_def.pb.h"
+#include "tensorflow/core/util/saved_tensor_slice_util.h"
+
+namespace tfra_compat {
+namespace {
+
+using Names = std::vector<std::string>;
+
+std::string PrefixInput(tf::OpKernelContext* context) {
+  const tf::Tensor& prefix = context->input(0);
+  if (prefix.NumElements() != 1) Fail(ErrorCode::kInvalidArgument, "the path is not one string");
+  return prefix.unaligned_flat<tf::tstring>()(0);
+}
+
+void RequireInputs(tf::OpKernelConstruction* c, bool counts_agree) {
+  if (!counts_agree) c->SetStatus(tf::errors::InvalidArgument("there must be one name per input"));
+}
+
+// A Saver's description of a partition.
+struct SliceSpec {
+  explicit SliceSpec(const std::string& text) {
+    Check(tf::checkpoint::ParseShapeAndSlice(text, &whole, &slice, &part));
+  }
+  tf::TensorShape whole, part;
+  tf::TensorSlice slice;
+};
+
+// The items that share `key`, which are added in order of first use.
+template <typename Key, typename Item>
+std::vector<Item>& GroupOf(std::vector<std::pair<Key, std::vector<Item>>>& groups, const Key& key) {
+  for (auto& group : groups) {
+    if (group.first == key) return group.second;
+  }
+  return groups.emplace_back(key, std::vector<Item>()).second;
+}
+
+class SaveKernel : public Kernel {
+ public:
+  explicit SaveKernel(tf::OpKernelConstruction* c)
+      : Kernel(c),
+        column_names_(Attr<Names>(c, "column_names")),
+        tensor_names_(Attr<Names>(c, "tensor_names")),
+        slices_(Attr<Names>(c, "shape_and_slices")) {
+    RequireInputs(c, column_names_.size() == static_cast<size_t>(Attr<int>(c, "N")) &&
+                         tensor_names_.size() == num_inputs() - 1 - column_names_.size() &&
+                         slices_.size() == tensor_names_.size());
+  }
+
+ private:
+  void Run(tf::OpKernelContext* context, Subject& subject) override {
+    const std::string prefix = subject.checkpoint = PrefixInput(context);
+    std::vector<std::pair<std::shared_ptr<Shard>, std::vector<NamedColumn>>> shards;
+    for (size_t c = 0; c < column_names_.size(); ++c) {
+      const ColumnRef column = ColumnInput(context, 1 + c, subject);
+      // Before the writer makes any file.
+      if (!column.storage().IsInitialized(column.id)) {
+        Fail(ErrorCode::kFailedPrecondition, "the variable ", column_names_[c],
+             " is uninitialized");
+      }
+      GroupOf(shards, column.shard).push_back({column_names_[c], column.id});
+    }
+
+    subject.table.clear();
+    tf::BundleWriter bundle(tf::Env::Default(), prefix);
+    Check(bundle.status());
+    try {
+      for (size_t i = 0; i < tensor_names_.size(); ++i) {
+        Add(bundle, tensor_names_[i], slices_[i], context->input(1 + column_names_.size() + i));
+      }
+      BundleTensorWriter writer(bundle);
+      for (const auto& [shard, columns] : shards) {
+        subject.table = shard->table_name;
+        SaveShard(*shard->storage, shard->row_shape, columns, writer);
+      }
+    } catch (...) {
+      Abandon(bundle);
+      throw;
+    }
+    subject.table.clear();
+    Check(bundle.Finish());
+  }
+
+  static void Add(tf::BundleWriter& bundle, const std::string& name, const std::string& slice,
+                  const tf::Tensor& tensor) {
+    if (name.empty()) Fail(ErrorCode::kInvalidArgument, "a tensor has no name");
+    if (slice.empty()) return Check(bundle.Add(name, tensor));
+    const SliceSpec spec(slice);
+    if (spec.part != tensor.shape()) {
+      Fail(ErrorCode::kInvalidArgument, name, " does not have the shape of its slice, ", slice);
+    }
+    Check(bundle.AddSlice(name, spec.whole, spec.slice, tensor));
+  }
+
+  // Finish deletes the unfinished file only if the writer has failed, and a repeated name fails it.
+  static void Abandon(tf::BundleWriter& bundle) {
+    while (bundle.status().ok()) bundle.Add("abandoned", tf::Tensor(0)).IgnoreError();
+    bundle.Finish().IgnoreError();
+  }
+
+  const Names column_names_, tensor_names_, slices_;
+};
+
+class RestoreKernel : public Kernel {
+ public:
+  explicit RestoreKernel(tf::OpKernelConstruction* c)
+      : Kernel(c), names_(Attr<Names>(c, "column_names")) {
+    RequireInputs(c, names_.size() == static_cast<size_t>(Attr<int>(c, "N")) &&
+                         static_cast<size_t>(num_inputs()) == 1 + 2 * names_.size());
+  }
+
+ private:
+  void Run(tf::OpKernelContext* context, Subject& subject) override {
+    const std::string prefix = subject.checkpoint = PrefixInput(context);
+    std::map<std::string, std::vector<RestoreTarget>> targets;
+    std::map<std::string, std::vector<std::shared_ptr<Shard>>> shards;
+    for (size_t c = 0; c < names_.size(); ++c) {
+      const ColumnRef column = ColumnInput(context, 1 + c, subject);
+      const tf::Tensor& samples = context->input(1 + names_.size() + c);
+      std::optional<Pool> pool;
+      if (samples.NumElements() > 0) pool = column.PoolFrom(samples);
+      targets[subject.table].push_back({names_[c], &column.storage(), column.id, std::move(pool)});
+      shards[subject.table].push_back(column.shard);
+    }
+
+    const std::unique_ptr<TensorReader> file = OpenCheckpoint(prefix);
+    std::map<std::string, TableRestore> restores;
+    bool replaces_values = false;
+    for (auto& [table, of_table] : targets) {
+      subject.table = table;
+      const Shape& row_shape = shards[table].front()->row_shape;
+      const auto added = restores.try_emplace(table, *file, std::move(of_table), row_shape);
+      replaces_values |= added.first->second.ReplacesValues();
+    }
+    // Reading twice costs time. Loading into a copy would cost as much memory again.
+    if (replaces_values) {
+      for (const auto& [table, restore] : restores) subject.table = table, restore.Verify();
+    }
+    for (auto& [table, restore] : restores) subject.table = table, restore.Run();
+  }
+
+  const Names names_;
+};
+
+class RestoreTensorsKernel : public tf::OpKernel {
+ public:
+  explicit RestoreTensorsKernel(tf::OpKernelConstruction* c)
+      : tf::OpKernel(c), mod_shards_(Attr<std::vector<int64_t>>(c, "mod_shards")) {
+    RequireInputs(c, mod_shards_.size() == static_cast<size_t>(num_outputs()));
+    tf::NodeDef stock = def();
+    stock.set_op("RestoreV2");
+    stock.mutable_attr()->erase("mod_shards");
+    tf::Status status;
+    stock_ = tf::CreateOpKernel(c->device_type(), c->device(), tf::cpu_allocator(), stock,
+                                c->graph_def_version(), &status);
+    c->SetStatus(status);
+  }
+
+  // Unless a table is asked for, this is TensorFlow's own kernel.
+  void Compute(tf::OpKernelContext* context) override {
+    Subject subject;
+    std::unique_ptr<TensorReader> file;
+    const auto open = [&] { file = OpenIfItHoldsTables(context, subject); };
+    if (!Catching(subject, open).ok() || !file) return stock_->Compute(context);
+    OP_REQUIRES_OK(context, Catching(subject, [&] { ReadAll(context, *file, subject); }));
+  }
+
+ private:
+  static std::string StringAt(tf::OpKernelContext* context, int input, int i) {
+    return context->input(input).unaligned_flat<tf::tstring>()(i);
+  }
+
+  std::unique_ptr<TensorReader> OpenIfItHoldsTables(tf::OpKernelContext* context,
+                                                    Subject& subject) const {
+    subject.checkpoint = PrefixInput(context);
+    if (context->input(1).NumElements() != num_outputs() ||
+        context->input(2).NumElements() != num_outputs() || !IsBundle(subject.checkpoint)) {
+      return nullptr;
+    }
+    std::unique_ptr<TensorReader> file = OpenCheckpoint(subject.checkpoint);
+    for (int i = 0; i < num_outputs(); ++i) {
+      if (IsSavedAsTable(*file, StringAt(context, 1, i))) return file;
+    }
+    return nullptr;
+  }
+
+  void ReadAll(tf::OpKernelContext* context, TensorReader& file, Subject& subject) const {
+    tf::BundleReader bundle(tf::Env::Default(), subject.checkpoint);
+    Check(bundle.status());
+    for (int i = 0; i < num_outputs(); ++i) {
+      const std::string name = StringAt(context, 1, i), slice = StringAt(context, 2, i);
+      const bool is_table = IsSavedAsTable(file, name);
+      subject.table = is_table ? name : "";
+      if (is_table) {
+        ReadTable(context, i, file, name, slice);
+      } else {
+        ReadTensor(context, i, bundle, name, slice);
+      }
+    }
+  }
+
+  void ReadTable(tf::OpKernelContext* context, int i, TensorReader& file, const std::string& name,
+                 const std::string& slice) const {
+    Shape whole = SavedTable::DeclaredShape(file, name), part = whole;
+    int64_t start = 0;
+    if (!slice.empty()) {
+      const SliceSpec spec(slice);
+      whole = DimsOf(spec.whole);
+      part = DimsOf(spec.part);
+      if (whole.empty() || !std::equal(whole.begin() + 1, whole.end(), part.begin() + 1)) {
+        Fail(ErrorCode::kInvalidArgument, "it can be restored only into partitions of whole rows");
+      }
+      start = spec.slice.start(0);
+    }
+    std::optional<Geometry> layout;
+    if (mod_shards_[i] > 0) layout.emplace(whole[0], mod_shards_[i], Strategy::kMod);
+    ReadAsTensor(file, name, ValueTypeOf(output_type(i)), whole, layout, {start, part[0]},
+                 BytesOf(Output(context, i, part)));
+  }
+
+  void ReadTensor(tf::OpKernelContext* context, int i, tf::BundleReader& bundle,
+                  const std::string& name, const std::string& slice) const {
+    tf::DataType dtype;
+    tf::TensorShape shape;
+    Check(bundle.LookupDtypeAndShape(name, &dtype, &shape));
+    if (dtype != output_type(i) || (!slice.empty() && SliceSpec(slice).whole != shape)) {
+      Fail(ErrorCode::kInvalidArgument, name, " was saved as ",
+           Describe({tf::DataTypeString(dtype), DimsOf(shape)}), ", which the variable is not");
+    }
+    if (slice.empty()) return Check(bundle.Lookup(name, Output(context, i, DimsOf(shape))));
+    const SliceSpec spec(slice);
+    Check(bundle.LookupSlice(name, spec.slice, Output(context, i, DimsOf(spec.part))));
+  }
+
+  const std::vector<int64_t> mod_shards_;
+  std::unique_ptr<tf::OpKernel> stock_;
+};
+
+TFRA_COMPAT_REGISTER(Save);
+TFRA_COMPAT_REGISTER(Restore);
+TFRA_COMPAT_REGISTER(RestoreTensors);
+
+}  // namespace
+}  // namespace tfra_compat

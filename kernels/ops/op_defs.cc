@@ -1,0 +1,270 @@
+// The signature and shape function of every op. Only lowering makes these ops, except for
+// TfraCompatTableCall, so they never reach a stored graph and are free to change.
+
+#include <vector>
+
+#include "tensorflow/core/framework/common_shape_fns.h"
+#include "tensorflow/core/framework/op.h"
+#include "tensorflow/core/framework/shape_inference.h"
+
+namespace tfra_compat {
+namespace {
+
+namespace tf = ::tensorflow;
+using tf::shape_inference::InferenceContext;
+using tf::shape_inference::NoOutputs;
+using tf::shape_inference::ScalarShape;
+using tf::shape_inference::ShapeHandle;
+using tf::shape_inference::UnknownShape;
+
+constexpr char kDtype[] = "dtype: {float, double, half, bfloat16}";
+constexpr char kIdType[] = "Tids: {int32, int64}";
+constexpr char kStrategy[] = "strategy: {'mod', 'div'}";
+
+tf::Status ShapeAttr(InferenceContext* c, const char* name, ShapeHandle* shape) {
+  tf::PartialTensorShape value;
+  TF_RETURN_IF_ERROR(c->GetAttr(name, &value));
+  return c->MakeShapeFromPartialTensorShape(value, shape);
+}
+
+// Sets output `index` to `leading` followed by the shape of a row.
+tf::Status RowsOf(InferenceContext* c, ShapeHandle leading, int index) {
+  ShapeHandle shape;
+  TF_RETURN_IF_ERROR(ShapeAttr(c, "row_shape", &shape));
+  TF_RETURN_IF_ERROR(c->Concatenate(leading, shape, &shape));
+  c->set_output(index, shape);
+  return tf::Status();
+}
+
+tf::Status SomeRows(InferenceContext* c) { return RowsOf(c, c->UnknownShapeOfRank(1), 0); }
+
+tf::Status TwoLikeInput(InferenceContext* c) {
+  c->set_output(0, c->input(0));
+  c->set_output(1, c->input(0));
+  return tf::Status();
+}
+
+tf::Status UpdateShape(InferenceContext* c) {
+  std::vector<ShapeHandle> scalars;
+  TF_RETURN_IF_ERROR(c->input("scalars", &scalars));
+  for (ShapeHandle& scalar : scalars) TF_RETURN_IF_ERROR(c->WithRank(scalar, 0, &scalar));
+  return tf::Status();
+}
+
+// Handles.
+
+REGISTER_OP("TfraCompatColumn")
+    .Output("column: resource")
+    .Attr("container: string = ''")
+    .Attr("shared_name: string")
+    .Attr("shard_name: string")
+    .Attr("table_name: string")
+    .Attr(kDtype)
+    .Attr("row_shape: shape")
+    .Attr("declared_rows: int >= 1")
+    .Attr("shards: int >= 1")
+    .Attr("shard: int >= 0")
+    .Attr(kStrategy)
+    .Attr("wide: bool")
+    .Attr("negative_ids: bool")
+    .SetIsStateful()
+    .SetShapeFn(ScalarShape);
+
+REGISTER_OP("TfraCompatIsInitialized")
+    .Input("column: resource")
+    .Output("is_initialized: bool")
+    .SetShapeFn(ScalarShape);
+
+// Rows, by their index in a shard. With `nd`, the last axis of the ids also indexes into the row.
+
+REGISTER_OP("TfraCompatFind")
+    .Input("column: resource")
+    .Input("ids: Tids")
+    .Output("rows: dtype")
+    .Attr(kDtype)
+    .Attr(kIdType)
+    .Attr("row_shape: shape")
+    .Attr("nd: bool = false")
+    .SetShapeFn([](InferenceContext* c) {
+      bool nd;
+      TF_RETURN_IF_ERROR(c->GetAttr("nd", &nd));
+      return nd ? UnknownShape(c) : RowsOf(c, c->input(1), 0);
+    });
+
+REGISTER_OP("TfraCompatUpdate")
+    .Input("columns: N * resource")
+    .Input("ids: Tids")
+    .Input("operands: dtype")
+    .Input("scalars: Tscalars")
+    .Attr("N: int >= 1")
+    .Attr(kDtype)
+    .Attr(kIdType)
+    .Attr("Tscalars: list(type) >= 0")
+    .Attr("rule: string")
+    .Attr("flag: bool = false")
+    .Attr("sum_duplicates: bool = false")
+    .Attr("nd: bool = false")
+    .SetShapeFn(UpdateShape);
+
+// Whole columns.
+
+// `initial_rows` is the whole initial value of a small table. `fed_rows` is empty, unless the user
+// feeds the initial value.
+REGISTER_OP("TfraCompatInitialize")
+    .Input("column: resource")
+    .Input("pool: dtype")
+    .Input("fed_rows: dtype")
+    .Input("initial_rows: N * dtype")
+    .Attr(kDtype)
+    .Attr("N: int >= 0")
+    .SetShapeFn(NoOutputs);
+
+REGISTER_OP("TfraCompatAssign")
+    .Input("column: resource")
+    .Input("rows: dtype")
+    .Attr(kDtype)
+    .SetShapeFn(NoOutputs);
+
+REGISTER_OP("TfraCompatScale")
+    .Input("column: resource")
+    .Input("factor: dtype")
+    .Attr(kDtype)
+    .SetShapeFn(NoOutputs);
+
+REGISTER_OP("TfraCompatReadDeclaredRows")
+    .Input("column: resource")
+    .Output("rows: dtype")
+    .Attr(kDtype)
+    .Attr("row_shape: shape")
+    .SetShapeFn(SomeRows);
+
+REGISTER_OP("TfraCompatReadWrittenRows")
+    .Input("column: resource")
+    .Output("rows: dtype")
+    .Attr(kDtype)
+    .Attr("row_shape: shape")
+    .SetShapeFn(SomeRows);
+
+// tfra_compat.table(). These take and give global keys, and each shard picks its own.
+
+// What the user's graph holds. It has no kernel: lowering replaces it.
+REGISTER_OP("TfraCompatTableCall")
+    .Input("variables: Tvariables")
+    .Input("arguments: Targuments")
+    .Output("results: Tresults")
+    .Attr("Tvariables: list(type) >= 1")
+    .Attr("Targuments: list(type) >= 0")
+    .Attr("Tresults: list(type) >= 0")
+    .Attr("method: {'size', 'export', 'upsert', 'remove', 'clear'}")
+    .SetIsStateful()
+    .SetShapeFn(UnknownShape);
+
+REGISTER_OP("TfraCompatSize")
+    .Input("column: resource")
+    .Output("size: int64")
+    .SetShapeFn(ScalarShape);
+
+REGISTER_OP("TfraCompatExport")
+    .Input("column: resource")
+    .Output("keys: int64")
+    .Output("rows: dtype")
+    .Attr(kDtype)
+    .Attr("row_shape: shape")
+    .SetShapeFn([](InferenceContext* c) {
+      const ShapeHandle keys = c->UnknownShapeOfRank(1);
+      c->set_output(0, keys);
+      return RowsOf(c, keys, 1);
+    });
+
+REGISTER_OP("TfraCompatUpsert")
+    .Input("column: resource")
+    .Input("keys: int64")
+    .Input("rows: dtype")
+    .Attr(kDtype)
+    .SetShapeFn(NoOutputs);
+
+REGISTER_OP("TfraCompatRemove")
+    .Input("column: resource")
+    .Input("keys: int64")
+    .SetShapeFn(NoOutputs);
+
+REGISTER_OP("TfraCompatClear").Input("column: resource").SetShapeFn(NoOutputs);
+
+// Ids.
+
+REGISTER_OP("TfraCompatRoute")
+    .Input("ids: Tids")
+    .Output("shard: int32")
+    .Output("index: Tids")
+    .Attr(kIdType)
+    .Attr("declared_rows: int >= 1")
+    .Attr("shards: int >= 1")
+    .Attr(kStrategy)
+    .SetShapeFn(TwoLikeInput);
+
+REGISTER_OP("TfraCompatRouteConcatenated")
+    .Input("ids: Tids")
+    .Output("part: int32")
+    .Output("index: Tids")
+    .Attr(kIdType)
+    .Attr("part_rows: list(int) >= 1")
+    .Attr("table_name: string")
+    .SetShapeFn(TwoLikeInput);
+
+REGISTER_OP("TfraCompatSortedUnique")
+    .Input("ids: Tids")
+    .Output("unique: Tids")
+    .Output("positions: int32")
+    .Attr(kIdType)
+    .SetShapeFn([](InferenceContext* c) {
+      c->set_output(0, c->UnknownShapeOfRank(1));
+      c->set_output(1, c->input(0));
+      return tf::Status();
+    });
+
+// Stands for an op that cannot be run on a table, and fails with `message`.
+REGISTER_OP("TfraCompatRefuse")
+    .Output("outputs: T")
+    .Attr("T: list(type) >= 0")
+    .Attr("message: string")
+    .SetIsStateful()
+    .SetShapeFn(UnknownShape);
+
+// Checkpoints.
+
+// SaveV2, with the columns in the same bundle.
+REGISTER_OP("TfraCompatSave")
+    .Input("prefix: string")
+    .Input("columns: N * resource")
+    .Input("tensors: dtypes")
+    .Attr("N: int >= 1")
+    .Attr("dtypes: list(type) >= 0")
+    .Attr("column_names: list(string)")
+    .Attr("tensor_names: list(string)")
+    .Attr("shape_and_slices: list(string)")
+    .SetShapeFn(NoOutputs);
+
+// A column whose initializer has no pool gets an empty tensor in `pools`.
+REGISTER_OP("TfraCompatRestore")
+    .Input("prefix: string")
+    .Input("columns: N * resource")
+    .Input("pools: dtypes")
+    .Attr("N: int >= 1")
+    .Attr("dtypes: list(type)")
+    .Attr("column_names: list(string)")
+    .SetShapeFn(NoOutputs);
+
+// RestoreV2 that also reads tables, as tensors. For each tensor, `mod_shards` is the number of
+// `mod` partitions that the graph looks it up with: 1 for the order of ids, and 0 if unknown.
+REGISTER_OP("TfraCompatRestoreTensors")
+    .Input("prefix: string")
+    .Input("tensor_names: string")
+    .Input("shape_and_slices: string")
+    .Output("tensors: dtypes")
+    .Attr("dtypes: list(type)")
+    .Attr("mod_shards: list(int)")
+    .SetIsStateful()
+    .SetShapeFn(UnknownShape);
+
+}  // namespace
+}  // namespace tfra_compat

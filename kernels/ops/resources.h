@@ -1,0 +1,72 @@
+// A shard and its columns as TensorFlow resources. A column takes the place of one variable.
+
+#ifndef KERNELS_OPS_RESOURCES_H_
+#define KERNELS_OPS_RESOURCES_H_
+
+#include <memory>
+#include <string>
+#include <utility>
+
+#include "kernels/checkpoint/format.h"
+#include "kernels/ops/support.h"
+#include "kernels/table/storage.h"
+#include "tensorflow/core/framework/resource_mgr.h"
+
+namespace tfra_compat {
+
+struct Shard {
+  std::string table_name;
+  // All that two graphs must agree on to share the shard, in words.
+  std::string contract;
+  tf::DataType dtype;
+  Shape row_shape;
+  std::unique_ptr<Storage> storage;
+};
+
+struct ShardResource : tf::ResourceBase {
+  explicit ShardResource(std::shared_ptr<Shard> shard) : shard(std::move(shard)) {}
+  std::string DebugString() const override { return shard->table_name + ": " + shard->contract; }
+
+  const std::shared_ptr<Shard> shard;
+};
+
+struct ColumnRef {
+  std::shared_ptr<Shard> shard;
+  ColumnId id;
+
+  Storage& storage() const { return *shard->storage; }
+  const ShardSpec& spec() const { return shard->storage->spec(); }
+
+  void CheckType(tf::DataType dtype) const {
+    if (dtype == shard->dtype) return;
+    Fail(ErrorCode::kInvalidArgument, "it holds ", tf::DataTypeString(shard->dtype), ", not ",
+         tf::DataTypeString(dtype));
+  }
+
+  Pool PoolFrom(const tf::Tensor& samples) const {
+    CheckType(samples.dtype());
+    return Pool(spec().type, std::string(samples.tensor_data()));
+  }
+};
+
+struct ColumnResource : tf::ResourceBase {
+  explicit ColumnResource(ColumnRef column) : column(std::move(column)) {}
+  std::string DebugString() const override { return "a column of " + column.shard->table_name; }
+
+  const ColumnRef column;
+};
+
+// The column behind a handle. From here on, errors name its table.
+inline ColumnRef ColumnInput(tf::OpKernelContext* context, int input, Subject& subject) {
+  if (context->input(input).NumElements() != 1) {
+    Fail(ErrorCode::kInvalidArgument, "input ", input, " is not one handle");
+  }
+  tf::core::RefCountPtr<ColumnResource> resource;
+  Check(tf::LookupResource(context, tf::HandleFromInput(context, input), &resource));
+  subject.table = resource->column.shard->table_name;
+  return resource->column;
+}
+
+}  // namespace tfra_compat
+
+#endif  // KERNELS_OPS_RESOURCES_H_

@@ -1,0 +1,387 @@
+// The kernels of a training step: handles, lookups, updates, and the routing of ids.
+
+#include <algorithm>
+#include <cstring>
+#include <numeric>
+
+#include "kernels/ops/resources.h"
+#include "kernels/table/memory_table.h"
+#include "tensorflow/core/platform/threadpool.h"
+
+namespace tfra_compat {
+namespace {
+
+ParallelFor ThreadsOf(tf::OpKernelContext* context) {
+  return [context](size_t tasks, const std::function<void(size_t)>& task) {
+    // The table has already judged that the work is worth splitting.
+    constexpr int64_t kCyclesPerTask = 1 << 20;
+    context->device()->tensorflow_cpu_worker_threads()->workers->ParallelFor(
+        tasks, kCyclesPerTask, [&](int64_t first, int64_t last) {
+          for (int64_t i = first; i < last; ++i) task(i);
+        });
+  };
+}
+
+double ScalarOf(const tf::Tensor& tensor) {
+  if (tensor.dims() != 0) {
+    Fail(ErrorCode::kInvalidArgument, "expected a scalar, not shape ",
+         tensor.shape().DebugString());
+  }
+  if (tensor.dtype() == tf::DT_INT64) return tensor.unaligned_flat<int64_t>()(0);
+  return VisitType(ValueTypeOf(tensor.dtype()), [&](auto types) -> double {
+    using Types = decltype(types);
+    const auto* value = reinterpret_cast<const typename Types::Stored*>(BytesOf(tensor));
+    return static_cast<typename Types::Computed>(*value);
+  });
+}
+
+// What a tensor of ids addresses: rows, or with `nd` a part of each row.
+class Selection {
+ public:
+  Selection(const tf::Tensor& ids, const ColumnRef& column, bool nd)
+      : ids_(ids), keys(ids_.keys()), shape(DimsOf(ids.shape())), width(column.spec().width) {
+    const Shape& row_shape = column.shard->row_shape;
+    int64_t depth = 1;
+    if (nd) {
+      depth = shape.empty() ? 0 : shape.back();
+      if (depth < 1 || depth > static_cast<int64_t>(row_shape.size()) + 1) {
+        Fail(ErrorCode::kInvalidArgument, "indices of shape ", ids.shape().DebugString(),
+             " do not address its rows");
+      }
+      shape.pop_back();
+    }
+    shape.insert(shape.end(), row_shape.begin() + depth - 1, row_shape.end());
+    if (depth > 1) SplitIndices(row_shape, depth);
+  }
+
+ private:
+  void SplitIndices(const Shape& row_shape, int64_t depth) {
+    for (int64_t axis = 1; axis < depth; ++axis) width /= row_shape[axis - 1];
+    for (const int64_t* index = keys.begin(); index != keys.end(); index += depth) {
+      size_t offset = 0;
+      for (int64_t axis = 1; axis < depth; ++axis) {
+        if (index[axis] < 0 || index[axis] >= row_shape[axis - 1]) {
+          Fail(ErrorCode::kInvalidArgument, "index ", index[axis], " on axis ", axis,
+               " is not in [0, ", row_shape[axis - 1], ")");
+        }
+        offset = offset * row_shape[axis - 1] + index[axis];
+      }
+      rows_.push_back(index[0]);
+      offsets.push_back(offset * width);
+    }
+    keys = {rows_.data(), rows_.size()};
+  }
+
+  const Ids ids_;
+  std::vector<int64_t> rows_;
+
+ public:
+  Keys keys;
+  Shape shape;  // Of all that is selected.
+  size_t width;
+  std::vector<size_t> offsets;  // Empty for whole rows.
+};
+
+class ColumnKernel : public Kernel {
+ public:
+  explicit ColumnKernel(tf::OpKernelConstruction* c)
+      : Kernel(c),
+        container_(Attr<std::string>(c, "container")),
+        column_name_(Attr<std::string>(c, "shared_name")),
+        shard_name_(Attr<std::string>(c, "shard_name")),
+        table_name_(Attr<std::string>(c, "table_name")),
+        dtype_(Attr<tf::DataType>(c, "dtype")),
+        row_shape_(Attr<tf::TensorShape>(c, "row_shape")) {
+    c->SetStatus(Catching({table_name_, ""}, [&] {
+      const Geometry geometry(Attr<int64_t>(c, "declared_rows"), Attr<int64_t>(c, "shards"),
+                              StrategyNamed(Attr<std::string>(c, "strategy")));
+      spec_ = {geometry,
+               Attr<int>(c, "shard"),
+               ValueTypeOf(dtype_),
+               static_cast<size_t>(row_shape_.num_elements()),
+               Attr<bool>(c, "wide"),
+               Attr<bool>(c, "negative_ids")};
+      contract_ = Contract();
+    }));
+  }
+
+  bool IsExpensive() override { return false; }
+
+ private:
+  // Looks the resource up on every run, because Session.reset can drop it at any time.
+  void Run(tf::OpKernelContext* context, Subject& subject) override {
+    subject.table = table_name_;
+    tf::ResourceMgr& resources = *context->resource_manager();
+    const std::string& container = container_.empty() ? resources.default_container() : container_;
+    ColumnResource* column = nullptr;
+    if (!resources.Lookup(container, column_name_, &column).ok()) {
+      column = Create(resources, container);
+    }
+    const tf::core::ScopedUnref unref(column);
+    CheckContract(*column->column.shard);
+    std::call_once(handle_made_, [&] {
+      handle_ = tf::Tensor(tf::DT_RESOURCE, tf::TensorShape());
+      handle_.scalar<tf::ResourceHandle>()() =
+          tf::MakeResourceHandle<ColumnResource>(context, container, column_name_);
+    });
+    context->set_output(0, handle_);
+  }
+
+  ColumnResource* Create(tf::ResourceMgr& resources, const std::string& container) const {
+    const auto fresh = std::make_shared<Shard>(Shard{
+        table_name_, contract_, dtype_, DimsOf(row_shape_), std::make_unique<MemoryTable>(*spec_)});
+    ShardResource* shard = Share<ShardResource>(resources, container, shard_name_, fresh);
+    const tf::core::ScopedUnref unref(shard);
+    CheckContract(*shard->shard);
+    const ColumnRef column{shard->shard, shard->shard->storage->Attach(column_name_)};
+    return Share<ColumnResource>(resources, container, column_name_, column);
+  }
+
+  template <typename Resource, typename Content>
+  static Resource* Share(tf::ResourceMgr& resources, const std::string& container,
+                         const std::string& name, const Content& content) {
+    Resource* resource = nullptr;
+    Check(resources.LookupOrCreate<Resource>(container, name, &resource, [&](Resource** made) {
+      *made = new Resource(content);
+      return tf::Status();
+    }));
+    return resource;
+  }
+
+  std::string Contract() const {
+    const Geometry& geometry = spec_->geometry;
+    std::string text =
+        Describe({NameOf(spec_->type), WithRows(geometry.declared_rows(), DimsOf(row_shape_))});
+    if (geometry.shards() > 1) {
+      text += geometry.strategy() == Strategy::kMod ? ", 'mod'" : ", 'div'";
+      text +=
+          " partition " + std::to_string(spec_->shard) + " of " + std::to_string(geometry.shards());
+    }
+    text += spec_->wide ? ", without hash buckets" : ", keyed by ids";
+    return text + (spec_->negative_keys ? ", with negative ids" : "");
+  }
+
+  void CheckContract(const Shard& shard) const {
+    if (shard.contract == contract_) return;
+    Fail(ErrorCode::kFailedPrecondition, "another Session made it as (", shard.contract,
+         "), but this graph needs (", contract_,
+         "). Give every task the same model and the same tfra_compat options");
+  }
+
+  const std::string container_, column_name_, shard_name_, table_name_;
+  const tf::DataType dtype_;
+  const tf::TensorShape row_shape_;
+  std::optional<ShardSpec> spec_;
+  std::string contract_;
+  std::once_flag handle_made_;
+  tf::Tensor handle_;
+};
+
+class FindKernel : public Kernel {
+ public:
+  explicit FindKernel(tf::OpKernelConstruction* c) : Kernel(c), nd_(Attr<bool>(c, "nd")) {}
+
+ private:
+  void Run(tf::OpKernelContext* context, Subject& subject) override {
+    const ColumnRef column = ColumnInput(context, 0, subject);
+    column.CheckType(output_type(0));
+    const Selection selection(context->input(1), column, nd_);
+    char* out = BytesOf(Output(context, 0, selection.shape));
+    if (selection.offsets.empty()) {
+      return column.storage().Find(column.id, selection.keys, out, ThreadsOf(context));
+    }
+    const size_t row_bytes = column.spec().row_bytes(), size = SizeOf(column.spec().type);
+    std::string rows(selection.keys.size * row_bytes, '\0');
+    column.storage().Find(column.id, selection.keys, rows.data(), ThreadsOf(context));
+    for (size_t i = 0; i < selection.keys.size; ++i) {
+      std::memcpy(out + i * selection.width * size,
+                  rows.data() + i * row_bytes + selection.offsets[i] * size,
+                  selection.width * size);
+    }
+  }
+
+  const bool nd_;
+};
+
+class UpdateKernel : public Kernel {
+ public:
+  explicit UpdateKernel(tf::OpKernelConstruction* c)
+      : Kernel(c),
+        columns_(Attr<int>(c, "N")),
+        flag_(Attr<bool>(c, "flag")),
+        sum_duplicates_(Attr<bool>(c, "sum_duplicates")),
+        nd_(Attr<bool>(c, "nd")) {
+    c->SetStatus(Catching({}, [&] {
+      rule_ = RuleNamed(Attr<std::string>(c, "rule"));
+      if (static_cast<size_t>(num_inputs() - columns_ - 2) != rule_.scalars) {
+        Fail(ErrorCode::kInvalidArgument, rule_.name, " takes ", rule_.scalars, " scalars");
+      }
+    }));
+  }
+
+ private:
+  void Run(tf::OpKernelContext* context, Subject& subject) override {
+    const ColumnRef weights = ColumnInput(context, 0, subject);
+    std::vector<ColumnId> ids = {weights.id};
+    for (int c = 1; c < columns_; ++c) {
+      const ColumnRef slot = ColumnInput(context, c, subject);
+      if (slot.shard != weights.shard) {
+        Fail(ErrorCode::kInvalidArgument, "it is not a slot of ", weights.shard->table_name);
+      }
+      ids.push_back(slot.id);
+    }
+    RuleSettings settings{rule_.rule, {}, flag_};
+    for (size_t i = 0; i < rule_.scalars; ++i) {
+      settings.scalars[i] = ScalarOf(context->input(columns_ + 2 + i));
+    }
+
+    const Selection selection(context->input(columns_), weights, nd_);
+    const tf::Tensor& operands = context->input(columns_ + 1);
+    weights.CheckType(operands.dtype());
+    UpdateRequest request{settings,
+                          std::move(ids),
+                          selection.keys,
+                          BytesOf(operands),
+                          selection.width * SizeOf(weights.spec().type),
+                          selection.width,
+                          selection.offsets.empty() ? nullptr : selection.offsets.data(),
+                          sum_duplicates_};
+    std::string broadcast;
+    if (operands.dims() == 0 && rule_.scalars == 0) {
+      for (size_t i = 0; i < selection.width; ++i) broadcast.append(operands.tensor_data());
+      request.operands = broadcast.data();
+      request.operand_stride = 0;
+    } else if (DimsOf(operands.shape()) != selection.shape) {
+      Fail(ErrorCode::kInvalidArgument, "the updates must have shape ",
+           ShapeOf(selection.shape).DebugString(), " to match their ids, not ",
+           operands.shape().DebugString());
+    }
+    if (selection.keys.size == 0) request.operand_width = weights.spec().width;
+    weights.storage().Update(request, ThreadsOf(context));
+  }
+
+  const int columns_;
+  const bool flag_, sum_duplicates_, nd_;
+  RuleInfo rule_{};
+};
+
+class ScaleKernel : public Kernel {
+  using Kernel::Kernel;
+  void Run(tf::OpKernelContext* context, Subject& subject) override {
+    const ColumnRef column = ColumnInput(context, 0, subject);
+    column.storage().Scale(column.id, ScalarOf(context->input(1)));
+  }
+};
+
+// Writes `values` to a new output, as int32 or int64.
+template <typename Values>
+void SetIds(tf::OpKernelContext* context, int index, const Shape& shape, const Values& values) {
+  tf::Tensor* output = Output(context, index, shape);
+  if (output->dtype() == tf::DT_INT64) {
+    std::copy(values.begin(), values.end(), output->flat<int64_t>().data());
+  } else {
+    std::copy(values.begin(), values.end(), output->flat<int32_t>().data());
+  }
+}
+
+// Fills both outputs of a routing op from `locate(id)`.
+template <typename Locate>
+void Route(tf::OpKernelContext* context, Locate&& locate) {
+  const Ids ids(context->input(0));
+  const Shape shape = DimsOf(context->input(0).shape());
+  int32_t* shard = Output(context, 0, shape)->flat<int32_t>().data();
+  std::vector<int64_t> indices;
+  indices.reserve(ids.keys().size);
+  for (const int64_t id : ids.keys()) {
+    const Geometry::Location at = locate(id);
+    *shard++ = at.shard;
+    indices.push_back(at.index);
+  }
+  SetIds(context, 1, shape, indices);
+}
+
+class RouteKernel : public Kernel {
+ public:
+  explicit RouteKernel(tf::OpKernelConstruction* c) : Kernel(c) {
+    c->SetStatus(Catching({}, [&] {
+      geometry_.emplace(Attr<int64_t>(c, "declared_rows"), Attr<int64_t>(c, "shards"),
+                        StrategyNamed(Attr<std::string>(c, "strategy")));
+    }));
+  }
+
+ private:
+  void Run(tf::OpKernelContext* context, Subject&) override {
+    Route(context, [&](int64_t id) { return geometry_->Locate(id); });
+  }
+
+  std::optional<Geometry> geometry_;
+};
+
+class RouteConcatenatedKernel : public Kernel {
+ public:
+  explicit RouteConcatenatedKernel(tf::OpKernelConstruction* c)
+      : Kernel(c),
+        table_name_(Attr<std::string>(c, "table_name")),
+        ends_(Attr<std::vector<int64_t>>(c, "part_rows")) {
+    std::partial_sum(ends_.begin(), ends_.end(), ends_.begin());
+  }
+
+ private:
+  void Run(tf::OpKernelContext* context, Subject& subject) override {
+    subject.table = table_name_;
+    Route(context, [&](int64_t id) {
+      // TensorFlow's gradient of a concatenation would drop such an id without a word.
+      if (id < 0 || id >= ends_.back()) {
+        Fail(ErrorCode::kInvalidArgument, "id ", id, " is not in [0, ", ends_.back(),
+             "). A gather from a concatenation keeps that limit; tf.nn.embedding_lookup does not");
+      }
+      const int part = std::upper_bound(ends_.begin(), ends_.end(), id) - ends_.begin();
+      return Geometry::Location{part, part == 0 ? id : id - ends_[part - 1]};
+    });
+  }
+
+  const std::string table_name_;
+  std::vector<int64_t> ends_;
+};
+
+class SortedUniqueKernel : public Kernel {
+  using Kernel::Kernel;
+  void Run(tf::OpKernelContext* context, Subject&) override {
+    const Ids ids(context->input(0));
+    std::vector<std::pair<int64_t, size_t>> sorted;
+    for (const int64_t id : ids.keys()) sorted.emplace_back(id, sorted.size());
+    std::sort(sorted.begin(), sorted.end());
+    int32_t* positions =
+        Output(context, 1, DimsOf(context->input(0).shape()))->flat<int32_t>().data();
+    std::vector<int64_t> unique;
+    for (const auto& [id, position] : sorted) {
+      if (unique.empty() || unique.back() != id) unique.push_back(id);
+      positions[position] = unique.size() - 1;
+    }
+    SetIds(context, 0, {static_cast<int64_t>(unique.size())}, unique);
+  }
+};
+
+class RefuseKernel : public Kernel {
+ public:
+  explicit RefuseKernel(tf::OpKernelConstruction* c)
+      : Kernel(c), message_(Attr<std::string>(c, "message")) {}
+
+ private:
+  // Not FailedPrecondition: TensorFlow's recovery code reads that as "not initialised yet".
+  void Run(tf::OpKernelContext*, Subject&) override { Fail(ErrorCode::kInvalidArgument, message_); }
+
+  const std::string message_;
+};
+
+TFRA_COMPAT_REGISTER(Column);
+TFRA_COMPAT_REGISTER(Find);
+TFRA_COMPAT_REGISTER(Update);
+TFRA_COMPAT_REGISTER(Scale);
+TFRA_COMPAT_REGISTER(Route);
+TFRA_COMPAT_REGISTER(RouteConcatenated);
+TFRA_COMPAT_REGISTER(SortedUnique);
+TFRA_COMPAT_REGISTER(Refuse);
+
+}  // namespace
+}  // namespace tfra_compat

@@ -1,0 +1,165 @@
+// What every kernel needs: errors as exceptions that end in one place, types, and ids.
+
+#ifndef KERNELS_OPS_SUPPORT_H_
+#define KERNELS_OPS_SUPPORT_H_
+
+#include <exception>
+#include <new>
+#include <optional>
+#include <string>
+#include <utility>
+#include <vector>
+
+#include "kernels/table/error.h"
+#include "kernels/table/storage.h"
+#include "tensorflow/core/framework/op_kernel.h"
+
+namespace tfra_compat {
+
+namespace tf = ::tensorflow;
+
+struct StatusError {
+  tf::Status status;
+};
+
+inline void Check(tf::Status status) {
+  if (!status.ok()) throw StatusError{std::move(status)};
+}
+
+inline absl::StatusCode StatusCodeOf(ErrorCode code) {
+  switch (code) {
+    case ErrorCode::kInvalidArgument:
+      return absl::StatusCode::kInvalidArgument;
+    case ErrorCode::kFailedPrecondition:
+      return absl::StatusCode::kFailedPrecondition;
+    case ErrorCode::kResourceExhausted:
+      return absl::StatusCode::kResourceExhausted;
+    case ErrorCode::kNotFound:
+      return absl::StatusCode::kNotFound;
+    default:
+      return absl::StatusCode::kDataLoss;
+  }
+}
+
+// What a kernel is working on, for the start of its error message.
+struct Subject {
+  std::string table;
+  std::string checkpoint;
+
+  tf::Status Error(absl::StatusCode code, absl::string_view cause) const {
+    std::string where = table.empty() ? "" : "table '" + table + "': ";
+    if (!checkpoint.empty()) where += "checkpoint '" + checkpoint + "': ";
+    return tf::Status(code, "tfra_compat: " + where + std::string(cause));
+  }
+};
+
+// Runs `work`. No exception may reach TensorFlow, where it would end the process.
+template <typename Work>
+tf::Status Catching(const Subject& subject, Work&& work) {
+  try {
+    work();
+    return tf::Status();
+  } catch (const StatusError& error) {
+    // An input pipeline's end is the only OutOfRange that training loops expect, and swallow.
+    const bool early_end = error.status.code() == absl::StatusCode::kOutOfRange;
+    return subject.Error(early_end ? absl::StatusCode::kDataLoss : error.status.code(),
+                         error.status.message());
+  } catch (const TableError& error) {
+    return subject.Error(StatusCodeOf(error.code()), error.what());
+  } catch (const std::bad_alloc&) {
+    return subject.Error(absl::StatusCode::kResourceExhausted, "out of memory");
+  } catch (const std::exception& error) {
+    return subject.Error(absl::StatusCode::kInternal, error.what());
+  }
+}
+
+// A kernel whose body may throw.
+class Kernel : public tf::OpKernel {
+ public:
+  using tf::OpKernel::OpKernel;
+
+  void Compute(tf::OpKernelContext* context) final {
+    Subject subject;
+    OP_REQUIRES_OK(context, Catching(subject, [&] { Run(context, subject); }));
+  }
+
+ protected:
+  virtual void Run(tf::OpKernelContext* context, Subject& subject) = 0;
+};
+
+#define TFRA_COMPAT_REGISTER(op) \
+  REGISTER_KERNEL_BUILDER(Name("TfraCompat" #op).Device(tf::DEVICE_CPU), op##Kernel)
+
+// A failure is left in `construction`, and TensorFlow then discards the kernel.
+template <typename T>
+T Attr(tf::OpKernelConstruction* construction, absl::string_view name) {
+  T value{};
+  construction->SetStatus(construction->GetAttr(name, &value));
+  return value;
+}
+
+inline ValueType ValueTypeOf(tf::DataType dtype) {
+  switch (dtype) {
+    case tf::DT_FLOAT:
+      return ValueType::kFloat32;
+    case tf::DT_DOUBLE:
+      return ValueType::kFloat64;
+    case tf::DT_HALF:
+      return ValueType::kFloat16;
+    case tf::DT_BFLOAT16:
+      return ValueType::kBFloat16;
+    default:
+      Fail(ErrorCode::kInvalidArgument, "a table cannot hold ", tf::DataTypeString(dtype));
+  }
+}
+
+inline Strategy StrategyNamed(const std::string& name) {
+  return name == "mod" ? Strategy::kMod : Strategy::kDiv;
+}
+
+inline const char* BytesOf(const tf::Tensor& tensor) { return tensor.tensor_data().data(); }
+inline char* BytesOf(tf::Tensor* tensor) { return const_cast<char*>(BytesOf(*tensor)); }
+
+inline std::vector<int64_t> DimsOf(const tf::TensorShape& shape) {
+  const auto dims = shape.dim_sizes();
+  return {dims.begin(), dims.end()};
+}
+
+inline tf::TensorShape ShapeOf(const std::vector<int64_t>& dims) {
+  tf::TensorShape shape;
+  Check(tf::TensorShape::BuildTensorShape(dims, &shape));
+  return shape;
+}
+
+inline tf::Tensor* Output(tf::OpKernelContext* context, int index,
+                          const std::vector<int64_t>& dims) {
+  tf::Tensor* output = nullptr;
+  Check(context->allocate_output(index, ShapeOf(dims), &output));
+  return output;
+}
+
+// An int32 or int64 tensor, as int64.
+class Ids {
+ public:
+  explicit Ids(const tf::Tensor& tensor) {
+    const size_t size = tensor.NumElements();
+    if (tensor.dtype() == tf::DT_INT64) {
+      keys_ = {reinterpret_cast<const int64_t*>(BytesOf(tensor)), size};
+      return;
+    }
+    const auto* narrow = reinterpret_cast<const int32_t*>(BytesOf(tensor));
+    widened_.assign(narrow, narrow + size);
+    keys_ = {widened_.data(), size};
+  }
+  Ids(const Ids&) = delete;
+
+  Keys keys() const { return keys_; }
+
+ private:
+  std::vector<int64_t> widened_;
+  Keys keys_;
+};
+
+}  // namespace tfra_compat
+
+#endif  // KERNELS_OPS_SUPPORT_H_

@@ -1,0 +1,60 @@
+// Counted, zeroed, cache-aligned memory. Large blocks come straight from the kernel, so untouched
+// pages cost nothing and freed ones go back at once.
+
+#ifndef KERNELS_TABLE_MEMORY_H_
+#define KERNELS_TABLE_MEMORY_H_
+
+#include <atomic>
+#include <cstddef>
+#include <utility>
+
+namespace tfra_compat {
+
+size_t PhysicalMemoryBytes();
+
+class MemoryBudget {
+ public:
+  explicit MemoryBudget(size_t limit) : limit_(limit) {}
+  size_t used() const { return used_.load(std::memory_order_relaxed); }
+
+ private:
+  friend class Block;
+  const size_t limit_;
+  std::atomic<size_t> used_{0};
+};
+
+class Block {
+ public:
+  Block() = default;
+  // Throws kResourceExhausted. `budget` must outlive the block.
+  Block(MemoryBudget* budget, size_t bytes);
+  Block(Block&& other) noexcept { Swap(other); }
+  Block& operator=(Block other) noexcept {
+    Swap(other);
+    return *this;
+  }
+  ~Block();
+
+  char* data() const { return data_; }
+
+ private:
+  void Swap(Block& other) noexcept {
+    std::swap(data_, other.data_);
+    std::swap(bytes_, other.bytes_);
+    std::swap(budget_, other.budget_);
+  }
+
+  char* data_ = nullptr;
+  size_t bytes_ = 0;
+  MemoryBudget* budget_ = nullptr;
+};
+
+// Starts loading the first cache lines of a row. The hardware follows on from there.
+inline void Prefetch(const char* row, size_t bytes) {
+  const size_t ahead = bytes < 256 ? bytes : 256;
+  for (size_t at = 0; at < ahead; at += 64) __builtin_prefetch(row + at);
+}
+
+}  // namespace tfra_compat
+
+#endif  // KERNELS_TABLE_MEMORY_H_

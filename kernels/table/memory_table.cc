@@ -1,0 +1,286 @@
+// Reads, removal, and the supply of rows. The design is in memory_table.h.
+
+#include "kernels/table/memory_table.h"
+
+#include <algorithm>
+#include <cmath>
+#include <cstring>
+
+namespace tfra_compat {
+namespace {
+
+const ShardSpec& Checked(const ShardSpec& spec) {
+  if (spec.shard < 0 || spec.shard >= spec.geometry.shards()) {
+    Fail(ErrorCode::kInvalidArgument, "there is no shard ", spec.shard, " among ",
+         spec.geometry.shards());
+  }
+  if (spec.width < 1 || spec.width > MemoryTable::kMaxRowBytes / SizeOf(spec.type)) {
+    Fail(ErrorCode::kInvalidArgument, "a row holds from one value to ", MemoryTable::kMaxRowBytes,
+         " bytes, not ", spec.width, " values");
+  }
+  return spec;
+}
+
+}  // namespace
+
+MemoryTable::MemoryTable(const ShardSpec& spec, size_t max_bytes)
+    : spec_(Checked(spec)),
+      rows_(spec.rows()),
+      row_bytes_(spec.row_bytes()),
+      kernels_(KernelsFor(spec.type)),
+      budget_(max_bytes),
+      free_rows_(&budget_, sizeof(Row)) {}
+
+ShardStats MemoryTable::Stats() const {
+  const std::shared_lock structure(structure_);
+  ShardStats stats;
+  if (has_legacy_data_ && dense_start_) stats.legacy_rows = rows_;
+  for (const Segment& segment : segments_) {
+    const std::shared_lock lock(segment.mutex);
+    stats.own_rows += segment.own.size();
+    stats.legacy_rows += segment.legacy.size();
+    stats.undeclared_rows += segment.undeclared;
+  }
+  stats.bytes = budget_.used();
+  return stats;
+}
+
+ColumnId MemoryTable::Attach(const std::string& name) {
+  const std::lock_guard lock(allocation_);
+  const int count = column_count_;
+  for (ColumnId id = 0; id < count; ++id) {
+    if (columns_[id]->name == name) return id;
+  }
+  if (count == kMaxColumns) {
+    Fail(ErrorCode::kResourceExhausted, "a table holds at most ", kMaxColumns - 1, " slots");
+  }
+  columns_[count] = std::make_unique<Column>(name, spec_, &budget_);
+  return column_count_++;
+}
+
+Column& MemoryTable::Initialized(ColumnId id) const {
+  Column& column = *columns_[id];
+  if (!column.initialized) {
+    Fail(ErrorCode::kFailedPrecondition, "the variable ", column.name,
+         " is uninitialized. Run its initializer, or restore it");
+  }
+  return column;
+}
+
+void MemoryTable::CheckKeys(Keys keys) const {
+  // Any index below this belongs to a key. Near the int64 limits some do not.
+  const int64_t surely_valid = spec_.geometry.shards() == 1
+                                   ? INT64_MAX
+                                   : INT64_MAX / spec_.geometry.declared_rows() * rows_ - 1;
+  for (const int64_t index : keys) {
+    if (index >= 0 && index <= surely_valid) continue;
+    const std::optional<int64_t> key = spec_.geometry.KeyAt(spec_.shard, index);
+    if (!key) {
+      Fail(ErrorCode::kInvalidArgument, "index ", index, " of partition ", spec_.shard,
+           " is beyond the int64 range of ids");
+    }
+    if (index < 0 && !spec_.negative_keys) RefuseNegativeId(*key);
+  }
+}
+
+void MemoryTable::Read(const Column& column, size_t segment, int64_t key, Row row,
+                       char* out) const {
+  if (row == kNoRow) {
+    column.pool.Draw(spec_.geometry.LegacyRow(spec_.shard, FloorMod(key, rows_)), spec_.width, out);
+  } else {
+    std::memcpy(out, column.cells.At(row), row_bytes_);
+  }
+  const double decay = column.OwedDecay(segment, row);
+  if (decay != 1) kernels_.scale(out, spec_.width, decay);
+}
+
+void MemoryTable::CopyCell(Column& column, int64_t key, Row from, Row to) const noexcept {
+  const size_t segment = column.stamps ? SegmentOf(FloorMod(key, rows_)) : 0;
+  Read(column, segment, key, from, column.cells.At(to));
+  if (column.stamps) column.stamps->As<double>(to) = column.clocks[segment].now();
+  if (column.moving) column.moving->listed.As<bool>(to) = false;
+}
+
+void MemoryTable::Find(ColumnId id, Keys keys, char* rows, const ParallelFor& parallel) const {
+  // Sorting by segment scatters the writes to `rows`. Within a block they still hit the cache.
+  constexpr size_t kBlock = 2048;
+  CheckKeys(keys);
+  const std::shared_lock structure(structure_);
+  const Column& column = Initialized(id);
+  const size_t blocks = (keys.size + kBlock - 1) / kBlock;
+  RunTasks(parallel, blocks, keys.size * (row_bytes_ + 64), [&](size_t block) {
+    const size_t first = block * kBlock;
+    const Batch batch({keys.data + first, std::min(kBlock, keys.size - first)}, rows_);
+    const auto output = [&](const Batch::Entry& entry) {
+      return rows + (first + entry.position) * row_bytes_;
+    };
+    for (size_t turn = 0; turn < kSegments; ++turn) {
+      const size_t s = (block + turn) % kSegments;
+      if (batch.segment(s).size() == 0) continue;
+      const Segment& segment = segments_[s];
+      const std::shared_lock lock(segment.mutex);
+      InGroups(segment, batch.segment(s), [&](Batch::Range group) {
+        for (Batch::Entry& entry : group) {
+          entry.row = WritableRowOf(segment, entry.key);
+          if (entry.row == kNoRow) entry.row = LegacyRowOf(segment, entry.key);
+          if (entry.row != kNoRow) Prefetch(column.cells.At(entry.row), row_bytes_);
+          Prefetch(output(entry), row_bytes_);
+        }
+        for (const Batch::Entry& entry : group)
+          Read(column, s, entry.key, entry.row, output(entry));
+      });
+    }
+  });
+}
+
+std::shared_lock<SharedMutex> MemoryTable::LockForDecay(const std::vector<ColumnId>& columns,
+                                                        std::optional<ColumnId> first_moment) {
+  const auto lacks_stamps = [&](ColumnId id) { return !Initialized(id).stamps; };
+  const auto lacks_list = [&] { return first_moment && !Initialized(*first_moment).moving; };
+  while (true) {
+    std::shared_lock shared(structure_);
+    if (std::none_of(columns.begin(), columns.end(), lacks_stamps) && !lacks_list()) return shared;
+    shared.unlock();
+    const std::lock_guard exclusive(structure_);
+    for (const ColumnId id : columns) {
+      if (!lacks_stamps(id)) continue;
+      auto stamps = std::make_unique<ChunkedArray>(&budget_, sizeof(double));
+      stamps->Reserve(rows_issued_);
+      columns_[id]->stamps = std::move(stamps);
+    }
+    if (lacks_list()) {
+      auto moving = std::make_unique<MovingRows>(&budget_);
+      moving->listed.Reserve(rows_issued_);
+      columns_[*first_moment]->moving = std::move(moving);
+    }
+  }
+}
+
+void MemoryTable::Scale(ColumnId id, double factor) {
+  if (!std::isfinite(factor) || factor < 0) {
+    Fail(ErrorCode::kInvalidArgument, "a whole table can be scaled only by a finite factor that ",
+         "is not negative, not by ", factor);
+  }
+  const std::shared_lock structure = LockForDecay({id}, std::nullopt);
+  Column& column = Initialized(id);
+  for (size_t s = 0; s < kSegments; ++s) {
+    const std::lock_guard lock(segments_[s].mutex);
+    column.clocks[s].Advance(factor);
+    if (column.moving) column.moving->stale[s] = true;
+  }
+}
+
+void MemoryTable::MarkMovingRowsStale() noexcept {
+  ForEachColumn([](Column& column) {
+    if (column.moving) column.moving->stale.fill(true);
+  });
+}
+
+void MemoryTable::InsertOwn(Segment& segment, int64_t key, Row row) noexcept {
+  segment.own.Insert(key, row);
+  segment.undeclared += IsUndeclaredWhenOwn(key);
+}
+
+Row MemoryTable::EraseOwn(Segment& segment, int64_t key) noexcept {
+  const Row row = segment.own.Erase(key);
+  if (row != kNoRow) segment.undeclared -= IsUndeclaredWhenOwn(key);
+  return row;
+}
+
+void MemoryTable::Remove(Keys keys) {
+  CheckKeys(keys);
+  const std::lock_guard removal(removal_);
+  const std::lock_guard structure(structure_);
+  const auto in_legacy_level = [&](int64_t key) { return UpdatesLegacyRow(key); };
+  if (dense_start_ && std::any_of(keys.begin(), keys.end(), in_legacy_level)) IndexLegacyRows();
+  for (const int64_t key : keys) {
+    Segment& segment = segments_[SegmentOf(FloorMod(key, rows_))];
+    Row row = EraseOwn(segment, key);
+    if (row == kNoRow && UpdatesLegacyRow(key)) row = segment.legacy.Erase(key);
+    if (row != kNoRow) FreeRow(row);
+  }
+  MarkMovingRowsStale();
+}
+
+// Gives the run of legacy rows an index, so that it can have gaps. No row moves.
+void MemoryTable::IndexLegacyRows() {
+  std::array<size_t, kSegments> counts{};
+  for (int64_t row = 0; row < rows_; ++row) ++counts[SegmentOf(row)];
+  std::array<KeyIndex, kSegments> indexes;
+  for (size_t s = 0; s < kSegments; ++s) indexes[s].Reserve(&budget_, counts[s]);
+  for (int64_t row = 0; row < rows_; ++row)
+    indexes[SegmentOf(row)].Insert(row, *dense_start_ + row);
+  for (size_t s = 0; s < kSegments; ++s) segments_[s].legacy = std::move(indexes[s]);
+  dense_start_.reset();
+}
+
+void MemoryTable::Clear() {
+  const std::lock_guard removal(removal_);
+  const std::lock_guard structure(structure_);
+  const bool keeps_initial_rows = dense_start_ && !has_legacy_data_;
+  if (keeps_initial_rows) {
+    DropOwnRows();
+  } else {
+    DropAllRows();
+  }
+  const auto most = keeps_initial_rows ? Column::Content::kInitialRows : Column::Content::kPool;
+  ForEachColumn([&](Column& column) { column.content = std::min(column.content.load(), most); });
+  TrimRows();
+}
+
+void MemoryTable::DropOwnRows() noexcept {
+  for (Segment& segment : segments_) {
+    segment.own.ForEach([&](int64_t, Row row) { FreeRow(row); });
+    segment.own = KeyIndex();
+    segment.undeclared = 0;
+  }
+  if (dense_start_ == Row{0}) {
+    rows_issued_ = rows_;
+    free_count_ = 0;
+  }
+  MarkMovingRowsStale();
+}
+
+void MemoryTable::DropAllRows() noexcept {
+  for (Segment& segment : segments_) {
+    segment.own = KeyIndex();
+    segment.legacy = KeyIndex();
+    segment.undeclared = 0;
+  }
+  dense_start_.reset();
+  has_legacy_data_ = false;
+  rows_issued_ = free_count_ = 0;
+  MarkMovingRowsStale();
+}
+
+void MemoryTable::ReserveRows(size_t rows, const std::vector<Column*>& also) {
+  if (rows >= kNoRow) {
+    Fail(ErrorCode::kResourceExhausted, "a partition holds fewer than 2^32 rows, not ", rows,
+         ". Use more partitions");
+  }
+  try {
+    free_rows_.Reserve(rows);
+    ForEachColumn([&](Column& column) {
+      if (column.initialized) column.Reserve(rows);
+    });
+    for (Column* column : also) column->Reserve(rows);
+  } catch (...) {
+    TrimRows();
+    throw;
+  }
+}
+
+void MemoryTable::TrimRows() noexcept {
+  free_rows_.Trim(rows_issued_);
+  ForEachColumn([&](Column& column) { column.Trim(rows_issued_); });
+}
+
+std::vector<Row> MemoryTable::TakeRows(size_t count) {
+  std::vector<Row> rows(count);
+  const std::lock_guard lock(allocation_);
+  if (count > free_count_) ReserveRows(rows_issued_ + count - free_count_);
+  for (Row& row : rows) row = NextRow();
+  return rows;
+}
+
+}  // namespace tfra_compat

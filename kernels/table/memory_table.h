@@ -1,0 +1,186 @@
+// A shard in host memory.
+//
+// Layout. A row is a number. Each column is a ChunkedArray of cells by row number, so one probe
+// finds the weights and every slot, a column can join at any time, and growth copies no rows.
+// Keys are split over 16 segments, each with its own lock and its own KeyIndex for own rows.
+// Legacy rows are either all present, as one run of row numbers that needs no index, or a few, in
+// a second KeyIndex per segment. Without wide keys, a declared id that has legacy data is updated
+// there, and never has an own row as well.
+//
+// Batches. A call sorts its keys by segment. In a segment it prefetches the buckets of a group of
+// keys, probes them while prefetching their cells, and then works on the cells. Large batches run
+// their segments on several threads. An index grows on its own, so growth stalls a sixteenth of
+// the keys.
+//
+// Updates run in two phases. The first probes, and reserves all the memory that the batch needs.
+// The second inserts and writes, and cannot fail. So a failed update changes nothing.
+//
+// Decay. Scaling a column only advances its DecayClock. A cell catches up when it is next used.
+// Adam thus touches only the rows in its batch and those that its first moment still moves.
+//
+// Locks, in the order in which they are taken:
+//   removal_     Held by a scan, and by whatever frees rows. Scans thus see stable row numbers, and
+//                a removal that waits for a scan does not hold up training.
+//   structure_   Shared by reads and updates. Exclusive to free rows or to change a column itself.
+//   MovingRows::step
+//   Segment::mutex  Guards the indexes, clocks and cells of the segment. Ascending, if several.
+//   allocation_  Guards the supply of row numbers, and the growth of the arrays.
+// No cell pointer outlives the lock of its segment, and no row number outlives structure_ or
+// removal_.
+
+#ifndef KERNELS_TABLE_MEMORY_TABLE_H_
+#define KERNELS_TABLE_MEMORY_TABLE_H_
+
+#include <algorithm>
+#include <array>
+#include <atomic>
+#include <memory>
+#include <mutex>
+#include <optional>
+#include <vector>
+
+#include "kernels/table/batch.h"
+#include "kernels/table/column.h"
+#include "kernels/table/key_index.h"
+#include "kernels/table/memory.h"
+#include "kernels/table/row_kernels.h"
+#include "kernels/table/shared_mutex.h"
+#include "kernels/table/storage.h"
+
+namespace tfra_compat {
+
+class MemoryTable final : public Storage {
+ public:
+  static constexpr int kMaxColumns = 64;
+  static constexpr size_t kMaxRowBytes = 1 << 28;
+
+  explicit MemoryTable(const ShardSpec& spec, size_t max_bytes = PhysicalMemoryBytes());
+
+  const ShardSpec& spec() const override { return spec_; }
+  ShardStats Stats() const override;
+  ColumnId Attach(const std::string& name) override;
+  bool IsInitialized(ColumnId column) const override { return columns_[column]->initialized; }
+  std::unique_ptr<Loader> BeginLoad(LoadPlan plan) override;
+  void Find(ColumnId column, Keys keys, char* rows, const ParallelFor& parallel) const override;
+  void Update(const UpdateRequest& request, const ParallelFor& parallel) override;
+  void Scale(ColumnId column, double factor) override;
+  void Remove(Keys keys) override;
+  void Clear() override;
+  std::vector<Pool> Scan(const std::vector<ColumnId>& columns, size_t rows_per_chunk,
+                         const std::function<void(const RowChunk&)>& visit) const override;
+
+ private:
+  class Load;     // memory_table_load.cc
+  class Scanner;  // memory_table_scan.cc
+  class Updater;  // memory_table_update.cc
+
+  // How many keys have their memory in flight at once.
+  static constexpr size_t kGroup = 32;
+
+  struct alignas(64) Segment {
+    mutable SharedMutex mutex;
+    KeyIndex own;
+    KeyIndex legacy;
+    size_t undeclared = 0;
+    size_t promised = 0;  // Room in `own` that updates in their first phase count on.
+  };
+
+  bool IsDeclared(int64_t key) const { return key >= 0 && key < rows_; }
+  bool IsUndeclaredWhenOwn(int64_t key) const { return spec_.wide || !IsDeclared(key); }
+  bool UpdatesLegacyRow(int64_t key) const {
+    return has_legacy_data_ && !spec_.wide && IsDeclared(key);
+  }
+
+  Row LegacyRowOf(const Segment& segment, int64_t key) const {
+    if (!dense_start_ && segment.legacy.size() == 0) return kNoRow;
+    const int64_t local_row = FloorMod(key, rows_);
+    return dense_start_ ? *dense_start_ + local_row : segment.legacy.Find(local_row);
+  }
+
+  // The row that an update of `key` changes, if it exists.
+  Row WritableRowOf(const Segment& segment, int64_t key) const {
+    const Row row = UpdatesLegacyRow(key) ? LegacyRowOf(segment, key) : kNoRow;
+    return row != kNoRow ? row : segment.own.Find(key);
+  }
+
+  // Calls `work(entries)` on one group after another, with the buckets of the next in flight.
+  template <typename Work>
+  static void InGroups(const Segment& segment, Batch::Range entries, Work&& work) {
+    const auto group_at = [&](Batch::Entry* first) {
+      const Batch::Range group{first, first + std::min<size_t>(kGroup, entries.last - first)};
+      for (const Batch::Entry& entry : group) segment.own.Prefetch(entry.key);
+      return group;
+    };
+    for (Batch::Range group = group_at(entries.first); group.size() > 0;) {
+      const Batch::Range next = group_at(group.last);
+      work(group);
+      group = next;
+    }
+  }
+
+  template <typename Visitor>
+  void ForEachColumn(Visitor&& visit) const {
+    for (int id = 0, count = column_count_; id < count; ++id) visit(*columns_[id]);
+  }
+
+  // Calls `visit(local_row, row)` for the legacy rows of one segment.
+  template <typename Visitor>
+  void ForEachLegacyRow(size_t segment, Visitor&& visit) const {
+    segments_[segment].legacy.ForEach(visit);
+    for (int64_t local_row = 0; dense_start_ && local_row < rows_; ++local_row) {
+      if (SegmentOf(local_row) == segment) visit(local_row, Row(*dense_start_ + local_row));
+    }
+  }
+
+  Column& Initialized(ColumnId column) const;
+  void CheckKeys(Keys keys) const;
+
+  // The current value of `row`, or of the pool for kNoRow.
+  void Read(const Column& column, size_t segment, int64_t key, Row row, char* out) const;
+  // Makes cell `to` read what `key` reads in row `from`, or in the pool for kNoRow.
+  void CopyCell(Column& column, int64_t key, Row from, Row to) const noexcept;
+  void InsertOwn(Segment& segment, int64_t key, Row row) noexcept;
+  Row EraseOwn(Segment& segment, int64_t key) noexcept;
+
+  // Returns holding structure_ shared, with the columns ready to decay, and `first_moment`, if
+  // given, ready to list its moving rows.
+  std::shared_lock<SharedMutex> LockForDecay(const std::vector<ColumnId>& columns,
+                                             std::optional<ColumnId> first_moment);
+  void MarkMovingRowsStale() noexcept;
+
+  // Makes room for `rows` in the initialised columns and in `also`. Needs allocation_ or an
+  // exclusive structure_.
+  void ReserveRows(size_t rows, const std::vector<Column*>& also = {});
+  void TrimRows() noexcept;
+  std::vector<Row> TakeRows(size_t count);
+  Row NextRow() noexcept {
+    return free_count_ > 0 ? free_rows_.As<Row>(--free_count_) : rows_issued_++;
+  }
+  void FreeRow(Row row) noexcept { free_rows_.As<Row>(free_count_++) = row; }
+  void DropOwnRows() noexcept;
+  void DropAllRows() noexcept;
+  void IndexLegacyRows();
+
+  const ShardSpec spec_;
+  const int64_t rows_;
+  const size_t row_bytes_;
+  const RowKernels kernels_;
+  MemoryBudget budget_;
+
+  mutable std::mutex removal_;
+  mutable SharedMutex structure_;
+  std::array<Segment, kSegments> segments_;
+  std::optional<Row> dense_start_;  // Set if all legacy rows are present, from this number on.
+  bool has_legacy_data_ = false;
+
+  std::mutex allocation_;
+  std::array<std::unique_ptr<Column>, kMaxColumns> columns_;
+  std::atomic<int> column_count_{0};
+  size_t rows_issued_ = 0;
+  ChunkedArray free_rows_;
+  size_t free_count_ = 0;
+};
+
+}  // namespace tfra_compat
+
+#endif  // KERNELS_TABLE_MEMORY_TABLE_H_

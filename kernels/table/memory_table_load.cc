@@ -1,0 +1,209 @@
+// Replaces columns of a MemoryTable, level by level, and leaves the others reading as they did.
+
+#include <algorithm>
+#include <cstring>
+
+#include "kernels/table/memory_table.h"
+
+namespace tfra_compat {
+
+class MemoryTable::Load final : public Loader {
+ public:
+  Load(MemoryTable& table, LoadPlan plan)
+      : table_(table), removal_(table.removal_), structure_(table.structure_) {
+    bool dense = false;
+    for (const LoadPlan::Column& column : plan.columns) {
+      loading_.push_back(table.columns_[column.id].get());
+      dense |= column.every_legacy_row;
+    }
+    auto others_hold = Column::Content::kPool;
+    table.ForEachColumn([&](Column& column) {
+      if (!column.initialized || std::count(loading_.begin(), loading_.end(), &column)) return;
+      others_.push_back(&column);
+      others_hold = std::max(others_hold, column.content.load());
+    });
+    all_ = loading_;
+    all_.insert(all_.end(), others_.begin(), others_.end());
+
+    Indexes fresh = Reserve(plan, dense, others_hold);
+    // Nothing below can fail.
+    DropRowsThatNobodyNeeds(others_hold, std::move(fresh));
+    for (size_t c = 0; c < loading_.size(); ++c) Reset(*loading_[c], plan.columns[c]);
+    if (dense && !table.dense_start_) MakeLegacyRunDense();
+    for (size_t c = 0; c < loading_.size(); ++c) {
+      if (!plan.columns[c].every_legacy_row) RedrawLegacyRows(*loading_[c]);
+    }
+    table.has_legacy_data_ |= plan.has_legacy_data;
+    table.MarkMovingRowsStale();
+  }
+
+  ~Load() override {
+    if (!committed_) {
+      RebaseOwnRows();
+      for (Column* column : loading_) column->initialized = false;
+      if (others_.empty()) table_.DropAllRows();
+    }
+    table_.TrimRows();
+  }
+
+  void Put(const std::vector<ColumnId>& ids, const RowChunk& chunk) override {
+    const bool own = chunk.level == Level::kOwn;
+    if (own) {
+      RebaseOwnRows();
+    } else if (rebased_ || !std::all_of(chunk.keys.begin(), chunk.keys.end(),
+                                        [&](int64_t key) { return table_.IsDeclared(key); })) {
+      Fail(ErrorCode::kInvalidArgument, "legacy rows must be in range, and come before own rows");
+    }
+    std::vector<Column*> given, rest = all_;
+    for (const ColumnId id : ids) {
+      given.push_back(table_.columns_[id].get());
+      rest.erase(std::remove(rest.begin(), rest.end(), given.back()), rest.end());
+    }
+    const auto segment_of = [&](size_t i) -> Segment& {
+      return table_.segments_[SegmentOf(FloorMod(chunk.keys.data[i], table_.rows_))];
+    };
+    constexpr size_t kLookAhead = 16;
+    const size_t bytes = table_.row_bytes_;
+    for (size_t i = 0; i < chunk.keys.size; ++i) {
+      if (own && i + kLookAhead < chunk.keys.size) {
+        segment_of(i + kLookAhead).own.Prefetch(chunk.keys.data[i + kLookAhead]);
+      }
+      const Row row = own ? OwnRow(segment_of(i), chunk.keys.data[i], rest)
+                          : LegacyRow(segment_of(i), chunk.keys.data[i], rest);
+      for (size_t c = 0; c < given.size(); ++c) {
+        std::memcpy(given[c]->cells.At(row), chunk.values[c] + i * bytes, bytes);
+      }
+    }
+  }
+
+  void Commit() override {
+    RebaseOwnRows();
+    for (Column* column : loading_) column->initialized = true;
+    committed_ = true;
+  }
+
+ private:
+  struct Indexes {
+    std::array<KeyIndex, kSegments> own, legacy;
+  };
+
+  // Returns empty indexes to take the place of those that will be dropped.
+  Indexes Reserve(const LoadPlan& plan, bool dense, Column::Content others_hold) {
+    const bool keeps_legacy = others_hold != Column::Content::kPool;
+    const bool keeps_own = others_hold == Column::Content::kData;
+    const bool has_run = keeps_legacy && table_.dense_start_;
+    const size_t sparse_legacy_rows = dense || has_run ? 0 : plan.sparse_legacy_rows;
+    const auto share = [](size_t rows) { return rows / kSegments + rows / kSegments / 16; };
+    Indexes fresh;
+    for (size_t s = 0; s < kSegments; ++s) {
+      KeyIndex& own = keeps_own ? table_.segments_[s].own : fresh.own[s];
+      KeyIndex& legacy = keeps_legacy ? table_.segments_[s].legacy : fresh.legacy[s];
+      own.Reserve(&table_.budget_, share(plan.own_rows));
+      legacy.Reserve(&table_.budget_, share(sparse_legacy_rows));
+    }
+    const size_t rows = (keeps_legacy ? table_.rows_issued_ : 0) + plan.own_rows +
+                        sparse_legacy_rows + (dense && !has_run ? table_.rows_ : 0);
+    table_.ReserveRows(rows, loading_);
+    return fresh;
+  }
+
+  void DropRowsThatNobodyNeeds(Column::Content others_hold, Indexes fresh) noexcept {
+    if (others_hold == Column::Content::kData) return;
+    const bool keeps_legacy = others_hold == Column::Content::kInitialRows;
+    if (keeps_legacy) {
+      table_.DropOwnRows();
+      table_.has_legacy_data_ = !table_.dense_start_;
+    } else {
+      table_.DropAllRows();
+    }
+    for (size_t s = 0; s < kSegments; ++s) {
+      table_.segments_[s].own = std::move(fresh.own[s]);
+      if (!keeps_legacy) table_.segments_[s].legacy = std::move(fresh.legacy[s]);
+    }
+  }
+
+  static void Reset(Column& column, LoadPlan::Column& plan) noexcept {
+    if (plan.pool) column.pool = std::move(*plan.pool);
+    column.stamps.reset();
+    column.clocks = {};
+    column.moving.reset();
+    column.content = !plan.initial_only      ? Column::Content::kData
+                     : plan.every_legacy_row ? Column::Content::kInitialRows
+                                             : Column::Content::kPool;
+  }
+
+  void MakeLegacyRunDense() noexcept {
+    const Row start = table_.rows_issued_;
+    table_.rows_issued_ += table_.rows_;
+    for (int64_t key = 0; !others_.empty() && key < table_.rows_; ++key) {
+      const Row from = table_.segments_[SegmentOf(key)].legacy.Find(key);
+      for (Column* column : others_) table_.CopyCell(*column, key, from, start + key);
+    }
+    for (Segment& segment : table_.segments_) {
+      segment.legacy.ForEach([&](int64_t, Row row) { table_.FreeRow(row); });
+      segment.legacy = KeyIndex();
+    }
+    table_.dense_start_ = start;
+  }
+
+  void RedrawLegacyRows(Column& column) noexcept {
+    const auto redraw = [&](int64_t key, Row row) { table_.CopyCell(column, key, kNoRow, row); };
+    for (const Segment& segment : table_.segments_) segment.legacy.ForEach(redraw);
+    for (int64_t key = 0; table_.dense_start_ && key < table_.rows_; ++key) {
+      redraw(key, *table_.dense_start_ + key);
+    }
+  }
+
+  // Once the legacy level is complete, the own rows that other columns keep alive take their
+  // cells in the loaded columns from it. A declared id whose legacy row now holds data moves there.
+  void RebaseOwnRows() noexcept {
+    if (std::exchange(rebased_, true)) return;
+    for (Segment& segment : table_.segments_) {
+      segment.own.ForEach([&](int64_t key, Row row) {
+        const Row base = table_.LegacyRowOf(segment, key);
+        if (base != kNoRow && table_.UpdatesLegacyRow(key)) {
+          for (Column* column : others_) table_.CopyCell(*column, key, row, base);
+          table_.FreeRow(table_.EraseOwn(segment, key));
+        } else {
+          for (Column* column : loading_) table_.CopyCell(*column, key, base, row);
+        }
+      });
+    }
+  }
+
+  // A row for a new key of `index`, which reads like `base` in the columns `rest`.
+  Row NewRow(KeyIndex& index, int64_t key, Row base, const std::vector<Column*>& rest) {
+    index.Reserve(&table_.budget_, index.size() + 1);
+    if (table_.free_count_ == 0) table_.ReserveRows(table_.rows_issued_ + 1, loading_);
+    const Row row = table_.NextRow();
+    for (Column* column : rest) table_.CopyCell(*column, key, base, row);
+    return row;
+  }
+
+  Row LegacyRow(Segment& segment, int64_t key, const std::vector<Column*>& rest) {
+    Row row = table_.LegacyRowOf(segment, key);
+    if (row == kNoRow) segment.legacy.Insert(key, row = NewRow(segment.legacy, key, kNoRow, rest));
+    return row;
+  }
+
+  Row OwnRow(Segment& segment, int64_t key, const std::vector<Column*>& rest) {
+    Row row = table_.WritableRowOf(segment, key);
+    if (row != kNoRow) return row;
+    row = NewRow(segment.own, key, table_.LegacyRowOf(segment, key), rest);
+    table_.InsertOwn(segment, key, row);
+    return row;
+  }
+
+  MemoryTable& table_;
+  const std::lock_guard<std::mutex> removal_;
+  const std::lock_guard<SharedMutex> structure_;
+  std::vector<Column*> loading_, others_, all_;
+  bool rebased_ = false;
+  bool committed_ = false;
+};
+
+std::unique_ptr<Loader> MemoryTable::BeginLoad(LoadPlan plan) {
+  return std::make_unique<Load>(*this, std::move(plan));
+}
+
+}  // namespace tfra_compat

@@ -1,0 +1,111 @@
+// Streams the rows of a MemoryTable while it goes on training.
+
+#include <algorithm>
+#include <utility>
+
+#include "kernels/table/memory_table.h"
+
+namespace tfra_compat {
+
+class MemoryTable::Scanner {
+ public:
+  Scanner(const MemoryTable& table, const std::vector<ColumnId>& ids, size_t rows_per_chunk,
+          const std::function<void(const RowChunk&)>& visit)
+      : table_(table), capacity_(std::max<size_t>(rows_per_chunk, 1)), visit_(visit) {
+    for (const ColumnId id : ids) {
+      columns_.push_back(&table.Initialized(id));
+      buffers_.emplace_back(new char[capacity_ * table.row_bytes_]);
+    }
+  }
+
+  void VisitLegacyRun(Level level) {
+    for (int64_t row = 0; row < table_.rows_; Flush(level)) {
+      const int64_t end = std::min<int64_t>(row + capacity_, table_.rows_);
+      const std::shared_lock structure(table_.structure_);
+      std::array<std::shared_lock<SharedMutex>, kSegments> locks;
+      for (size_t s = 0; s < kSegments; ++s) locks[s] = std::shared_lock(table_.segments_[s].mutex);
+      for (; row < end; ++row) Append(SegmentOf(row), row, *table_.dense_start_ + row);
+    }
+  }
+
+  void VisitIndexed(Level level, KeyIndex Segment::* index) {
+    constexpr size_t kLookAhead = 8;
+    std::vector<std::pair<int64_t, Row>> entries;
+    for (size_t s = 0; s < kSegments; ++s) {
+      const Segment& segment = table_.segments_[s];
+      {
+        // A copy, because the index can grow between chunks.
+        const std::shared_lock lock(segment.mutex);
+        entries.clear();
+        entries.reserve((segment.*index).size());
+        (segment.*index).ForEach([&](int64_t key, Row row) { entries.emplace_back(key, row); });
+      }
+      for (size_t i = 0; i < entries.size();) {
+        if (keys_.size() == capacity_) Flush(level);
+        const std::shared_lock structure(table_.structure_);
+        const std::shared_lock lock(segment.mutex);
+        for (; i < entries.size() && keys_.size() < capacity_; ++i) {
+          const Row ahead = entries[std::min(i + kLookAhead, entries.size() - 1)].second;
+          for (const Column* column : columns_)
+            Prefetch(column->cells.At(ahead), table_.row_bytes_);
+          Append(s, entries[i].first, entries[i].second);
+        }
+      }
+    }
+    Flush(level);
+  }
+
+  std::vector<Pool> CurrentPools() const {
+    const std::shared_lock structure(table_.structure_);
+    const std::shared_lock lock(table_.segments_[0].mutex);
+    const ValueType type = table_.spec_.type;
+    std::vector<Pool> pools;
+    for (const Column* column : columns_) {
+      std::string samples = column->pool.samples();
+      const double decay = column->OwedDecay(0, kNoRow);
+      if (decay != 1) table_.kernels_.scale(samples.data(), samples.size() / SizeOf(type), decay);
+      pools.emplace_back(type, std::move(samples));
+    }
+    return pools;
+  }
+
+ private:
+  void Append(size_t segment, int64_t key, Row row) {
+    const size_t offset = keys_.size() * table_.row_bytes_;
+    for (size_t c = 0; c < columns_.size(); ++c) {
+      table_.Read(*columns_[c], segment, key, row, buffers_[c].get() + offset);
+    }
+    keys_.push_back(key);
+  }
+
+  // Called with no lock that training needs: the visitor may be writing to a slow file system.
+  void Flush(Level level) {
+    if (keys_.empty()) return;
+    RowChunk chunk{level, {keys_.data(), keys_.size()}, {}};
+    for (const auto& buffer : buffers_) chunk.values.push_back(buffer.get());
+    visit_(chunk);
+    keys_.clear();
+  }
+
+  const MemoryTable& table_;
+  const size_t capacity_;
+  const std::function<void(const RowChunk&)>& visit_;
+  std::vector<const Column*> columns_;
+  std::vector<std::unique_ptr<char[]>> buffers_;
+  std::vector<int64_t> keys_;
+};
+
+std::vector<Pool> MemoryTable::Scan(const std::vector<ColumnId>& columns, size_t rows_per_chunk,
+                                    const std::function<void(const RowChunk&)>& visit) const {
+  const std::lock_guard removal(removal_);
+  Scanner scanner(*this, columns, rows_per_chunk, visit);
+  if (dense_start_) {
+    scanner.VisitLegacyRun(has_legacy_data_ ? Level::kLegacy : Level::kInitial);
+  } else {
+    scanner.VisitIndexed(Level::kLegacy, &Segment::legacy);
+  }
+  scanner.VisitIndexed(Level::kOwn, &Segment::own);
+  return scanner.CurrentPools();
+}
+
+}  // namespace tfra_compat

@@ -1,0 +1,276 @@
+// Updates, in the two phases that memory_table.h describes.
+
+#include <algorithm>
+#include <cstring>
+
+#include "kernels/table/memory_table.h"
+
+namespace tfra_compat {
+namespace {
+
+void Check(const UpdateRequest& request, const ShardSpec& spec) {
+  const RuleInfo& info = InfoOf(request.settings.rule);
+  std::vector<ColumnId> ids = request.columns;
+  std::sort(ids.begin(), ids.end());
+  if (ids.size() != info.columns || std::adjacent_find(ids.begin(), ids.end()) != ids.end()) {
+    Fail(ErrorCode::kInvalidArgument, info.name, " updates ", info.columns, " distinct variables");
+  }
+  const size_t width = request.operand_width;
+  const auto overruns = [&](size_t offset) { return offset > spec.width - width; };
+  const bool fits =
+      request.offsets
+          ? info.columns == 1 && !request.sum_duplicates && width <= spec.width &&
+                std::none_of(request.offsets, request.offsets + request.keys.size, overruns)
+          : width == spec.width;
+  if (!fits)
+    Fail(ErrorCode::kInvalidArgument, "the updates do not fit rows of ", spec.width, " values");
+  Validate(request.settings);
+}
+
+}  // namespace
+
+class MemoryTable::Updater {
+ public:
+  Updater(MemoryTable& table, const UpdateRequest& request)
+      : table_(table),
+        request_(request),
+        batch_(request.keys, table.rows_, request.sum_duplicates),
+        operands_{request.operands, request.operand_stride, request.operand_width, batch_.next()} {
+    for (const ColumnId id : request.columns) columns_.push_back(&table.Initialized(id));
+    if (!MovesAbsentRows(request.settings.rule)) return;
+    if (!table.dense_start_ && !columns_[1]->pool.IsZero()) {
+      Fail(ErrorCode::kFailedPrecondition, "Adam's first moment ", columns_[1]->name,
+           " does not start at zero, so every possible row would move. Set lazy_adam=True");
+    }
+    moving_ = columns_[1]->moving.get();
+    step_ = std::unique_lock(moving_->step);
+  }
+
+  // Hands back what was reserved and not used.
+  ~Updater() {
+    bool has_spare_rows = false;
+    for (size_t s = 0; s < kSegments; ++s) {
+      has_spare_rows |= shares_[s].next_row != shares_[s].end_row;
+      if (shares_[s].promised == 0) continue;
+      const std::lock_guard lock(table_.segments_[s].mutex);
+      table_.segments_[s].promised -= shares_[s].promised;
+    }
+    if (!has_spare_rows) return;
+    const std::lock_guard lock(table_.allocation_);
+    for (Share& share : shares_) {
+      while (share.end_row != share.next_row) table_.FreeRow(*--share.end_row);
+    }
+  }
+
+  void Run(const ParallelFor& parallel) {
+    RunTasks(parallel, kSegments, request_.keys.size * 64, [this](size_t s) { Prepare(s); });
+    size_t missing = 0, rows_to_touch = request_.keys.size;
+    for (const Share& share : shares_) {
+      missing += share.promised;
+      rows_to_touch += share.moving;
+    }
+    if (missing > 0) new_rows_ = table_.TakeRows(missing);
+    const Row* next = new_rows_.data();
+    for (Share& share : shares_) {
+      share.next_row = next;
+      share.end_row = next += share.promised;
+    }
+    for (Column* column : columns_) column->content = Column::Content::kData;
+    const size_t bytes =
+        rows_to_touch * (columns_.size() + 1) * std::max<size_t>(table_.row_bytes_, 32);
+    RunTasks(parallel, kSegments, bytes, [this](size_t s) { Write(s); });
+  }
+
+ private:
+  // What the first phase reserved for one segment.
+  struct alignas(64) Share {
+    size_t promised = 0;
+    size_t moving = 0;
+    const Row* next_row = nullptr;
+    const Row* end_row = nullptr;
+  };
+
+  void Prepare(size_t s) {
+    if (request_.sum_duplicates) batch_.MergeDuplicates(s);
+    const Batch::Range entries = batch_.segment(s);
+    Segment& segment = table_.segments_[s];
+    size_t missing = 0;
+    if (entries.size() > 0) {
+      const std::shared_lock lock(segment.mutex);
+      InGroups(segment, entries, [&](Batch::Range group) {
+        for (Batch::Entry& entry : group) {
+          entry.row = table_.WritableRowOf(segment, entry.key);
+          missing += entry.row == kNoRow;
+        }
+      });
+    }
+    if (missing == 0 && !moving_) return;
+    const std::lock_guard lock(segment.mutex);
+    segment.own.Reserve(&table_.budget_, segment.own.size() + segment.promised + missing);
+    segment.promised += shares_[s].promised = missing;
+    if (moving_) ReserveMovingRows(s, entries.size());
+  }
+
+  void ReserveMovingRows(size_t s, size_t more) {
+    std::vector<Row>& rows = moving_->rows[s];
+    if (moving_->stale[s]) {
+      rows.clear();
+      const auto list_if_moving = [&](int64_t, Row row) {
+        const char* cell = columns_[1]->cells.At(row);
+        const bool moves =
+            std::any_of(cell, cell + table_.row_bytes_, [](char byte) { return byte; });
+        if (moves) rows.push_back(row);
+        moving_->listed.As<bool>(row) = moves;
+      };
+      table_.ForEachLegacyRow(s, list_if_moving);
+      table_.segments_[s].own.ForEach(list_if_moving);
+      moving_->stale[s] = false;
+    }
+    if (rows.capacity() < rows.size() + more) rows.reserve(rows.size() * 3 / 2 + more);
+    shares_[s].moving = rows.size();
+  }
+
+  void Write(size_t s) noexcept {
+    const Batch::Range entries = batch_.segment(s);
+    if (entries.size() == 0 && !moving_) return;
+    Segment& segment = table_.segments_[s];
+    const std::lock_guard lock(segment.mutex);
+    if (moving_) {
+      columns_[1]->clocks[s].Advance(request_.settings.scalars[kBeta1]);
+      columns_[2]->clocks[s].Advance(request_.settings.scalars[kBeta2]);
+    }
+    const auto group_at = [&](Batch::Entry* first) {
+      return Batch::Range{first, first + std::min<size_t>(kWriteGroup, entries.last - first)};
+    };
+    for (Batch::Range group = group_at(entries.first); group.size() > 0;) {
+      if (group.first == entries.first) PrefetchGroup(segment, group);
+      const Batch::Range next = group_at(group.last);
+      PrefetchGroup(segment, next);
+      WriteGroup(s, group);
+      group = next;
+    }
+    for (Column* column : columns_) {
+      if (column->moving && column->moving.get() != moving_) column->moving->stale[s] = true;
+    }
+    segment.promised -= std::exchange(shares_[s].promised, 0);
+    if (moving_) MoveRows(s);
+  }
+
+  void PrefetchGroup(const Segment& segment, Batch::Range group) const {
+    for (const Batch::Entry& entry : group) {
+      Prefetch(operands_.data + entry.position * operands_.stride, operands_.stride);
+      if (entry.row == kNoRow) {
+        segment.own.Prefetch(entry.key);
+      } else {
+        PrefetchRow(entry.row);
+      }
+    }
+  }
+
+  void PrefetchRow(Row row) const {
+    for (const Column* column : columns_) {
+      Prefetch(column->cells.At(row), table_.row_bytes_);
+      if (column->stamps) __builtin_prefetch(column->stamps->At(row));
+    }
+  }
+
+  void WriteGroup(size_t s, Batch::Range group) {
+    RowWork work[kWriteGroup] = {};
+    RowWork* item = work;
+    for (const Batch::Entry& entry : group) {
+      const Row row = entry.row == kNoRow ? FindOrInsert(s, entry.key) : entry.row;
+      const size_t offset =
+          request_.offsets ? request_.offsets[entry.position] * SizeOf(table_.spec_.type) : 0;
+      for (size_t c = 0; c < columns_.size(); ++c) {
+        item->cells[c] = CurrentCell(*columns_[c], s, row) + offset;
+      }
+      (item++)->position = entry.position;
+      if (moving_ && !std::exchange(moving_->listed.As<bool>(row), true)) {
+        moving_->rows[s].push_back(row);
+      }
+    }
+    table_.kernels_.apply(request_.settings, operands_, work, group.size());
+  }
+
+  char* CurrentCell(Column& column, size_t s, Row row) const {
+    char* cell = column.cells.At(row);
+    const double decay = column.CollectDecay(s, row);
+    if (decay != 1) table_.kernels_.scale(cell, table_.spec_.width, decay);
+    return cell;
+  }
+
+  // The key may have arrived since the first phase, from this batch or from another thread.
+  Row FindOrInsert(size_t s, int64_t key) {
+    Segment& segment = table_.segments_[s];
+    Row row = segment.own.Find(key);
+    if (row != kNoRow) return row;
+    row = *shares_[s].next_row++;
+    const Row base = table_.LegacyRowOf(segment, key);
+    table_.ForEachColumn([&](Column& column) {
+      if (!column.initialized) return;
+      table_.CopyCell(column, key, base, row);
+      // The new row inherits the momentum of its legacy row, which only that Adam can list.
+      MovingRows* other = column.moving.get();
+      if (other && other != moving_ && base != kNoRow && other->listed.As<bool>(base)) {
+        other->stale[s] = true;
+      }
+    });
+    table_.InsertOwn(segment, key, row);
+    return row;
+  }
+
+  // Adam's step for every row with momentum, in the batch or not.
+  void MoveRows(size_t s) {
+    std::vector<Row>& rows = moving_->rows[s];
+    size_t kept = 0;
+    for (size_t first = 0; first < rows.size(); first += kWriteGroup) {
+      const size_t count = std::min(kWriteGroup, rows.size() - first);
+      MovingRow work[kWriteGroup] = {};
+      for (size_t i = 0; i < count; ++i) {
+        if (first + i + kWriteGroup < rows.size()) PrefetchRow(rows[first + i + kWriteGroup]);
+        const Row row = rows[first + i];
+        for (size_t c = 0; c < columns_.size(); ++c) {
+          const bool is_moment = c == 1 || c == 2;
+          if (is_moment) work[i].decay[c - 1] = columns_[c]->CollectDecay(s, row);
+          work[i].cells[c] =
+              is_moment ? columns_[c]->cells.At(row) : CurrentCell(*columns_[c], s, row);
+        }
+      }
+      table_.kernels_.move(request_.settings, table_.spec_.width, work, count);
+      for (size_t i = 0; i < count; ++i) {
+        const Row row = rows[first + i];
+        if (work[i].still_moving) {
+          rows[kept++] = row;
+        } else {
+          moving_->listed.As<bool>(row) = false;
+        }
+      }
+    }
+    rows.resize(kept);
+  }
+
+  // Smaller than kGroup, because each key brings several rows into the cache.
+  static constexpr size_t kWriteGroup = 8;
+
+  MemoryTable& table_;
+  const UpdateRequest& request_;
+  Batch batch_;
+  const Operands operands_;
+  std::vector<Column*> columns_;
+  MovingRows* moving_ = nullptr;
+  std::unique_lock<std::mutex> step_;
+  std::array<Share, kSegments> shares_;
+  std::vector<Row> new_rows_;
+};
+
+void MemoryTable::Update(const UpdateRequest& request, const ParallelFor& parallel) {
+  Check(request, spec_);
+  CheckKeys(request.keys);
+  const std::vector<ColumnId>& ids = request.columns;
+  const std::shared_lock structure = MovesAbsentRows(request.settings.rule)
+                                         ? LockForDecay({ids[1], ids[2]}, ids[1])
+                                         : std::shared_lock(structure_);
+  Updater(*this, request).Run(parallel);
+}
+
+}  // namespace tfra_compat

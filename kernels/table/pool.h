@@ -1,0 +1,73 @@
+// The initial values of every row of a table, in a few hundred kilobytes.
+//
+// A pool holds 2^b samples of the initializer. Element j of a row is sample
+// `(start + j * stride) mod 2^b`. The start and the odd stride come from a permutation of the
+// legacy row, so the first 2^(2b-1) rows all walk the pool differently. Checkpoints depend on this
+// function: docs/checkpoint-format.md specifies it.
+
+#ifndef KERNELS_TABLE_POOL_H_
+#define KERNELS_TABLE_POOL_H_
+
+#include <cstdint>
+#include <cstring>
+#include <string>
+#include <utility>
+
+#include "kernels/table/error.h"
+#include "kernels/table/value_type.h"
+
+namespace tfra_compat {
+
+class Pool {
+ public:
+  static constexpr int kMaxBits = 24;
+
+  // A pool of zeros.
+  explicit Pool(ValueType type) : Pool(type, std::string(SizeOf(type), '\0')) {}
+
+  Pool(ValueType type, std::string samples)
+      : element_size_(SizeOf(type)), samples_(std::move(samples)) {
+    while (bits_ < kMaxBits && (element_size_ << bits_) < samples_.size()) ++bits_;
+    if ((element_size_ << bits_) != samples_.size()) {
+      Fail(ErrorCode::kInvalidArgument, "a pool holds a power of two of values, at most 2^",
+           kMaxBits, ", not ", samples_.size() / element_size_);
+    }
+  }
+
+  const std::string& samples() const { return samples_; }
+  bool IsZero() const { return samples_.find_first_not_of('\0') == std::string::npos; }
+
+  void Draw(int64_t legacy_row, size_t width, char* out) const {
+    if (element_size_ == 4) return DrawAs<4>(legacy_row, width, out);
+    if (element_size_ == 8) return DrawAs<8>(legacy_row, width, out);
+    DrawAs<2>(legacy_row, width, out);
+  }
+
+ private:
+  template <size_t kSize>
+  void DrawAs(uint64_t row, size_t width, char* __restrict out) const {
+    const char* samples = samples_.data();
+    if (bits_ == 0) {
+      for (size_t j = 0; j < width; ++j) std::memcpy(out + j * kSize, samples, kSize);
+      return;
+    }
+    const uint64_t walks = (uint64_t{1} << (2 * bits_ - 1)) - 1;
+    for (const uint64_t multiplier : {0x1E3779B97F4A7C15u, 0x3F58476D1CE4E5B9u}) {
+      row = ((row + 1) * multiplier) & walks;
+      row ^= row >> bits_;
+    }
+    const uint64_t mask = (uint64_t{1} << bits_) - 1;
+    const uint64_t stride = (row >> bits_) * 2 + 1;
+    for (size_t j = 0; j < width; ++j, row += stride) {
+      std::memcpy(out + j * kSize, samples + (row & mask) * kSize, kSize);
+    }
+  }
+
+  size_t element_size_;
+  std::string samples_;
+  int bits_ = 0;
+};
+
+}  // namespace tfra_compat
+
+#endif  // KERNELS_TABLE_POOL_H_

@@ -1,0 +1,144 @@
+// One shard of a table, wherever its rows are kept.
+//
+// A shard has one column for the weights and one for each optimizer slot. Its keys are the indices
+// that Geometry gives. A key reads the first of three levels that has it: its own row, its legacy
+// row, the pool of the column. Reading never inserts.
+//
+// Every method is thread-safe. An update of a row is atomic over all its columns. A method that
+// throws leaves the shard as it was, except as Loader says.
+
+#ifndef KERNELS_TABLE_STORAGE_H_
+#define KERNELS_TABLE_STORAGE_H_
+
+#include <cstdint>
+#include <functional>
+#include <memory>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "kernels/table/geometry.h"
+#include "kernels/table/pool.h"
+#include "kernels/table/rules.h"
+#include "kernels/table/value_type.h"
+
+namespace tfra_compat {
+
+struct ShardSpec {
+  Geometry geometry;
+  int shard;
+  ValueType type;
+  size_t width;  // Elements in a row.
+  // Keys are widened hashes. A key below the declared rows is then no more its legacy row than
+  // any other key is.
+  bool wide;
+  bool negative_keys;
+
+  int64_t rows() const { return geometry.RowsIn(shard); }
+  size_t row_bytes() const { return width * SizeOf(type); }
+};
+
+[[noreturn]] inline void RefuseNegativeId(int64_t id) {
+  Fail(ErrorCode::kInvalidArgument, "id ", id,
+       " is negative. If negative ids are real keys, set TableOptions(negative_ids=True)");
+}
+
+using ColumnId = int;
+
+struct Keys {
+  const int64_t* data;
+  size_t size;
+  const int64_t* begin() const { return data; }
+  const int64_t* end() const { return data + size; }
+};
+
+// Runs task(0) ... task(tasks - 1), in any order and on any threads, and waits for them.
+using ParallelFor = std::function<void(size_t tasks, const std::function<void(size_t)>& task)>;
+
+struct UpdateRequest {
+  RuleSettings settings;
+  std::vector<ColumnId> columns;  // The weights, then the slots in the rule's order.
+  Keys keys;
+  const char* operands;
+  size_t operand_stride;  // In bytes. 0 gives every key the same operand.
+  size_t operand_width;   // In elements.
+  // For operands narrower than a row: the element at which each one starts.
+  const size_t* offsets = nullptr;
+  // Sum the operands of equal keys and apply the rule once. Otherwise they apply in turn.
+  bool sum_duplicates = false;
+};
+
+enum class Level {
+  kInitial,  // Legacy rows that only hold the initial value of a small table.
+  kLegacy,   // Legacy rows that hold data: a static checkpoint, or a pretrained value.
+  kOwn,
+};
+
+struct RowChunk {
+  Level level;
+  Keys keys;
+  std::vector<const char*> values;  // Per column, keys.size rows.
+};
+
+struct ShardStats {
+  size_t own_rows = 0;
+  size_t legacy_rows = 0;      // Of Level::kLegacy.
+  size_t undeclared_rows = 0;  // Own rows that a tensor of the declared shape has no place for.
+  size_t bytes = 0;
+};
+
+struct LoadPlan {
+  struct Column {
+    ColumnId id;
+    std::optional<Pool> pool;       // Unset keeps the pool that it has, at first zeros.
+    bool every_legacy_row = false;  // Put will bring all of them.
+    bool initial_only = true;       // It will bring nothing but Level::kInitial.
+  };
+  std::vector<Column> columns;
+  bool has_legacy_data = false;  // Put will bring Level::kLegacy.
+  // Upper bounds, where known, so that memory runs out before anything is replaced.
+  size_t own_rows = 0;
+  size_t sparse_legacy_rows = 0;
+};
+
+// Replaces columns, and holds the shard until it is destroyed. The old values are gone from the
+// start: without a Commit, the columns end up uninitialised.
+class Loader {
+ public:
+  virtual ~Loader() = default;
+  // Own rows must come last.
+  virtual void Put(const std::vector<ColumnId>& columns, const RowChunk& chunk) = 0;
+  virtual void Commit() = 0;
+};
+
+class Storage {
+ public:
+  virtual ~Storage() = default;
+
+  virtual const ShardSpec& spec() const = 0;
+  virtual ShardStats Stats() const = 0;
+
+  // The column of that name. A new one is uninitialised until it is loaded.
+  virtual ColumnId Attach(const std::string& name) = 0;
+  virtual bool IsInitialized(ColumnId column) const = 0;
+  virtual std::unique_ptr<Loader> BeginLoad(LoadPlan plan) = 0;
+
+  virtual void Find(ColumnId column, Keys keys, char* rows, const ParallelFor& parallel) const = 0;
+  virtual void Update(const UpdateRequest& request, const ParallelFor& parallel) = 0;
+  // Multiplies every row of the column, on all levels. `factor` is finite and not negative.
+  virtual void Scale(ColumnId column, double factor) = 0;
+
+  // The keys go back to reading the next level.
+  virtual void Remove(Keys keys) = 0;
+  // Removes all own rows and all legacy data.
+  virtual void Clear() = 0;
+
+  // Visits every row that is present at the start exactly once, own rows last, with all its
+  // columns from one moment. Updates go on meanwhile. Returns the pools of the columns.
+  virtual std::vector<Pool> Scan(const std::vector<ColumnId>& columns, size_t rows_per_chunk,
+                                 const std::function<void(const RowChunk&)>& visit) const = 0;
+};
+
+}  // namespace tfra_compat
+
+#endif  // KERNELS_TABLE_STORAGE_H_

@@ -1,0 +1,198 @@
+// Saving and restoring, on a file that is a map.
+
+#include <map>
+
+#include "kernels/checkpoint/restore.h"
+#include "kernels/checkpoint/save.h"
+#include "kernels/tests/float_table.h"
+#include "kernels/tests/testing.h"
+
+namespace tfra_compat::testing {
+namespace {
+
+constexpr int64_t kRows = 23;
+constexpr size_t kWidth = 2;
+const std::vector<NamedColumn> kColumns = {{"weights", 0}, {"slot", 1}};
+
+struct MapFile : TensorReader, TensorWriter {
+  void Write(const std::string& name, const TensorInfo& info, const void* data) override {
+    size_t size = info.dtype == "int64" ? 8 : info.dtype == "uint8" ? 1 : 4;
+    for (const int64_t dim : info.shape) size *= dim;
+    EXPECT(
+        tensors.insert({name, {info, std::string(static_cast<const char*>(data), size)}}).second);
+  }
+  std::optional<TensorInfo> Find(const std::string& name) override {
+    return tensors.count(name) ? std::optional(tensors[name].first) : std::nullopt;
+  }
+  std::optional<std::string> FirstNameStartingWith(const std::string& prefix) override {
+    const auto at = tensors.lower_bound(prefix);
+    return at != tensors.end() && at->first.rfind(prefix, 0) == 0 ? std::optional(at->first)
+                                                                  : std::nullopt;
+  }
+  std::vector<RowRange> StoredRanges(const std::string& name) override {
+    return {{0, tensors.at(name).first.shape[0]}};
+  }
+  void Stream(const std::string& name, RowRange range, int64_t,
+              const std::function<void(RowRange, const char*)>& visit) override {
+    visit(range, tensors.at(name).second.data());
+  }
+  void Read(const std::string& name, std::string* bytes) override {
+    *bytes = tensors.at(name).second;
+  }
+
+  std::map<std::string, std::pair<TensorInfo, std::string>> tensors;
+};
+
+class ShardedTable {
+ public:
+  ShardedTable(int shards, Strategy strategy, bool wide) : geometry_(kRows, shards, strategy) {
+    for (int shard = 0; shard < shards; ++shard) {
+      shards_.push_back(std::make_unique<MemoryTable>(
+          ShardSpec{geometry_, shard, ValueType::kFloat32, kWidth, wide, true}));
+      for (const NamedColumn& column : kColumns) shards_.back()->Attach(column.name);
+    }
+  }
+
+  // Gives each shard its own pool or a common one, and every, some or no legacy rows.
+  void Fill(std::mt19937_64& random, const Ids& keys) {
+    const Floats common = RandomFloats(random, 16);
+    const int pools = random() % 2, legacy = random() % 4;
+    for (const auto& shard : shards_) {
+      Initialize(*shard, "weights", pools ? RandomFloats(random, 16) : common);
+      Initialize(*shard, "slot", {0.5});
+      if (legacy == 0 || (legacy == 3 && random() % 2)) continue;
+      Assign(*shard, 0, RandomFloats(random, shard->spec().rows() * kWidth),
+             legacy == 1 ? Level::kInitial : Level::kLegacy);
+    }
+    for (const int64_t key : keys) {
+      const Geometry::Location at = geometry_.Locate(key);
+      if (random() % 2) continue;
+      Update(*shards_[at.shard], {Rule::kAdagrad, {1}, true}, {0, 1}, {at.index},
+             RandomFloats(random, kWidth));
+    }
+  }
+
+  Floats Read(const Ids& keys) const {
+    Floats all;
+    for (const int64_t key : keys) {
+      const Geometry::Location at = geometry_.Locate(key);
+      for (const NamedColumn& column : kColumns) {
+        for (const float value : Find(*shards_[at.shard], column.id, {at.index}))
+          all.push_back(value);
+      }
+    }
+    return all;
+  }
+
+  MapFile Save() const {
+    MapFile file;
+    for (const auto& shard : shards_) SaveShard(*shard, {kWidth}, kColumns, file);
+    return file;
+  }
+
+  void Restore(MapFile& file) {
+    std::vector<RestoreTarget> targets;
+    for (const auto& shard : shards_) {
+      for (const NamedColumn& column : kColumns)
+        targets.push_back({column.name, shard.get(), column.id, {}});
+    }
+    TableRestore restore(file, targets, {kWidth});
+    if (restore.ReplacesValues()) restore.Verify();
+    restore.Run();
+  }
+
+ private:
+  Geometry geometry_;
+  std::vector<std::unique_ptr<MemoryTable>> shards_;
+};
+
+ShardedTable RandomTable(std::mt19937_64& random, bool wide) {
+  const int shards = 1 + random() % 5;
+  return ShardedTable(shards, static_cast<Strategy>(random() % 2), wide);
+}
+
+const Ids kAnyKeys = {INT64_MIN, -24, -1, 0, 1, 2, 7, 8, 15, 22, 23, 24, 100, 1000003, INT64_MAX};
+
+}  // namespace
+
+TEST(AnyShardCountRestoresIntoAnyOther) {
+  for (uint64_t seed = 0; seed < 300; ++seed) {
+    std::mt19937_64 random(seed);
+    const bool wide = seed % 2;
+    ShardedTable saved = RandomTable(random, wide), restored = RandomTable(random, wide);
+    // Without wide keys an unseen id reads its legacy row, and which rows count as such can change.
+    const Ids keys = wide ? kAnyKeys : Range(kRows);
+    saved.Fill(random, kAnyKeys);
+    if (random() % 2) restored.Fill(random, kAnyKeys);
+    MapFile file = saved.Save();
+    restored.Restore(file);
+    Expect(restored.Read(keys) == saved.Read(keys), __FILE__, __LINE__, "seed", seed);
+  }
+}
+
+TEST(RowsOfBucketsBecomeTheLegacyRowsOfWideKeys) {
+  for (uint64_t seed = 0; seed < 100; ++seed) {
+    std::mt19937_64 random(seed);
+    ShardedTable buckets = RandomTable(random, false), wide = RandomTable(random, true);
+    buckets.Fill(random, Range(kRows));
+    MapFile file = buckets.Save();
+    wide.Restore(file);
+    Ids rows = kAnyKeys;
+    for (int64_t& key : rows) key = FloorMod(key, kRows);
+    EXPECT(wide.Read(kAnyKeys) == buckets.Read(rows));
+
+    Floats tensor(kRows * kWidth);
+    ReadAsTensor(file, "slot", ValueType::kFloat32, {kRows, kWidth},
+                 Geometry(kRows, 1, Strategy::kMod), {0, kRows},
+                 reinterpret_cast<char*>(tensor.data()));
+    for (int64_t row = 0; row < kRows; ++row)
+      EXPECT(tensor[row * kWidth] == buckets.Read({row})[kWidth]);
+  }
+}
+
+TEST(KeysThatWouldBeLostAreRefused) {
+  std::mt19937_64 random(5);
+  for (const bool wide : {false, true}) {
+    ShardedTable saved(1, Strategy::kMod, wide), other(2, Strategy::kMod, !wide);
+    saved.Fill(random, kAnyKeys);
+    MapFile file = saved.Save();
+    EXPECT_ERROR(wide ? "without hash buckets" : "outside its 23 declared rows",
+                 other.Restore(file));
+  }
+}
+
+// Checksums catch accidents, so this damages what the checksums would have been computed on.
+TEST(ADamagedFileIsReadOrRefusedAndARefusalChangesNothing) {
+  int refused = 0;
+  for (uint64_t seed = 0; seed < 2000; ++seed) {
+    std::mt19937_64 random(seed);
+    ShardedTable saved = RandomTable(random, true), live = RandomTable(random, true);
+    saved.Fill(random, kAnyKeys);
+    live.Fill(random, kAnyKeys);
+    MapFile file = saved.Save();
+    const auto victim = std::next(file.tensors.begin(), random() % file.tensors.size());
+    auto& [info, bytes] = victim->second;
+    const Ids absurd = {-1, 0, 1, 2, 1 << 20, int64_t{1} << 40, INT64_MAX, INT64_MIN};
+    if (random() % 4 == 0) {
+      file.tensors.erase(victim);
+    } else if (info.dtype == "int64") {
+      std::memcpy(&bytes[random() % info.shape[0] * 8], &absurd[random() % absurd.size()], 8);
+    } else if (info.dtype == "uint8") {
+      bytes[random() % bytes.size()] ^= 1;
+    } else {
+      bytes.resize(bytes.size() / info.shape[0] * (info.shape[0] - 1));
+      --info.shape[0];
+    }
+    const Floats before = live.Read(kAnyKeys);
+    if (ErrorOf([&] { live.Restore(file); }) == "no error") continue;
+    ++refused;
+    EXPECT(live.Read(kAnyKeys) == before);
+  }
+  EXPECT(refused > 1500);
+}
+
+TEST(ANewerFormatSaysToUpgrade) {
+  EXPECT_ERROR("Upgrade", ShardHeader::Decode({kFormatVersion + 1}));
+}
+
+}  // namespace tfra_compat::testing
