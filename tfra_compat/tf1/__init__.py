@@ -1,0 +1,43 @@
+"""Runs source written for TensorFlow 1.x as it is. See docs/tf1.md.
+
+This is independent of `tfra_compat.install`: it swaps no table.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import importlib
+import threading
+
+__all__ = ["install", "uninstall"]
+
+_lock = threading.RLock()
+_undo: contextlib.ExitStack | None = None
+
+
+def install() -> None:
+    """Gives the user's code TensorFlow 1.x's names, and the process its behaviour.
+
+    Call it before any graph is built. It imports TensorFlow. A second call does nothing.
+    """
+    global _undo
+    # First and outside the lock: under the launcher, this import calls `install` itself.
+    importlib.import_module("tensorflow")
+    from tfra_compat.tf1 import behaviour, imports, moved_names, namespace
+
+    with _lock, contextlib.ExitStack() as stack:
+        if _undo is not None:
+            return
+        behaviour.install(stack)
+        moved_names.install(stack)
+        imports.install(namespace.install(stack), stack)
+        _undo = stack.pop_all()
+
+
+def uninstall() -> None:
+    """Undoes `install`. Names that the program has already imported stay as they are."""
+    global _undo
+    with _lock:
+        if _undo is not None:
+            _undo.close()
+            _undo = None
