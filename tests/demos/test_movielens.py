@@ -1,0 +1,54 @@
+import random
+import re
+import subprocess
+import sys
+
+import pytest
+
+
+def test_the_demo_shows_the_swap_pulling_ahead(python, tmp_path):
+    # Half the movies are liked. Four share a bucket, so the buckets hide much of that.
+    choose = random.Random(0)
+    movies = [choose.randrange(2000) for _ in range(30_000)]
+    lines = [f"{choose.randrange(20)},{movie},{5 if movie % 2 else 1}" for movie in movies]
+    ratings = tmp_path / "ratings.csv"
+    ratings.write_text("\n".join(["userId,movieId,rating", *lines]))
+
+    # The driver itself fails unless the launcher's report says that both tables were swapped.
+    output = python("-m", "estimator_demos.movielens_demo", f"--ratings={ratings}", "--steps=2001")
+
+    def figures(label):
+        row = re.search(f"^{label}(.*)", output, re.MULTILINE)[1]
+        return [float(figure.replace(",", "")) for figure in row.split()]
+
+    _, stock, swapped = figures("AUC on held-out ratings")
+    assert stock < 0.85 < 0.95 < swapped
+    assert figures("steps in all") == [2001, 4002, 4002]
+    assert figures("rows of movie_embeddings")[2] >= len(set(movies)) * 0.99
+    assert min(figures("steps per second")) > 0
+    assert "swapped user_embeddings" in output
+
+
+@pytest.mark.parametrize(
+    ("contents", "cause"),
+    [
+        (None, "No such file"),
+        ("a,b,c\n1,2,3", "needs a header that names userId, movieId, rating"),
+        ("userId,movieId,rating\n1,2,good", "line 2: could not convert string to float: 'good'"),
+        ("userId,movieId,rating\n1,2,3", "too few"),
+    ],
+)
+def test_a_bad_ratings_file_gets_one_line(pytestconfig, tmp_path, contents, cause):
+    ratings = tmp_path / "ratings.csv"
+    if contents is not None:
+        ratings.write_text(contents)
+    command = [sys.executable, "-m", "estimator_demos.movielens_demo", f"--ratings={ratings}"]
+    result = subprocess.run(command, cwd=pytestconfig.rootpath, capture_output=True, text=True)
+    assert result.returncode == 1
+    [message] = result.stderr.splitlines()
+    assert cause in message
+
+
+@pytest.mark.parametrize("name", ["movielens.py", "wide_and_deep.py"])
+def test_the_models_know_nothing_of_the_swap(pytestconfig, name):
+    assert "tfra" not in (pytestconfig.rootpath / "estimator_demos" / name).read_text().lower()
