@@ -139,6 +139,12 @@ class MemoryTable::Updater {
       columns_[1]->clocks[s].Advance(request_.settings.scalars[kBeta1]);
       columns_[2]->clocks[s].Advance(request_.settings.scalars[kBeta2]);
     }
+    // A new key starts from what it read before the batch, which may also update its legacy row.
+    if (shares_[s].promised > 0 && table_.has_legacy_data_ && !table_.spec_.wide) {
+      for (Batch::Entry& entry : entries) {
+        if (entry.row == kNoRow) entry.row = FindOrInsert(s, entry.key);
+      }
+    }
     const auto group_at = [&](Batch::Entry* first) {
       return Batch::Range{first, first + std::min<size_t>(kWriteGroup, entries.last - first)};
     };
