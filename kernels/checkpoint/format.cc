@@ -13,6 +13,7 @@ enum Field {
   kStrategy,
   kWide,
   kLegacyIsInitial,
+  kHasBase,
   kLegacyRows,
   kLegacyChunks,
   kOwnRows,
@@ -33,8 +34,23 @@ std::string ShardPrefix(const std::string& name, int shard) {
   return TablePrefix(name) + Padded(shard) + "/";
 }
 
+std::string LevelPrefix(const std::string& name, int shard, bool own) {
+  return ShardPrefix(name, shard) + (own ? "own/" : "legacy/");
+}
+
 std::string ChunkPrefix(const std::string& name, int shard, bool own, int64_t chunk) {
-  return ShardPrefix(name, shard) + (own ? "own/" : "legacy/") + Padded(chunk) + "/";
+  return LevelPrefix(name, shard, own) + Padded(chunk) + "/";
+}
+
+std::string BasePrefix(const std::string& name, int shard) {
+  return ShardPrefix(name, shard) + "base/";
+}
+
+std::optional<std::string> BaseNamedBy(const std::string& tensor_name) {
+  const std::string marker = "/base/";
+  const size_t at = tensor_name.find(marker, tensor_name.find(TablePrefix("")));
+  if (at == std::string::npos) return std::nullopt;
+  return tensor_name.substr(at + marker.size());
 }
 
 int64_t RowsPerChunk(size_t row_bytes) {
@@ -55,6 +71,12 @@ Shape WithRows(int64_t rows, const Shape& row_shape) {
   return shape;
 }
 
+size_t RowBytes(ValueType type, const Shape& shape) {
+  size_t bytes = SizeOf(type);
+  for (size_t axis = 1; axis < shape.size(); ++axis) bytes *= shape[axis];
+  return bytes;
+}
+
 std::vector<int64_t> ShardHeader::Encode() const {
   std::vector<int64_t> fields(kRowShape);
   fields[kVersion] = kFormatVersion;
@@ -64,6 +86,7 @@ std::vector<int64_t> ShardHeader::Encode() const {
   fields[kStrategy] = static_cast<int64_t>(geometry.strategy());
   fields[kWide] = wide;
   fields[kLegacyIsInitial] = legacy_is_initial;
+  fields[kHasBase] = has_base;
   fields[kLegacyRows] = legacy.rows;
   fields[kLegacyChunks] = legacy.chunks;
   fields[kOwnRows] = own.rows;
@@ -96,7 +119,8 @@ ShardHeader ShardHeader::Decode(const std::vector<int64_t>& fields) {
   const Extent legacy{legacy_rows, get(kLegacyChunks, 0, legacy_rows)};
   const Extent own{own_rows, get(kOwnChunks, 0, own_rows)};
   const Shape row_shape(fields.begin() + kRowShape, fields.end());
-  return {geometry, shard, get(kWide, 0, 1) == 1, initial, legacy, own, row_shape};
+  const bool wide = get(kWide, 0, 1), has_base = get(kHasBase, 0, 1);
+  return {geometry, shard, wide, initial, has_base, legacy, own, row_shape};
 }
 
 }  // namespace tfra_compat

@@ -4,6 +4,7 @@
 #define KERNELS_CHECKPOINT_FORMAT_H_
 
 #include <cstdint>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -18,28 +19,36 @@ constexpr int64_t kFormatVersion = 1;
 // stock TensorFlow fails on it instead of loading a part.
 std::string TablePrefix(const std::string& name);
 std::string ShardPrefix(const std::string& name, int shard);
+std::string LevelPrefix(const std::string& name, int shard, bool own);
 std::string ChunkPrefix(const std::string& name, int shard, bool own, int64_t chunk);
+// In an incremental save, the id of the base follows this.
+std::string BasePrefix(const std::string& name, int shard);
+// The id of the base that the tensor of this name refers to, if it is such a tensor.
+std::optional<std::string> BaseNamedBy(const std::string& tensor_name);
 
 // Bounds the memory that saving and restoring add.
 int64_t RowsPerChunk(size_t row_bytes);
 
 std::string Describe(const TensorInfo& info);
 Shape WithRows(int64_t rows, const Shape& row_shape);
+size_t RowBytes(ValueType type, const Shape& shape);
 
 struct ShardHeader {
   struct Extent {
-    int64_t rows = 0;
-    int64_t chunks = 0;
+    int64_t rows = 0;    // With those that the base supplies.
+    int64_t chunks = 0;  // In this file.
   };
 
   Geometry geometry;
   int shard;
   bool wide;
   bool legacy_is_initial;
+  bool has_base;
   Extent legacy;
   Extent own;
   Shape row_shape;
 
+  const Extent& On(bool own_level) const { return own_level ? own : legacy; }
   bool HasEveryLegacyRow() const { return legacy.rows == geometry.RowsIn(shard); }
 
   std::vector<int64_t> Encode() const;

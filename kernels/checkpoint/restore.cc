@@ -1,41 +1,12 @@
 #include "kernels/checkpoint/restore.h"
 
 #include <algorithm>
-#include <cstring>
 #include <memory>
 #include <utility>
 
+#include "kernels/checkpoint/static_table.h"
+
 namespace tfra_compat {
-namespace {
-
-void RefuseWideKeys(const SavedShard& shard) {
-  if (!shard.header.wide || shard.header.own.rows == 0) return;
-  Fail(ErrorCode::kFailedPrecondition, shard.name,
-       " was trained without hash buckets, but this graph keeps them, so the rows of its keys "
-       "would be lost. tfra_compat.explain() says why the buckets stay in this graph. To train "
-       "with them everywhere, set keep_buckets=True from the start");
-}
-
-void RefuseUndeclaredKeys(const std::string& name, Keys keys, int64_t declared_rows,
-                          const char* reader) {
-  for (const int64_t key : keys) {
-    if (key >= 0 && key < declared_rows) continue;
-    Fail(ErrorCode::kFailedPrecondition, name, " holds id ", key, ", outside its ", declared_rows,
-         " declared rows, and ", reader, " has no place for that row");
-  }
-}
-
-// How the rows of a static variable with these partitions map to ids, in a graph like `current`.
-Geometry LayoutOf(const std::vector<RowRange>& ranges, const Geometry& current) {
-  const Geometry saved(current.declared_rows(), ranges.size(), current.strategy());
-  for (size_t i = 0; i < ranges.size(); ++i) {
-    // No lookup could have used uneven partitions, so take the rows as TensorFlow would.
-    if (ranges[i].count != saved.RowsIn(i)) return current;
-  }
-  return saved;
-}
-
-}  // namespace
 
 TableRestore::TableRestore(TensorReader& file, std::vector<RestoreTarget> targets, Shape row_shape)
     : file_(file),
@@ -46,8 +17,12 @@ TableRestore::TableRestore(TensorReader& file, std::vector<RestoreTarget> target
   for (auto& [name, of_name] : by_name) {
     if (IsSavedAsTable(file, name)) {
       PlanDynamic(name, of_name);
-    } else {
+    } else if (file.Find(name)) {
       PlanStatic(name, of_name);
+    } else if (auto table = TfraTable::Find(file, name, spec_.type, spec_.width)) {
+      PlanTfra(name, std::move(table), of_name);
+    } else {
+      Fail(ErrorCode::kNotFound, "Key ", name, " not found in checkpoint");
     }
   }
   for (const auto& [unused, group] : groups_) PlanRows(group);
@@ -67,15 +42,10 @@ LoadPlan& TableRestore::AddColumn(const RestoreTarget& target, LoadPlan::Column 
 }
 
 void TableRestore::PlanStatic(const std::string& name, std::vector<RestoreTarget>& targets) {
-  const std::optional<TensorInfo> info = file_.Find(name);
-  if (!info) Fail(ErrorCode::kNotFound, "Key ", name, " not found in checkpoint");
-  if (info->dtype != NameOf(spec_.type) || info->shape != shape_) {
-    Fail(ErrorCode::kInvalidArgument, name, " was saved as ", Describe(*info),
-         ", but the variable is ", Describe({NameOf(spec_.type), shape_}));
-  }
   const Geometry& geometry = spec_.geometry;
-  const std::vector<RowRange> ranges = file_.StoredRanges(name);
-  const Geometry layout = LayoutOf(ranges, geometry);
+  const StaticTable saved(file_, name, spec_.type, shape_, geometry);
+  const std::vector<RowRange>& ranges = saved.ranges();
+  const Geometry& layout = saved.layout();
   const bool offsets_agree = layout.RoutesLike(geometry) || geometry.strategy() == Strategy::kDiv;
 
   std::vector<bool> needed(ranges.size());
@@ -96,21 +66,22 @@ void TableRestore::PlanStatic(const std::string& name, std::vector<RestoreTarget
 
   for (size_t i = 0; i < ranges.size(); ++i) {
     if (!needed[i]) continue;
-    const auto stream = [this, name, layout, range = ranges[i]](const RowSink& sink) {
-      std::vector<int64_t> keys;
-      const auto visit = [&](RowRange chunk, const char* values) {
-        keys.resize(chunk.count);
-        Geometry::Location at = layout.AtOffset(chunk.start);
-        for (int64_t& key : keys) {
-          if (at.index == layout.RowsIn(at.shard)) at = {at.shard + 1, 0};
-          key = layout.LegacyRow(at.shard, at.index++);
-        }
-        sink({keys.data(), keys.size()}, {values});
-      };
-      file_.Stream(name, range, RowsPerChunk(spec_.row_bytes()), visit);
+    const auto stream = [saved, range = ranges[i]](const RowSink& sink) {
+      saved.Stream(range, sink);
     };
     pieces_.push_back({Level::kLegacy, {name}, stream});
   }
+}
+
+void TableRestore::PlanTfra(const std::string& name, std::shared_ptr<TfraTable> table,
+                            std::vector<RestoreTarget>& targets) {
+  for (RestoreTarget& target : targets) {
+    LoadPlan& plan = AddColumn(target, {target.column, std::move(target.pool), false, false});
+    size_t& rows = spec_.wide ? plan.sparse_legacy_rows : plan.own_rows;
+    rows = std::max<size_t>(rows, table->rows() / spec_.geometry.shards());
+    plan.has_legacy_data |= spec_.wide;
+  }
+  AddIdRows({name}, spec_.wide, [table](const RowSink& sink) { table->Stream(sink); });
 }
 
 void TableRestore::PlanDynamic(const std::string& name, const std::vector<RestoreTarget>& targets) {
@@ -172,18 +143,21 @@ void TableRestore::PlanRows(const KeyGroup& group) {
   };
   pieces_.push_back({header.legacy_is_initial ? Level::kInitial : Level::kLegacy, names, legacy});
 
+  AddIdRows(names, spec_.wide && !header.wide,
+            [&group](const RowSink& sink) { group.table->Stream(group.shards, true, sink); });
+}
+
+void TableRestore::AddIdRows(const std::vector<std::string>& names, bool are_buckets,
+                             const std::function<void(const RowSink&)>& stream) {
+  if (!are_buckets) return pieces_.push_back({Level::kOwn, names, stream});
   // The rows of buckets are what a widened hash starts from.
-  const bool own_becomes_legacy = spec_.wide && !header.wide;
-  const auto own = [this, &group, own_becomes_legacy](const RowSink& sink) {
-    group.table->Stream(group.shards, true, [&](Keys keys, const std::vector<const char*>& values) {
-      if (own_becomes_legacy) {
-        RefuseUndeclaredKeys(group.shards.front()->name, keys, shape_[0],
-                             "a table keyed by hashes");
-      }
+  const auto checked = [this, name = names.front(), stream](const RowSink& sink) {
+    stream([&](Keys keys, const std::vector<const char*>& values) {
+      RefuseUndeclaredKeys(name, keys, shape_[0], "a table keyed by hashes");
       sink(keys, values);
     });
   };
-  pieces_.push_back({own_becomes_legacy ? Level::kLegacy : Level::kOwn, names, own});
+  pieces_.push_back({Level::kLegacy, names, checked});
 }
 
 bool TableRestore::ReplacesValues() const {
@@ -248,32 +222,6 @@ void TableRestore::Deliver(const Piece& piece, Keys keys, const std::vector<cons
     chunk.values[c] = selected[c].data();
   }
   loader.Put(columns, chunk);
-}
-
-void ReadAsTensor(TensorReader& file, const std::string& name, ValueType type, const Shape& shape,
-                  std::optional<Geometry> layout, RowRange rows, char* out) {
-  SavedTable table(file, name, type, shape);
-  if (!layout) layout = table.geometry();
-  size_t bytes = SizeOf(type);
-  for (size_t axis = 1; axis < shape.size(); ++axis) bytes *= shape[axis];
-  const RowSink place = [&](Keys keys, const std::vector<const char*>& values) {
-    RefuseUndeclaredKeys(name, keys, shape[0], "a static variable");
-    for (size_t i = 0; i < keys.size; ++i) {
-      const Geometry::Location at = layout->Locate(keys.data[i]);
-      const int64_t row = layout->OffsetOf(at.shard) + at.index - rows.start;
-      if (row >= 0 && row < rows.count)
-        std::memcpy(out + row * bytes, values[0] + i * bytes, bytes);
-    }
-  };
-  for (int number = 0; number < table.geometry().shards(); ++number) {
-    const int64_t start = table.geometry().OffsetOf(number);
-    const bool apart = start >= rows.end() || start + table.geometry().RowsIn(number) <= rows.start;
-    if (apart && layout->RoutesLike(table.geometry())) continue;
-    const SavedShard& shard = table.Shard(number);
-    RefuseWideKeys(shard);
-    if (!shard.header.HasEveryLegacyRow()) table.StreamPool(shard, place);
-    for (const bool own : {false, true}) table.Stream({&shard}, own, place);
-  }
 }
 
 }  // namespace tfra_compat

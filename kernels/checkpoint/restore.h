@@ -1,15 +1,17 @@
-// Restores columns of a table from a static or a dynamic checkpoint, of any shard count.
+// Restores columns of a table from a static, a dynamic or a TFRA checkpoint, of any shard count.
 
 #ifndef KERNELS_CHECKPOINT_RESTORE_H_
 #define KERNELS_CHECKPOINT_RESTORE_H_
 
 #include <map>
+#include <memory>
 #include <optional>
 #include <string>
 #include <vector>
 
 #include "kernels/checkpoint/saved_table.h"
 #include "kernels/checkpoint/tensor_file.h"
+#include "kernels/checkpoint/tfra_table.h"
 #include "kernels/table/storage.h"
 
 namespace tfra_compat {
@@ -55,7 +57,11 @@ class TableRestore {
 
   void PlanStatic(const std::string& name, std::vector<RestoreTarget>& targets);
   void PlanDynamic(const std::string& name, const std::vector<RestoreTarget>& targets);
+  void PlanTfra(const std::string& name, std::shared_ptr<TfraTable> table,
+                std::vector<RestoreTarget>& targets);
   void PlanRows(const KeyGroup& group);
+  void AddIdRows(const std::vector<std::string>& names, bool are_buckets,
+                 const std::function<void(const RowSink&)>& stream);
   LoadPlan& AddColumn(const RestoreTarget& target, LoadPlan::Column column);
   void Deliver(const Piece& piece, Keys keys, const std::vector<const char*>& values,
                const ShardPlan& shard, Loader& loader) const;
@@ -68,11 +74,6 @@ class TableRestore {
   std::map<std::pair<std::string, int>, KeyGroup> groups_;  // By keys_from and shard.
   std::vector<Piece> pieces_;
 };
-
-// Fills `out` with `rows` of the tensor that a static variable would have saved. `layout` gives its
-// partitions, and defaults to those that the table was saved with. Throws if keys would be lost.
-void ReadAsTensor(TensorReader& file, const std::string& name, ValueType type, const Shape& shape,
-                  std::optional<Geometry> layout, RowRange rows, char* out);
 
 }  // namespace tfra_compat
 

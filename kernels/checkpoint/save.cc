@@ -1,49 +1,136 @@
 #include "kernels/checkpoint/save.h"
 
-#include "kernels/checkpoint/format.h"
-
 namespace tfra_compat {
+namespace {
+
+template <typename Items>
+Shape LengthOf(const Items& items) {
+  return {static_cast<int64_t>(items.size())};
+}
+
+// Takes the chunks of a scan, and then writes the headers that describe them.
+class ShardWriter {
+ public:
+  ShardWriter(const ShardSpec& spec, const Shape& row_shape,
+              const std::vector<NamedColumn>& columns, TensorWriter& file)
+      : spec_(spec),
+        columns_(columns),
+        key_holder_(columns.front().name),
+        file_(file),
+        header_{spec.geometry, spec.shard, spec.wide, false, false, {}, {}, row_shape} {}
+
+  const ShardHeader& header() const { return header_; }
+
+  // Calls one of the scans of Storage.
+  template <typename Table, typename Scan>
+  auto WriteRows(Table& storage, Scan scan) {
+    std::vector<ColumnId> ids;
+    for (const NamedColumn& column : columns_) ids.push_back(column.id);
+    return (storage.*scan)(ids, RowsPerChunk(spec_.row_bytes()),
+                           [this](const RowChunk& chunk) { WriteChunk(chunk); });
+  }
+
+  void ReferToBase(const std::string& id, bool legacy_is_initial, const Changes& changes) {
+    header_.has_base = true;
+    header_.legacy_is_initial = legacy_is_initial;
+    file_.Write(BasePrefix(key_holder_, spec_.shard) + id, {"uint8", {0}}, "");
+    for (const bool own : {false, true}) {
+      const Changes::OnLevel& level = own ? changes.own : changes.legacy;
+      (own ? header_.own : header_.legacy).rows += level.unchanged_rows;
+      WriteKeys(LevelPrefix(key_holder_, spec_.shard, own) + "removed",
+                {level.removed.data(), level.removed.size()});
+    }
+  }
+
+  void Finish(const std::vector<Pool>& pools) {
+    const std::vector<int64_t> fields = header_.Encode();
+    for (size_t c = 0; c < columns_.size(); ++c) {
+      const std::string prefix = ShardPrefix(columns_[c].name, spec_.shard);
+      const std::string& samples = pools[c].samples();
+      const int64_t pool_size = samples.size() / SizeOf(spec_.type);
+      file_.Write(prefix + "header", {"int64", LengthOf(fields)}, fields.data());
+      file_.Write(prefix + "keys_from", {"uint8", LengthOf(key_holder_)}, key_holder_.data());
+      file_.Write(prefix + "pool", {NameOf(spec_.type), {pool_size}}, samples.data());
+    }
+  }
+
+ private:
+  void WriteKeys(const std::string& name, Keys indices) {
+    keys_.clear();
+    for (const int64_t index : indices) {
+      keys_.push_back(spec_.geometry.KeyAt(spec_.shard, index).value());
+    }
+    file_.Write(name, {"int64", LengthOf(keys_)}, keys_.data());
+  }
+
+  void WriteChunk(const RowChunk& chunk) {
+    const bool own = chunk.level == Level::kOwn;
+    ShardHeader::Extent& extent = own ? header_.own : header_.legacy;
+    header_.legacy_is_initial |= chunk.level == Level::kInitial;
+    WriteKeys(ChunkPrefix(key_holder_, spec_.shard, own, extent.chunks) + "keys", chunk.keys);
+    const TensorInfo info{NameOf(spec_.type), WithRows(chunk.keys.size, header_.row_shape)};
+    for (size_t c = 0; c < columns_.size(); ++c) {
+      file_.Write(ChunkPrefix(columns_[c].name, spec_.shard, own, extent.chunks) + "values", info,
+                  chunk.values[c]);
+    }
+    extent.rows += chunk.keys.size;
+    ++extent.chunks;
+  }
+
+  const ShardSpec& spec_;
+  const std::vector<NamedColumn>& columns_;
+  const std::string& key_holder_;
+  TensorWriter& file_;
+  ShardHeader header_;
+  std::vector<int64_t> keys_;
+};
+
+}  // namespace
 
 void SaveShard(const Storage& storage, const Shape& row_shape,
                const std::vector<NamedColumn>& columns, TensorWriter& file) {
-  const ShardSpec& spec = storage.spec();
-  const std::string dtype = NameOf(spec.type);
-  const std::string& key_holder = columns.front().name;
-  const auto length = [](const auto& items) { return Shape{static_cast<int64_t>(items.size())}; };
-  ShardHeader header{spec.geometry, spec.shard, spec.wide, false, {}, {}, row_shape};
+  ShardWriter writer(storage.spec(), row_shape, columns, file);
+  writer.Finish(writer.WriteRows(storage, &Storage::Scan));
+}
 
-  std::vector<ColumnId> ids;
-  for (const NamedColumn& column : columns) ids.push_back(column.id);
-  std::vector<int64_t> keys;
-  const auto write_chunk = [&](const RowChunk& chunk) {
-    const bool own = chunk.level == Level::kOwn;
-    ShardHeader::Extent& extent = own ? header.own : header.legacy;
-    header.legacy_is_initial |= chunk.level == Level::kInitial;
-    keys.clear();
-    for (const int64_t index : chunk.keys) {
-      keys.push_back(spec.geometry.KeyAt(spec.shard, index).value());
-    }
-    const auto prefix = [&](const std::string& name) {
-      return ChunkPrefix(name, spec.shard, own, extent.chunks);
-    };
-    file.Write(prefix(key_holder) + "keys", {"int64", length(keys)}, keys.data());
-    for (size_t c = 0; c < columns.size(); ++c) {
-      file.Write(prefix(columns[c].name) + "values", {dtype, WithRows(keys.size(), row_shape)},
-                 chunk.values[c]);
-    }
-    extent.rows += keys.size();
-    ++extent.chunks;
-  };
-  const std::vector<Pool> pools = storage.Scan(ids, RowsPerChunk(spec.row_bytes()), write_chunk);
+void IncrementalSaver::Save(Storage& storage, const Shape& row_shape,
+                            const std::vector<NamedColumn>& columns, TensorWriter& file,
+                            BaseStore& bases) {
+  const std::lock_guard lock(mutex_);
+  const ShardStats stats = storage.Stats();
+  const size_t rows = stats.own_rows + stats.legacy_rows;
+  if (rows * columns.size() * storage.spec().row_bytes() < kLeastBytes) {
+    base_.reset();
+    SaveShard(storage, row_shape, columns, file);
+    return bases.Sweep("");
+  }
 
-  const std::vector<int64_t> fields = header.Encode();
-  for (size_t c = 0; c < columns.size(); ++c) {
-    const std::string prefix = ShardPrefix(columns[c].name, spec.shard);
-    const std::string& samples = pools[c].samples();
-    const int64_t pool_size = samples.size() / SizeOf(spec.type);
-    file.Write(prefix + "header", {"int64", length(fields)}, fields.data());
-    file.Write(prefix + "keys_from", {"uint8", length(key_holder)}, key_holder.data());
-    file.Write(prefix + "pool", {dtype, {pool_size}}, samples.data());
+  ShardWriter writer(storage.spec(), row_shape, columns, file);
+  std::optional<Changes> changes;
+  if (base_ && base_->columns == columns && bases.Has(base_->id)) {
+    changes = writer.WriteRows(storage, &Storage::ScanChanges);
+  }
+  if (!changes) {
+    // First, because the storage forgets the old base even if the new one fails.
+    base_.reset();
+    bool legacy_is_initial = false;
+    const std::string id = bases.Create([&](TensorWriter& base_file) {
+      ShardWriter full(storage.spec(), row_shape, columns, base_file);
+      const std::vector<Pool> pools = full.WriteRows(storage, &Storage::ScanAndTrack);
+      full.Finish(pools);
+      legacy_is_initial = full.header().legacy_is_initial;
+      const size_t legacy_rows = full.header().legacy.rows, own_rows = full.header().own.rows;
+      changes = Changes{{legacy_rows, {}}, {own_rows, {}}, pools};
+    });
+    base_ = Base{id, columns, legacy_is_initial};
+  }
+  const size_t written = writer.header().legacy.rows + writer.header().own.rows;
+  writer.ReferToBase(base_->id, base_->legacy_is_initial, *changes);
+  writer.Finish(changes->pools);
+  bases.Sweep(base_->id);
+  // Changes only add up. From half of the rows on, a new base pays for itself.
+  if (written + changes->legacy.removed.size() + changes->own.removed.size() > rows / 2) {
+    base_.reset();
   }
 }
 

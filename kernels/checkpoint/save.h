@@ -3,9 +3,13 @@
 #ifndef KERNELS_CHECKPOINT_SAVE_H_
 #define KERNELS_CHECKPOINT_SAVE_H_
 
+#include <functional>
+#include <mutex>
+#include <optional>
 #include <string>
 #include <vector>
 
+#include "kernels/checkpoint/format.h"
 #include "kernels/checkpoint/tensor_file.h"
 #include "kernels/table/storage.h"
 
@@ -14,11 +18,45 @@ namespace tfra_compat {
 struct NamedColumn {
   std::string name;  // In the checkpoint.
   ColumnId id;
+
+  bool operator==(const NamedColumn& other) const { return name == other.name && id == other.id; }
 };
 
 // The columns share one list of keys, so a row and its slots are from the same moment.
 void SaveShard(const Storage& storage, const Shape& row_shape,
                const std::vector<NamedColumn>& columns, TensorWriter& file);
+
+// Where one shard keeps its full saves. They are apart from the checkpoints, which a Saver deletes
+// without knowing what builds on them.
+class BaseStore {
+ public:
+  virtual ~BaseStore() = default;
+  virtual bool Has(const std::string& id) = 0;
+  // Returns the id of the new base.
+  virtual std::string Create(const std::function<void(TensorWriter&)>& write) = 0;
+  // Deletes the other bases of this shard, unless a checkpoint refers to them.
+  virtual void Sweep(const std::string& id_in_use) = 0;
+};
+
+// Saves one shard again and again, as the rows that differ from a base. Thread-safe.
+class IncrementalSaver {
+ public:
+  // A shard below this size is cheaper to save whole than to give files of its own.
+  static constexpr size_t kLeastBytes = 64 << 10;
+
+  void Save(Storage& storage, const Shape& row_shape, const std::vector<NamedColumn>& columns,
+            TensorWriter& file, BaseStore& bases);
+
+ private:
+  struct Base {
+    std::string id;
+    std::vector<NamedColumn> columns;
+    bool legacy_is_initial;
+  };
+
+  std::mutex mutex_;
+  std::optional<Base> base_;  // What the storage tracks its changes against.
+};
 
 }  // namespace tfra_compat
 

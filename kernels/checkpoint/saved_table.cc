@@ -1,8 +1,11 @@
 #include "kernels/checkpoint/saved_table.h"
 
 #include <algorithm>
-#include <cstring>
+#include <list>
+#include <memory>
 #include <utility>
+
+#include "kernels/table/key_index.h"
 
 namespace tfra_compat {
 namespace {
@@ -43,14 +46,32 @@ ShardHeader ReadHeader(TensorReader& file, const std::string& shard_prefix) {
 // A Saver may hold only some of the partitions, so the first need not be number 0.
 std::string FirstShardPrefix(TensorReader& file, const std::string& name) {
   const std::string prefix = TablePrefix(name);
-  const std::string first = file.FirstNameStartingWith(prefix).value_or(prefix);
+  const std::vector<std::string> names = file.NamesStartingWith(prefix, 1);
+  const std::string first = names.empty() ? prefix : names.front();
   return first.substr(0, first.find('/', prefix.size())) + "/";
 }
 
 }  // namespace
 
 bool IsSavedAsTable(TensorReader& file, const std::string& name) {
-  return file.FirstNameStartingWith(TablePrefix(name)).has_value();
+  return !file.NamesStartingWith(TablePrefix(name), 1).empty();
+}
+
+void RefuseWideKeys(const SavedShard& shard) {
+  if (!shard.header.wide || shard.header.own.rows == 0) return;
+  Fail(ErrorCode::kFailedPrecondition, shard.name,
+       " was trained without hash buckets, but this graph keeps them, so the rows of its keys "
+       "would be lost. tfra_compat.explain() says why the buckets stay in this graph. To train "
+       "with them everywhere, set keep_buckets=True from the start");
+}
+
+void RefuseUndeclaredKeys(const std::string& name, Keys keys, int64_t declared_rows,
+                          const char* reader) {
+  for (const int64_t key : keys) {
+    if (key >= 0 && key < declared_rows) continue;
+    Fail(ErrorCode::kFailedPrecondition, name, " holds id ", key, ", outside its ", declared_rows,
+         " declared rows, and ", reader, " has no place for that row");
+  }
 }
 
 Shape SavedTable::DeclaredShape(TensorReader& file, const std::string& name) {
@@ -81,22 +102,33 @@ const SavedShard& SavedTable::Shard(int number) {
   const std::string prefix = ShardPrefix(name_, number);
   SavedShard shard{
       name_, ReadHeader(file_, prefix), ReadVector(file_, prefix + "keys_from", "uint8", 1 << 16),
-      Pool(type_, ReadVector(file_, prefix + "pool", NameOf(type_), 1 << Pool::kMaxBits))};
+      Pool(type_, ReadVector(file_, prefix + "pool", NameOf(type_), 1 << Pool::kMaxBits)), ""};
   const ShardHeader& header = shard.header;
   if (header.shard != number || !header.geometry.RoutesLike(geometry()) || header.wide != wide() ||
       header.row_shape != first_.row_shape ||
       header.Encode() != ReadHeader(file_, ShardPrefix(shard.keys_from, number)).Encode()) {
     Fail(ErrorCode::kDataLoss, prefix, "header contradicts the other headers");
   }
-  for (const bool own : {false, true}) CheckChunks(shard, own);
+  if (header.has_base) shard.base = BaseOf(shard);
+  CheckRowCounts(shard);
   return shards_.emplace(number, std::move(shard)).first->second;
 }
 
-void SavedTable::CheckChunks(const SavedShard& shard, bool own) const {
+std::string SavedTable::BaseOf(const SavedShard& shard) const {
+  const std::string prefix = BasePrefix(shard.keys_from, shard.header.shard);
+  const std::vector<std::string> names = file_.NamesStartingWith(prefix, 2);
+  const std::string id = names.size() == 1 ? names.front().substr(prefix.size()) : "";
+  // The id becomes part of a path.
+  if (id.empty() || id.find_first_not_of("0123456789abcdef-") != std::string::npos) {
+    Fail(ErrorCode::kDataLoss, prefix, " does not name one base");
+  }
+  return id;
+}
+
+int64_t SavedTable::CheckChunks(const SavedShard& shard, bool own) const {
   const ShardHeader& header = shard.header;
-  const ShardHeader::Extent extent = own ? header.own : header.legacy;
   int64_t rows = 0;
-  for (int64_t chunk = 0; chunk < extent.chunks && rows <= extent.rows; ++chunk) {
+  for (int64_t chunk = 0; chunk < header.On(own).chunks && rows <= header.On(own).rows; ++chunk) {
     const std::string keys = ChunkPrefix(shard.keys_from, header.shard, own, chunk) + "keys";
     const std::string values = ChunkPrefix(name_, header.shard, own, chunk) + "values";
     const int64_t count = LengthOfVector(file_, keys, "int64");
@@ -106,40 +138,126 @@ void SavedTable::CheckChunks(const SavedShard& shard, bool own) const {
     }
     rows += count;
   }
-  if (rows != extent.rows) {
-    Fail(ErrorCode::kDataLoss, "shard ", header.shard, " of ", name_, " should have ", extent.rows,
-         " rows, not ", rows);
+  return rows;
+}
+
+// Memory is reserved by these counts, so the files must be large enough to back them.
+void SavedTable::CheckRowCounts(const SavedShard& shard) const {
+  const ShardHeader& header = shard.header;
+  std::optional<ShardHeader> base;
+  if (header.has_base) {
+    const std::unique_ptr<TensorReader> file = file_.OpenBase(shard.base);
+    if (ReadHeader(*file, ShardPrefix(name_, header.shard)).has_base) {
+      Fail(ErrorCode::kDataLoss, "its base ", shard.base, " is not a full save");
+    }
+    SavedTable table(*file, name_, type_, shape());
+    const SavedShard& full = table.Shard(header.shard);
+    if (full.keys_from != shard.keys_from || !table.geometry().RoutesLike(geometry()) ||
+        table.wide() != wide()) {
+      Fail(ErrorCode::kDataLoss, "its base ", shard.base, " is of another table");
+    }
+    base = full.header;
   }
+  for (const bool own : {false, true}) {
+    const int64_t rows = CheckChunks(shard, own), stated = header.On(own).rows;
+    if (stated < rows || stated > rows + (base ? base->On(own).rows : 0)) {
+      Fail(ErrorCode::kDataLoss, "shard ", header.shard, " of ", name_, " should have ", stated,
+           " rows, not ", rows);
+    }
+  }
+}
+
+std::vector<int64_t> SavedTable::ReadKeys(const std::string& name, const ShardHeader& header,
+                                          bool own) const {
+  const std::vector<int64_t> keys = AsIntegers(ReadVector(file_, name, "int64", UINT32_MAX));
+  for (const int64_t key : keys) {
+    if (geometry().Locate(key).shard != header.shard ||
+        (!own && (key < 0 || key >= geometry().declared_rows()))) {
+      Fail(ErrorCode::kDataLoss, "key ", key, " does not belong in ", name);
+    }
+  }
+  return keys;
 }
 
 void SavedTable::Stream(const std::vector<const SavedShard*>& shards, bool own,
                         const RowSink& sink) const {
   const ShardHeader& header = shards.front()->header;
+  // A run of legacy rows is not initialised first, so each of its rows must come exactly once.
   const bool is_run = !own && header.HasEveryLegacyRow();
-  std::string key_bytes;
-  std::vector<std::string> value_bytes(shards.size());
   std::vector<bool> seen(is_run ? header.legacy.rows : 0);
-  for (int64_t chunk = 0; chunk < (own ? header.own : header.legacy).chunks; ++chunk) {
-    const std::string keys_name =
-        ChunkPrefix(shards.front()->keys_from, header.shard, own, chunk) + "keys";
-    file_.Read(keys_name, &key_bytes);
-    const std::vector<int64_t> keys = AsIntegers(key_bytes);
-    for (const int64_t key : keys) {
-      const Geometry::Location at = geometry().Locate(key);
-      if (at.shard != header.shard || (!own && (key < 0 || key >= geometry().declared_rows())) ||
-          (is_run && seen[at.index])) {
-        Fail(ErrorCode::kDataLoss, "key ", key, " does not belong in ", keys_name);
-      }
-      if (is_run) seen[at.index] = true;
+  int64_t rows = 0;
+  const RowSink counted = [&](Keys keys, const std::vector<const char*>& values) {
+    for (size_t i = 0; is_run && i < keys.size; ++i) {
+      const int64_t index = geometry().Locate(keys.data[i]).index;
+      if (seen[index]) Fail(ErrorCode::kDataLoss, name_, " holds row ", keys.data[i], " twice");
+      seen[index] = true;
     }
+    rows += keys.size;
+    sink(keys, values);
+  };
+
+  if (header.has_base) StreamUnchanged(shards, own, counted);
+  std::vector<std::string> value_bytes(shards.size());
+  for (int64_t chunk = 0; chunk < header.On(own).chunks; ++chunk) {
+    const std::vector<int64_t> keys = ReadKeys(
+        ChunkPrefix(shards.front()->keys_from, header.shard, own, chunk) + "keys", header, own);
     std::vector<const char*> values;
     for (size_t c = 0; c < shards.size(); ++c) {
       file_.Read(ChunkPrefix(shards[c]->name, header.shard, own, chunk) + "values",
                  &value_bytes[c]);
       values.push_back(value_bytes[c].data());
     }
-    sink({keys.data(), keys.size()}, values);
+    counted({keys.data(), keys.size()}, values);
   }
+  if (rows != header.On(own).rows) {
+    Fail(ErrorCode::kDataLoss, "shard ", header.shard, " of ", name_, " should have ",
+         header.On(own).rows, " rows, not ", rows);
+  }
+}
+
+// The rows of the base that were neither written nor removed since.
+void SavedTable::StreamUnchanged(const std::vector<const SavedShard*>& shards, bool own,
+                                 const RowSink& sink) const {
+  const SavedShard& first = *shards.front();
+  const int number = first.header.shard;
+  MemoryBudget budget(PhysicalMemoryBytes());
+  KeyIndex superseded;
+  const auto supersede = [&](const std::string& name) {
+    const std::vector<int64_t> keys = ReadKeys(name, first.header, own);
+    superseded.Reserve(&budget, superseded.size() + keys.size());
+    for (const int64_t key : keys) {
+      if (superseded.Find(key) == kNoRow) superseded.Insert(key, 0);
+    }
+  };
+  supersede(LevelPrefix(first.keys_from, number, own) + "removed");
+  for (int64_t chunk = 0; chunk < first.header.On(own).chunks; ++chunk) {
+    supersede(ChunkPrefix(first.keys_from, number, own, chunk) + "keys");
+  }
+
+  // Opened only for as long as it is read, because a model can have thousands of shards.
+  const std::unique_ptr<TensorReader> file = file_.OpenBase(first.base);
+  std::list<SavedTable> tables;
+  std::vector<const SavedShard*> full;
+  for (const SavedShard* shard : shards) {
+    full.push_back(&tables.emplace_back(*file, shard->name, type_, shape()).Shard(number));
+  }
+  const size_t row_bytes = width_ * SizeOf(type_);
+  std::vector<int64_t> kept;
+  std::vector<std::string> buffers(shards.size());
+  tables.front().Stream(full, own, [&](Keys keys, std::vector<const char*> values) {
+    if (superseded.size() == 0) return sink(keys, values);
+    kept.clear();
+    for (std::string& buffer : buffers) buffer.clear();
+    for (size_t i = 0; i < keys.size; ++i) {
+      if (superseded.Find(keys.data[i]) != kNoRow) continue;
+      kept.push_back(keys.data[i]);
+      for (size_t c = 0; c < buffers.size(); ++c) {
+        buffers[c].append(values[c] + i * row_bytes, row_bytes);
+      }
+    }
+    for (size_t c = 0; c < buffers.size(); ++c) values[c] = buffers[c].data();
+    sink({kept.data(), kept.size()}, values);
+  });
 }
 
 void SavedTable::StreamPool(const SavedShard& shard, const RowSink& sink) const {

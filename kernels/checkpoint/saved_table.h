@@ -22,9 +22,15 @@ struct SavedShard {
   ShardHeader header;
   std::string keys_from;
   Pool pool;
+  std::string base;  // Its id, in an incremental save.
 };
 
 bool IsSavedAsTable(TensorReader& file, const std::string& name);
+
+// For readers that have no place for some keys.
+void RefuseWideKeys(const SavedShard& shard);
+void RefuseUndeclaredKeys(const std::string& name, Keys keys, int64_t declared_rows,
+                          const char* reader);
 
 class SavedTable {
  public:
@@ -45,7 +51,14 @@ class SavedTable {
   void StreamPool(const SavedShard& shard, const RowSink& sink) const;
 
  private:
-  void CheckChunks(const SavedShard& shard, bool own) const;
+  Shape shape() const { return WithRows(geometry().declared_rows(), first_.row_shape); }
+  std::string BaseOf(const SavedShard& shard) const;
+  // Returns how many rows the chunks hold.
+  int64_t CheckChunks(const SavedShard& shard, bool own) const;
+  void CheckRowCounts(const SavedShard& shard) const;
+  std::vector<int64_t> ReadKeys(const std::string& name, const ShardHeader& header, bool own) const;
+  void StreamUnchanged(const std::vector<const SavedShard*>& shards, bool own,
+                       const RowSink& sink) const;
 
   TensorReader& file_;
   const std::string name_;

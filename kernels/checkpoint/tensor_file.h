@@ -6,9 +6,12 @@
 
 #include <cstdint>
 #include <functional>
+#include <memory>
 #include <optional>
 #include <string>
 #include <vector>
+
+#include "kernels/table/error.h"
 
 namespace tfra_compat {
 
@@ -31,7 +34,8 @@ class TensorReader {
 
   // Throws kDataLoss if the file is too short for the tensor, so that its shape can be trusted.
   virtual std::optional<TensorInfo> Find(const std::string& name) = 0;
-  virtual std::optional<std::string> FirstNameStartingWith(const std::string& prefix) = 0;
+  // In ascending order, and at most `limit` of them.
+  virtual std::vector<std::string> NamesStartingWith(const std::string& prefix, size_t limit) = 0;
 
   // The partitions that the tensor was saved from, in order. Without any, one range of all rows.
   virtual std::vector<RowRange> StoredRanges(const std::string& name) = 0;
@@ -40,6 +44,14 @@ class TensorReader {
                       const std::function<void(RowRange, const char*)>& visit) = 0;
   // Reads a tensor that has no partitions.
   virtual void Read(const std::string& name, std::string* bytes) = 0;
+
+  // The full save that an incremental one builds on.
+  virtual std::unique_ptr<TensorReader> OpenBase(const std::string& id) {
+    Fail(ErrorCode::kDataLoss, "this kind of file cannot build on ", id);
+  }
+  // The raw files that TFRA wrote beside the checkpoint, as vectors of uint8. Null if there are
+  // none.
+  virtual std::unique_ptr<TensorReader> OpenRawFiles() { return nullptr; }
 };
 
 class TensorWriter {

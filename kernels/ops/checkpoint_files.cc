@@ -3,9 +3,11 @@
 #include <algorithm>
 #include <map>
 
+#include "kernels/ops/checkpoint_folder.h"
 #include "kernels/ops/support.h"
 #include "tensorflow/core/framework/allocation_description.pb.h"
 #include "tensorflow/core/lib/hash/crc32c.h"
+#include "tensorflow/core/lib/io/table_options.h"
 #include "tensorflow/core/util/saved_tensor_slice_util.h"
 #include "tensorflow/core/util/tensor_bundle/naming.h"
 #include "tensorflow/core/util/tensor_slice_reader.h"
@@ -54,6 +56,20 @@ std::vector<RowRange> RangesOf(const std::vector<tf::TensorSlice>& slices,
   return ranges;
 }
 
+void CheckIndex(const std::string& path) {
+  uint64_t size;
+  std::unique_ptr<tf::RandomAccessFile> file;
+  tf::table::Table* opened;
+  Check(tf::Env::Default()->GetFileSize(path, &size));
+  Check(tf::Env::Default()->NewRandomAccessFile(path, &file));
+  Check(tf::table::Table::Open({}, file.get(), size, &opened));
+  const std::unique_ptr<tf::table::Table> table(opened);
+  const std::unique_ptr<tf::table::Iterator> entry(table->NewIterator());
+  for (entry->SeekToFirst(); entry->Valid();) entry->Next();
+  if (entry->status().ok()) return;
+  Fail(ErrorCode::kDataLoss, path, " is damaged: ", entry->status().message());
+}
+
 // BundleReader can only read a tensor in one piece, so this takes the index from it and reads the
 // data files itself.
 class BundleFile final : public TensorReader {
@@ -63,6 +79,8 @@ class BundleFile final : public TensorReader {
     Check(bundle_.status());
     if (!Parse(tf::kHeaderEntryKey, &header_))
       Fail(ErrorCode::kDataLoss, "its index has no header");
+    // BundleReader shows a damaged block of its index as missing entries, and reports nothing.
+    CheckIndex(tf::MetaFilename(prefix));
   }
 
   std::optional<TensorInfo> Find(const std::string& name) override {
@@ -73,10 +91,13 @@ class BundleFile final : public TensorReader {
     return TensorInfo{tf::DataTypeString(entry.dtype()), DimsOf(ShapeIn(entry))};
   }
 
-  std::optional<std::string> FirstNameStartingWith(const std::string& prefix) override {
-    bundle_.Seek(prefix);
-    if (!bundle_.Valid() || bundle_.key().substr(0, prefix.size()) != prefix) return std::nullopt;
-    return std::string(bundle_.key());
+  std::vector<std::string> NamesStartingWith(const std::string& prefix, size_t limit) override {
+    std::vector<std::string> names;
+    for (bundle_.Seek(prefix); bundle_.Valid() && names.size() < limit; bundle_.Next()) {
+      if (bundle_.key().substr(0, prefix.size()) != prefix) break;
+      names.emplace_back(bundle_.key());
+    }
+    return names;
   }
 
   std::vector<RowRange> StoredRanges(const std::string& name) override {
@@ -123,6 +144,33 @@ class BundleFile final : public TensorReader {
     uint32_t checksum = 0;
     ReadPart(name, entry, 0, bytes, &checksum);
     CheckSum(name, entry, checksum);
+  }
+
+  std::unique_ptr<TensorReader> OpenBase(const std::string& id) override {
+    const std::string base = BasePath(prefix_, id);
+    if (!IsBundle(base)) {
+      Fail(ErrorCode::kDataLoss, "it is an incremental save, and its base ", base,
+           " is missing. Keep or copy that folder together with the checkpoint");
+    }
+    return std::make_unique<BundleFile>(base);
+  }
+
+  std::unique_ptr<TensorReader> OpenRawFiles() override { return OpenRawFilesBeside(prefix_); }
+
+  std::vector<StoredPiece> Pieces() {
+    std::vector<StoredPiece> pieces;
+    for (const std::string& name : NamesStartingWith("", SIZE_MAX)) {
+      // The header, and the entries that hold the partitions of another.
+      if (name.empty() || name.front() == '\0') continue;
+      std::string shape;
+      const TensorInfo info = Find(name).value();
+      for (const int64_t size : info.shape) shape += std::to_string(size) + " ";
+      const std::vector<tf::TensorSlice> slices = SlicesOf(Entry(name));
+      for (const tf::TensorSlice& slice : slices)
+        pieces.push_back({name, shape + slice.DebugString()});
+      if (slices.empty()) pieces.push_back({name, ""});
+    }
+    return pieces;
   }
 
  private:
@@ -226,9 +274,7 @@ class SliceFile final : public TensorReader {
     return TensorInfo{tf::DataTypeString(dtype), DimsOf(shape)};
   }
 
-  std::optional<std::string> FirstNameStartingWith(const std::string&) override {
-    return std::nullopt;
-  }
+  std::vector<std::string> NamesStartingWith(const std::string&, size_t) override { return {}; }
 
   std::vector<RowRange> StoredRanges(const std::string& name) override {
     const tf::checkpoint::TensorSliceSet& stored = *reader_.Tensors().at(name);
@@ -277,7 +323,29 @@ bool IsBundle(const std::string& prefix) {
 
 std::unique_ptr<TensorReader> OpenCheckpoint(const std::string& prefix) {
   if (IsBundle(prefix)) return std::make_unique<BundleFile>(prefix);
+  if (tf::Env::Default()->IsDirectory(prefix).ok()) return OpenRawFilesIn(prefix);
   return std::make_unique<SliceFile>(prefix);
+}
+
+std::vector<StoredPiece> ListPieces(const std::string& prefix) {
+  return BundleFile(prefix).Pieces();
+}
+
+BundleTensorWriter::BundleTensorWriter(const std::string& prefix)
+    : bundle_(tf::Env::Default(), prefix) {
+  Check(bundle_.status());
+}
+
+// Finish deletes the unfinished file only if the writer has failed, and a repeated name fails it.
+BundleTensorWriter::~BundleTensorWriter() {
+  if (finished_) return;
+  while (bundle_.status().ok()) bundle_.Add("abandoned", tf::Tensor(0)).IgnoreError();
+  bundle_.Finish().IgnoreError();
+}
+
+void BundleTensorWriter::Finish() {
+  finished_ = true;
+  Check(bundle_.Finish());
 }
 
 void BundleTensorWriter::Write(const std::string& name, const TensorInfo& info, const void* data) {

@@ -5,6 +5,7 @@
 
 #include <memory>
 #include <string>
+#include <vector>
 
 #include "kernels/checkpoint/tensor_file.h"
 #include "tensorflow/core/util/tensor_bundle/tensor_bundle.h"
@@ -13,16 +14,31 @@ namespace tfra_compat {
 
 bool IsBundle(const std::string& prefix);
 
-// Opens a tensor bundle, or a checkpoint in the older V1 format.
+// Opens a tensor bundle, a checkpoint in the older V1 format, or a folder of TFRA's raw files.
 std::unique_ptr<TensorReader> OpenCheckpoint(const std::string& prefix);
 
+// A tensor or one partition of it, as SaveV2 would be given it.
+struct StoredPiece {
+  std::string name;
+  std::string shape_and_slice;
+};
+
+// Throws if the index of the bundle is damaged, or if a data file is too short for it.
+std::vector<StoredPiece> ListPieces(const std::string& prefix);
+
+// Leaves no file behind unless Finish succeeds.
 class BundleTensorWriter final : public TensorWriter {
  public:
-  explicit BundleTensorWriter(tensorflow::BundleWriter& bundle) : bundle_(bundle) {}
+  explicit BundleTensorWriter(const std::string& prefix);
+  ~BundleTensorWriter() override;
+
+  tensorflow::BundleWriter& bundle() { return bundle_; }
   void Write(const std::string& name, const TensorInfo& info, const void* data) override;
+  void Finish();
 
  private:
-  tensorflow::BundleWriter& bundle_;
+  tensorflow::BundleWriter bundle_;
+  bool finished_ = false;
 };
 
 }  // namespace tfra_compat

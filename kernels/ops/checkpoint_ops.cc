@@ -1,11 +1,13 @@
-// The kernels that take the place of SaveV2 and RestoreV2.
+// The kernels that take the place of SaveV2, RestoreV2 and LoadAndRemapMatrix.
 
 #include <algorithm>
 #include <map>
 
+#include "kernels/checkpoint/as_tensor.h"
 #include "kernels/checkpoint/restore.h"
 #include "kernels/checkpoint/save.h"
 #include "kernels/ops/checkpoint_files.h"
+#include "kernels/ops/checkpoint_folder.h"
 #include "kernels/ops/resources.h"
 #include "tensorflow/core/framework/node_def.pb.h"
 #include "tensorflow/core/util/saved_tensor_slice_util.h"
@@ -43,13 +45,26 @@ std::vector<Item>& GroupOf(std::vector<std::pair<Key, std::vector<Item>>>& group
   return groups.emplace_back(key, std::vector<Item>()).second;
 }
 
+// TensorFlow's kernel for a node of ours, which differs from its op by one attribute.
+std::unique_ptr<tf::OpKernel> StockKernel(tf::OpKernelConstruction* c, tf::NodeDef node,
+                                          const char* op, const char* extra_attribute) {
+  node.set_op(op);
+  node.mutable_attr()->erase(extra_attribute);
+  tf::Status status;
+  auto kernel = tf::CreateOpKernel(c->device_type(), c->device(), tf::cpu_allocator(), node,
+                                   c->graph_def_version(), &status);
+  c->SetStatus(status);
+  return kernel;
+}
+
 class SaveKernel : public Kernel {
  public:
   explicit SaveKernel(tf::OpKernelConstruction* c)
       : Kernel(c),
         column_names_(Attr<Names>(c, "column_names")),
         tensor_names_(Attr<Names>(c, "tensor_names")),
-        slices_(Attr<Names>(c, "shape_and_slices")) {
+        slices_(Attr<Names>(c, "shape_and_slices")),
+        incremental_(Attr<bool>(c, "incremental")) {
     RequireInputs(c, column_names_.size() == static_cast<size_t>(Attr<int>(c, "N")) &&
                          tensor_names_.size() == num_inputs() - 1 - column_names_.size() &&
                          slices_.size() == tensor_names_.size());
@@ -70,23 +85,25 @@ class SaveKernel : public Kernel {
     }
 
     subject.table.clear();
-    tf::BundleWriter bundle(tf::Env::Default(), prefix);
-    Check(bundle.status());
-    try {
-      for (size_t i = 0; i < tensor_names_.size(); ++i) {
-        Add(bundle, tensor_names_[i], slices_[i], context->input(1 + column_names_.size() + i));
+    BundleTensorWriter file(prefix);
+    for (size_t i = 0; i < tensor_names_.size(); ++i) {
+      const tf::Tensor& tensor = context->input(1 + column_names_.size() + i);
+      Add(file.bundle(), tensor_names_[i], slices_[i], tensor);
+    }
+    std::optional<BaseFolder> bases;
+    if (incremental_) bases.emplace(prefix);
+    for (const auto& [shard, columns] : shards) {
+      subject.table = shard->table_name;
+      Storage& storage = *shard->storage;
+      if (bases) {
+        const auto store = bases->StoreOf(columns.front().name, storage.spec());
+        shard->saver->Save(storage, shard->row_shape, columns, file, *store);
+      } else {
+        SaveShard(storage, shard->row_shape, columns, file);
       }
-      BundleTensorWriter writer(bundle);
-      for (const auto& [shard, columns] : shards) {
-        subject.table = shard->table_name;
-        SaveShard(*shard->storage, shard->row_shape, columns, writer);
-      }
-    } catch (...) {
-      Abandon(bundle);
-      throw;
     }
     subject.table.clear();
-    Check(bundle.Finish());
+    file.Finish();
   }
 
   static void Add(tf::BundleWriter& bundle, const std::string& name, const std::string& slice,
@@ -100,13 +117,8 @@ class SaveKernel : public Kernel {
     Check(bundle.AddSlice(name, spec.whole, spec.slice, tensor));
   }
 
-  // Finish deletes the unfinished file only if the writer has failed, and a repeated name fails it.
-  static void Abandon(tf::BundleWriter& bundle) {
-    while (bundle.status().ok()) bundle.Add("abandoned", tf::Tensor(0)).IgnoreError();
-    bundle.Finish().IgnoreError();
-  }
-
   const Names column_names_, tensor_names_, slices_;
+  const bool incremental_;
 };
 
 class RestoreKernel : public Kernel {
@@ -155,13 +167,7 @@ class RestoreTensorsKernel : public tf::OpKernel {
   explicit RestoreTensorsKernel(tf::OpKernelConstruction* c)
       : tf::OpKernel(c), mod_shards_(Attr<std::vector<int64_t>>(c, "mod_shards")) {
     RequireInputs(c, mod_shards_.size() == static_cast<size_t>(num_outputs()));
-    tf::NodeDef stock = def();
-    stock.set_op("RestoreV2");
-    stock.mutable_attr()->erase("mod_shards");
-    tf::Status status;
-    stock_ = tf::CreateOpKernel(c->device_type(), c->device(), tf::cpu_allocator(), stock,
-                                c->graph_def_version(), &status);
-    c->SetStatus(status);
+    stock_ = StockKernel(c, def(), "RestoreV2", "mod_shards");
   }
 
   // Unless a table is asked for, this is TensorFlow's own kernel.
@@ -244,9 +250,102 @@ class RestoreTensorsKernel : public tf::OpKernel {
   std::unique_ptr<tf::OpKernel> stock_;
 };
 
+class LoadAndRemapMatrixKernel : public tf::OpKernel {
+ public:
+  explicit LoadAndRemapMatrixKernel(tf::OpKernelConstruction* c)
+      : tf::OpKernel(c),
+        rows_(Attr<int64_t>(c, "num_rows")),
+        columns_(Attr<int64_t>(c, "num_cols")),
+        stock_(StockKernel(c, def(), "LoadAndRemapMatrix", "strategy")) {
+    const std::string strategy = Attr<std::string>(c, "strategy");
+    if (!strategy.empty()) strategy_ = StrategyNamed(strategy);
+  }
+
+  // Unless it reads a table or `mod` partitions, this is TensorFlow's own kernel.
+  void Compute(tf::OpKernelContext* context) override {
+    Subject subject;
+    std::unique_ptr<TensorReader> file;
+    const auto open = [&] {
+      subject.checkpoint = PrefixInput(context);
+      if (context->input(1).NumElements() != 1) return;
+      subject.table = context->input(1).unaligned_flat<tf::tstring>()(0);
+      auto opened = OpenCheckpoint(subject.checkpoint);
+      if (strategy_ == Strategy::kMod || IsSavedAsTable(*opened, subject.table)) {
+        file = std::move(opened);
+      }
+    };
+    if (!Catching(subject, open).ok() || !file) return stock_->Compute(context);
+    OP_REQUIRES_OK(context, Catching(subject, [&] { Remap(context, *file, subject.table); }));
+  }
+
+ private:
+  static Shape MatrixShape(TensorReader& file, const std::string& name) {
+    const std::optional<TensorInfo> info = file.Find(name);
+    if (!info && !IsSavedAsTable(file, name)) {
+      Fail(ErrorCode::kNotFound, "Key ", name, " not found in checkpoint");
+    }
+    const Shape shape = info ? info->shape : SavedTable::DeclaredShape(file, name);
+    if (shape.size() != 2) Fail(ErrorCode::kInvalidArgument, "only a matrix can be remapped");
+    return shape;
+  }
+
+  void Remap(tf::OpKernelContext* context, TensorReader& file, const std::string& name) const {
+    const Shape saved = MatrixShape(file, name);
+    const Ids row_ids(context->input(2)), column_ids(context->input(3));
+    const Keys old_rows = row_ids.keys(), old_columns = column_ids.keys();
+    const auto is_absent = [&](int64_t column) { return column >= saved[1]; };
+    if (static_cast<int64_t>(old_rows.size) != rows_ ||
+        (old_columns.size ? static_cast<int64_t>(old_columns.size) : saved[1]) != columns_ ||
+        std::any_of(old_columns.begin(), old_columns.end(), is_absent)) {
+      Fail(ErrorCode::kInvalidArgument, "it was saved as ", Describe({"float", saved}),
+           ", which does not remap to ", Describe({"float", {rows_, columns_}}));
+    }
+    tf::Tensor gathered;
+    Check(context->allocate_temp(tf::DT_FLOAT, ShapeOf({rows_, saved[1]}), &gathered));
+    GatherSavedRows(file, name, ValueType::kFloat32, saved, strategy_, old_rows,
+                    BytesOf(&gathered));
+
+    const auto from = gathered.matrix<float>();
+    const auto fresh = context->input(4).unaligned_flat<float>();
+    auto to = Output(context, 0, {rows_, columns_})->matrix<float>();
+    int64_t used = 0;
+    for (int64_t row = 0; row < rows_; ++row) {
+      for (int64_t column = 0; column < columns_; ++column) {
+        const int64_t old_column = old_columns.size ? old_columns.data[column] : column;
+        if (old_rows.data[row] >= 0 && old_column >= 0) {
+          to(row, column) = from(row, old_column);
+        } else if (used++ < fresh.size()) {
+          to(row, column) = fresh(used - 1);
+        }
+      }
+    }
+    if (used != fresh.size()) {
+      Fail(ErrorCode::kInvalidArgument, used, " values are new, but ", fresh.size(), " were given");
+    }
+  }
+
+  const int64_t rows_, columns_;
+  const std::unique_ptr<tf::OpKernel> stock_;
+  std::optional<Strategy> strategy_;
+};
+
+class ListPiecesKernel : public Kernel {
+  using Kernel::Kernel;
+  void Run(tf::OpKernelContext* context, Subject& subject) override {
+    const std::vector<StoredPiece> pieces = ListPieces(subject.checkpoint = PrefixInput(context));
+    auto out = Output(context, 0, WithRows(pieces.size(), {2}))->matrix<tf::tstring>();
+    for (size_t i = 0; i < pieces.size(); ++i) {
+      out(i, 0) = pieces[i].name;
+      out(i, 1) = pieces[i].shape_and_slice;
+    }
+  }
+};
+
+TFRA_COMPAT_REGISTER(ListPieces);
 TFRA_COMPAT_REGISTER(Save);
 TFRA_COMPAT_REGISTER(Restore);
 TFRA_COMPAT_REGISTER(RestoreTensors);
+TFRA_COMPAT_REGISTER(LoadAndRemapMatrix);
 
 }  // namespace
 }  // namespace tfra_compat

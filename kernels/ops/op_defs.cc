@@ -242,6 +242,7 @@ REGISTER_OP("TfraCompatSave")
     .Attr("column_names: list(string)")
     .Attr("tensor_names: list(string)")
     .Attr("shape_and_slices: list(string)")
+    .Attr("incremental: bool = false")
     .SetShapeFn(NoOutputs);
 
 // A column whose initializer has no pool gets an empty tensor in `pools`.
@@ -265,6 +266,35 @@ REGISTER_OP("TfraCompatRestoreTensors")
     .Attr("mod_shards: list(int)")
     .SetIsStateful()
     .SetShapeFn(UnknownShape);
+
+// The name and the `shape_and_slice` of all that a bundle holds. Python's reader hides partitions.
+REGISTER_OP("TfraCompatListPieces")
+    .Input("prefix: string")
+    .Output("pieces: string")
+    .SetIsStateful()
+    .SetShapeFn(UnknownShape);
+
+// LoadAndRemapMatrix that also reads tables. Given the `strategy` of the lookup, `row_remapping`
+// holds ids. Otherwise it counts the rows of the tensor that a static variable would have saved.
+REGISTER_OP("TfraCompatLoadAndRemapMatrix")
+    .Input("ckpt_path: string")
+    .Input("old_tensor_name: string")
+    .Input("row_remapping: int64")
+    .Input("col_remapping: int64")
+    .Input("initializing_values: float")
+    .Output("output_matrix: float")
+    .Attr("num_rows: int >= 0")
+    .Attr("num_cols: int >= 1")
+    .Attr("max_rows_in_memory: int = -1")
+    .Attr("strategy: {'', 'mod', 'div'} = ''")
+    .SetIsStateful()
+    .SetShapeFn([](InferenceContext* c) {
+      int64_t rows, columns;
+      TF_RETURN_IF_ERROR(c->GetAttr("num_rows", &rows));
+      TF_RETURN_IF_ERROR(c->GetAttr("num_cols", &columns));
+      c->set_output(0, c->Matrix(rows, columns));
+      return tf::Status();
+    });
 
 }  // namespace
 }  // namespace tfra_compat

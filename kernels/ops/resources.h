@@ -8,6 +8,7 @@
 #include <utility>
 
 #include "kernels/checkpoint/format.h"
+#include "kernels/checkpoint/save.h"
 #include "kernels/ops/support.h"
 #include "kernels/table/storage.h"
 #include "tensorflow/core/framework/resource_mgr.h"
@@ -21,6 +22,7 @@ struct Shard {
   tf::DataType dtype;
   Shape row_shape;
   std::unique_ptr<Storage> storage;
+  std::unique_ptr<IncrementalSaver> saver = std::make_unique<IncrementalSaver>();
 };
 
 struct ShardResource : tf::ResourceBase {

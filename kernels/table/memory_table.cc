@@ -163,6 +163,7 @@ void MemoryTable::Scale(ColumnId id, double factor) {
   }
   const std::shared_lock structure = LockForDecay({id}, std::nullopt);
   Column& column = Initialized(id);
+  if (changes_) changes_->complete = false;
   for (size_t s = 0; s < kSegments; ++s) {
     const std::lock_guard lock(segments_[s].mutex);
     column.clocks[s].Advance(factor);
@@ -192,14 +193,27 @@ void MemoryTable::Remove(Keys keys) {
   const std::lock_guard removal(removal_);
   const std::lock_guard structure(structure_);
   const auto in_legacy_level = [&](int64_t key) { return UpdatesLegacyRow(key); };
+  MakeRoomToLogRemovals(keys.size);
   if (dense_start_ && std::any_of(keys.begin(), keys.end(), in_legacy_level)) IndexLegacyRows();
   for (const int64_t key : keys) {
     Segment& segment = segments_[SegmentOf(FloorMod(key, rows_))];
     Row row = EraseOwn(segment, key);
-    if (row == kNoRow && UpdatesLegacyRow(key)) row = segment.legacy.Erase(key);
-    if (row != kNoRow) FreeRow(row);
+    const bool own = row != kNoRow;
+    if (!own && UpdatesLegacyRow(key)) row = segment.legacy.Erase(key);
+    if (row == kNoRow) continue;
+    FreeRow(row);
+    if (changes_) (own ? changes_->removed_own : changes_->removed_legacy).push_back(key);
   }
   MarkMovingRowsStale();
+}
+
+void MemoryTable::MakeRoomToLogRemovals(size_t count) {
+  // Keys that come and go would grow the log without bound. A full save is then no larger.
+  if (changes_ && changes_->removed_own.size() > rows_issued_) changes_.reset();
+  if (!changes_) return;
+  for (std::vector<int64_t>* keys : {&changes_->removed_own, &changes_->removed_legacy}) {
+    if (keys->capacity() < keys->size() + count) keys->reserve(keys->size() * 3 / 2 + count);
+  }
 }
 
 // Gives the run of legacy rows an index, so that it can have gaps. No row moves.
@@ -217,6 +231,7 @@ void MemoryTable::IndexLegacyRows() {
 void MemoryTable::Clear() {
   const std::lock_guard removal(removal_);
   const std::lock_guard structure(structure_);
+  changes_.reset();
   const bool keeps_initial_rows = dense_start_ && !has_legacy_data_;
   if (keeps_initial_rows) {
     DropOwnRows();
@@ -260,6 +275,7 @@ void MemoryTable::ReserveRows(size_t rows, const std::vector<Column*>& also) {
   }
   try {
     free_rows_.Reserve(rows);
+    if (changes_) changes_->written.Reserve(rows);
     ForEachColumn([&](Column& column) {
       if (column.initialized) column.Reserve(rows);
     });
@@ -272,6 +288,7 @@ void MemoryTable::ReserveRows(size_t rows, const std::vector<Column*>& also) {
 
 void MemoryTable::TrimRows() noexcept {
   free_rows_.Trim(rows_issued_);
+  if (changes_) changes_->written.Trim(rows_issued_);
   ForEachColumn([&](Column& column) { column.Trim(rows_issued_); });
 }
 

@@ -18,6 +18,9 @@
 // Decay. Scaling a column only advances its DecayClock. A cell catches up when it is next used.
 // Adam thus touches only the rows in its batch and those that its first moment still moves.
 //
+// Changes. Once an incremental save asks for it, a ChangeLog flags the rows that are written and
+// lists the keys that are removed. Until then it costs nothing.
+//
 // Locks, in the order in which they are taken:
 //   removal_     Held by a scan, and by whatever frees rows. Scans thus see stable row numbers, and
 //                a removal that waits for a scan does not hold up training.
@@ -67,7 +70,11 @@ class MemoryTable final : public Storage {
   void Remove(Keys keys) override;
   void Clear() override;
   std::vector<Pool> Scan(const std::vector<ColumnId>& columns, size_t rows_per_chunk,
-                         const std::function<void(const RowChunk&)>& visit) const override;
+                         const ChunkVisitor& visit) const override;
+  std::vector<Pool> ScanAndTrack(const std::vector<ColumnId>& columns, size_t rows_per_chunk,
+                                 const ChunkVisitor& visit) override;
+  std::optional<Changes> ScanChanges(const std::vector<ColumnId>& columns, size_t rows_per_chunk,
+                                     const ChunkVisitor& visit) const override;
 
  private:
   class Load;     // memory_table_load.cc
@@ -83,6 +90,14 @@ class MemoryTable final : public Storage {
     KeyIndex legacy;
     size_t undeclared = 0;
     size_t promised = 0;  // Room in `own` that updates in their first phase count on.
+  };
+
+  struct ChangeLog {
+    explicit ChangeLog(MemoryBudget* budget) : written(budget, sizeof(bool)) {}
+
+    ChunkedArray written;  // By row, under the lock of its segment.
+    std::vector<int64_t> removed_legacy, removed_own;
+    std::atomic<bool> complete{true};  // False once every row has changed.
   };
 
   bool IsDeclared(int64_t key) const { return key >= 0 && key < rows_; }
@@ -160,6 +175,7 @@ class MemoryTable final : public Storage {
   void DropOwnRows() noexcept;
   void DropAllRows() noexcept;
   void IndexLegacyRows();
+  void MakeRoomToLogRemovals(size_t count);
 
   const ShardSpec spec_;
   const int64_t rows_;
@@ -172,6 +188,7 @@ class MemoryTable final : public Storage {
   std::array<Segment, kSegments> segments_;
   std::optional<Row> dense_start_;  // Set if all legacy rows are present, from this number on.
   bool has_legacy_data_ = false;
+  std::unique_ptr<ChangeLog> changes_;  // Replaced only under removal_ and an exclusive structure_.
 
   std::mutex allocation_;
   std::array<std::unique_ptr<Column>, kMaxColumns> columns_;

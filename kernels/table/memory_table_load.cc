@@ -27,6 +27,7 @@ class MemoryTable::Load final : public Loader {
 
     Indexes fresh = Reserve(plan, dense, others_hold);
     // Nothing below can fail.
+    table.changes_.reset();
     DropRowsThatNobodyNeeds(others_hold, std::move(fresh));
     for (size_t c = 0; c < loading_.size(); ++c) Reset(*loading_[c], plan.columns[c]);
     if (dense && !table.dense_start_) MakeLegacyRunDense();

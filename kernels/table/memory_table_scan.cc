@@ -9,27 +9,58 @@ namespace tfra_compat {
 
 class MemoryTable::Scanner {
  public:
-  Scanner(const MemoryTable& table, const std::vector<ColumnId>& ids, size_t rows_per_chunk,
-          const std::function<void(const RowChunk&)>& visit)
-      : table_(table), capacity_(std::max<size_t>(rows_per_chunk, 1)), visit_(visit) {
+  enum class Mode { kAll, kAllAndTrack, kChanged };
+
+  Scanner(const MemoryTable& table, Mode mode, const std::vector<ColumnId>& ids,
+          size_t rows_per_chunk, const ChunkVisitor& visit)
+      : table_(table), mode_(mode), capacity_(std::max<size_t>(rows_per_chunk, 1)), visit_(visit) {
     for (const ColumnId id : ids) {
       columns_.push_back(&table.Initialized(id));
       buffers_.emplace_back(new char[capacity_ * table.row_bytes_]);
     }
   }
 
-  void VisitLegacyRun(Level level) {
-    for (int64_t row = 0; row < table_.rows_; Flush(level)) {
+  // Needs removal_. Leaves the removed keys to the caller.
+  Changes Run() {
+    Changes rest;
+    rest.legacy.unchanged_rows =
+        table_.dense_start_
+            ? VisitLegacyRun(table_.has_legacy_data_ ? Level::kLegacy : Level::kInitial)
+            : VisitIndexed(Level::kLegacy, &Segment::legacy);
+    rest.own.unchanged_rows = VisitIndexed(Level::kOwn, &Segment::own);
+    rest.pools = CurrentPools();
+    return rest;
+  }
+
+ private:
+  bool Skips(Row row) const {
+    return mode_ == Mode::kChanged && !table_.changes_->written.As<bool>(row);
+  }
+
+  // These two return how many rows they skipped.
+  size_t VisitLegacyRun(Level level) {
+    size_t skipped = 0;
+    for (int64_t row = 0; row < table_.rows_;) {
+      if (keys_.size() == capacity_) Flush(level);
       const int64_t end = std::min<int64_t>(row + capacity_, table_.rows_);
       const std::shared_lock structure(table_.structure_);
       std::array<std::shared_lock<SharedMutex>, kSegments> locks;
       for (size_t s = 0; s < kSegments; ++s) locks[s] = std::shared_lock(table_.segments_[s].mutex);
-      for (; row < end; ++row) Append(SegmentOf(row), row, *table_.dense_start_ + row);
+      for (; row < end && keys_.size() < capacity_; ++row) {
+        if (Skips(*table_.dense_start_ + row)) {
+          ++skipped;
+        } else {
+          Append(SegmentOf(row), row, *table_.dense_start_ + row);
+        }
+      }
     }
+    Flush(level);
+    return skipped;
   }
 
-  void VisitIndexed(Level level, KeyIndex Segment::* index) {
-    constexpr size_t kLookAhead = 8;
+  size_t VisitIndexed(Level level, KeyIndex Segment::* index) {
+    constexpr size_t kLookAhead = 16;
+    size_t skipped = 0;
     std::vector<std::pair<int64_t, Row>> entries;
     for (size_t s = 0; s < kSegments; ++s) {
       const Segment& segment = table_.segments_[s];
@@ -38,7 +69,10 @@ class MemoryTable::Scanner {
         const std::shared_lock lock(segment.mutex);
         entries.clear();
         entries.reserve((segment.*index).size());
-        (segment.*index).ForEach([&](int64_t key, Row row) { entries.emplace_back(key, row); });
+        (segment.*index).ForEach([&](int64_t key, Row row) {
+          if (!Skips(row)) entries.emplace_back(key, row);
+        });
+        skipped += (segment.*index).size() - entries.size();
       }
       for (size_t i = 0; i < entries.size();) {
         if (keys_.size() == capacity_) Flush(level);
@@ -53,6 +87,7 @@ class MemoryTable::Scanner {
       }
     }
     Flush(level);
+    return skipped;
   }
 
   std::vector<Pool> CurrentPools() const {
@@ -69,13 +104,14 @@ class MemoryTable::Scanner {
     return pools;
   }
 
- private:
   void Append(size_t segment, int64_t key, Row row) {
     const size_t offset = keys_.size() * table_.row_bytes_;
     for (size_t c = 0; c < columns_.size(); ++c) {
       table_.Read(*columns_[c], segment, key, row, buffers_[c].get() + offset);
     }
     keys_.push_back(key);
+    // A shared lock is enough: it keeps writers out, and only one scan runs at a time.
+    if (mode_ == Mode::kAllAndTrack) table_.changes_->written.As<bool>(row) = false;
   }
 
   // Called with no lock that training needs: the visitor may be writing to a slow file system.
@@ -88,24 +124,42 @@ class MemoryTable::Scanner {
   }
 
   const MemoryTable& table_;
+  const Mode mode_;
   const size_t capacity_;
-  const std::function<void(const RowChunk&)>& visit_;
+  const ChunkVisitor& visit_;
   std::vector<const Column*> columns_;
   std::vector<std::unique_ptr<char[]>> buffers_;
   std::vector<int64_t> keys_;
 };
 
 std::vector<Pool> MemoryTable::Scan(const std::vector<ColumnId>& columns, size_t rows_per_chunk,
-                                    const std::function<void(const RowChunk&)>& visit) const {
+                                    const ChunkVisitor& visit) const {
   const std::lock_guard removal(removal_);
-  Scanner scanner(*this, columns, rows_per_chunk, visit);
-  if (dense_start_) {
-    scanner.VisitLegacyRun(has_legacy_data_ ? Level::kLegacy : Level::kInitial);
-  } else {
-    scanner.VisitIndexed(Level::kLegacy, &Segment::legacy);
+  return Scanner(*this, Scanner::Mode::kAll, columns, rows_per_chunk, visit).Run().pools;
+}
+
+std::vector<Pool> MemoryTable::ScanAndTrack(const std::vector<ColumnId>& columns,
+                                            size_t rows_per_chunk, const ChunkVisitor& visit) {
+  const std::lock_guard removal(removal_);
+  {
+    const std::lock_guard structure(structure_);
+    changes_.reset();
+    auto log = std::make_unique<ChangeLog>(&budget_);
+    log->written.Reserve(rows_issued_);
+    changes_ = std::move(log);
   }
-  scanner.VisitIndexed(Level::kOwn, &Segment::own);
-  return scanner.CurrentPools();
+  return Scanner(*this, Scanner::Mode::kAllAndTrack, columns, rows_per_chunk, visit).Run().pools;
+}
+
+std::optional<Changes> MemoryTable::ScanChanges(const std::vector<ColumnId>& columns,
+                                                size_t rows_per_chunk,
+                                                const ChunkVisitor& visit) const {
+  const std::lock_guard removal(removal_);
+  if (!changes_ || !changes_->complete) return std::nullopt;
+  Changes changes = Scanner(*this, Scanner::Mode::kChanged, columns, rows_per_chunk, visit).Run();
+  changes.legacy.removed = changes_->removed_legacy;
+  changes.own.removed = changes_->removed_own;
+  return changes;
 }
 
 }  // namespace tfra_compat

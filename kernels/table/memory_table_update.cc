@@ -76,6 +76,7 @@ class MemoryTable::Updater {
       share.end_row = next += share.promised;
     }
     for (Column* column : columns_) column->content = Column::Content::kData;
+    if (moving_ && table_.changes_) table_.changes_->complete = false;
     const size_t bytes =
         rows_to_touch * (columns_.size() + 1) * std::max<size_t>(table_.row_bytes_, 32);
     RunTasks(parallel, kSegments, bytes, [this](size_t s) { Write(s); });
@@ -191,6 +192,7 @@ class MemoryTable::Updater {
         item->cells[c] = CurrentCell(*columns_[c], s, row) + offset;
       }
       (item++)->position = entry.position;
+      if (table_.changes_) table_.changes_->written.As<bool>(row) = true;
       if (moving_ && !std::exchange(moving_->listed.As<bool>(row), true)) {
         moving_->rows[s].push_back(row);
       }

@@ -80,6 +80,18 @@ struct RowChunk {
   std::vector<const char*> values;  // Per column, keys.size rows.
 };
 
+using ChunkVisitor = std::function<void(const RowChunk&)>;
+
+// What a scan of the changed rows leaves to be said.
+struct Changes {
+  struct OnLevel {
+    size_t unchanged_rows = 0;
+    std::vector<int64_t> removed;  // May repeat keys, and hold some that have come back.
+  };
+  OnLevel legacy, own;
+  std::vector<Pool> pools;
+};
+
 struct ShardStats {
   size_t own_rows = 0;
   size_t legacy_rows = 0;      // Of Level::kLegacy.
@@ -136,7 +148,20 @@ class Storage {
   // Visits every row that is present at the start exactly once, own rows last, with all its
   // columns from one moment. Updates go on meanwhile. Returns the pools of the columns.
   virtual std::vector<Pool> Scan(const std::vector<ColumnId>& columns, size_t rows_per_chunk,
-                                 const std::function<void(const RowChunk&)>& visit) const = 0;
+                                 const ChunkVisitor& visit) const = 0;
+
+  // For incremental saves, which a storage need not offer. As Scan, and notes from then on which
+  // rows differ from those it visited.
+  virtual std::vector<Pool> ScanAndTrack(const std::vector<ColumnId>& columns,
+                                         size_t rows_per_chunk, const ChunkVisitor& visit) {
+    return Scan(columns, rows_per_chunk, visit);
+  }
+  // As Scan, for the rows written since the last ScanAndTrack. Visits nothing and returns nothing
+  // if they are not known, as after a change to a whole column.
+  virtual std::optional<Changes> ScanChanges(const std::vector<ColumnId>&, size_t,
+                                             const ChunkVisitor&) const {
+    return std::nullopt;
+  }
 };
 
 }  // namespace tfra_compat

@@ -1,10 +1,10 @@
 // Saving and restoring, on a file that is a map.
 
-#include <map>
-
+#include "kernels/checkpoint/as_tensor.h"
 #include "kernels/checkpoint/restore.h"
 #include "kernels/checkpoint/save.h"
 #include "kernels/tests/float_table.h"
+#include "kernels/tests/map_file.h"
 #include "kernels/tests/testing.h"
 
 namespace tfra_compat::testing {
@@ -13,35 +13,6 @@ namespace {
 constexpr int64_t kRows = 23;
 constexpr size_t kWidth = 2;
 const std::vector<NamedColumn> kColumns = {{"weights", 0}, {"slot", 1}};
-
-struct MapFile : TensorReader, TensorWriter {
-  void Write(const std::string& name, const TensorInfo& info, const void* data) override {
-    size_t size = info.dtype == "int64" ? 8 : info.dtype == "uint8" ? 1 : 4;
-    for (const int64_t dim : info.shape) size *= dim;
-    EXPECT(
-        tensors.insert({name, {info, std::string(static_cast<const char*>(data), size)}}).second);
-  }
-  std::optional<TensorInfo> Find(const std::string& name) override {
-    return tensors.count(name) ? std::optional(tensors[name].first) : std::nullopt;
-  }
-  std::optional<std::string> FirstNameStartingWith(const std::string& prefix) override {
-    const auto at = tensors.lower_bound(prefix);
-    return at != tensors.end() && at->first.rfind(prefix, 0) == 0 ? std::optional(at->first)
-                                                                  : std::nullopt;
-  }
-  std::vector<RowRange> StoredRanges(const std::string& name) override {
-    return {{0, tensors.at(name).first.shape[0]}};
-  }
-  void Stream(const std::string& name, RowRange range, int64_t,
-              const std::function<void(RowRange, const char*)>& visit) override {
-    visit(range, tensors.at(name).second.data());
-  }
-  void Read(const std::string& name, std::string* bytes) override {
-    *bytes = tensors.at(name).second;
-  }
-
-  std::map<std::string, std::pair<TensorInfo, std::string>> tensors;
-};
 
 class ShardedTable {
  public:
@@ -161,7 +132,6 @@ TEST(KeysThatWouldBeLostAreRefused) {
   }
 }
 
-// Checksums catch accidents, so this damages what the checksums would have been computed on.
 TEST(ADamagedFileIsReadOrRefusedAndARefusalChangesNothing) {
   int refused = 0;
   for (uint64_t seed = 0; seed < 2000; ++seed) {
@@ -170,19 +140,7 @@ TEST(ADamagedFileIsReadOrRefusedAndARefusalChangesNothing) {
     saved.Fill(random, kAnyKeys);
     live.Fill(random, kAnyKeys);
     MapFile file = saved.Save();
-    const auto victim = std::next(file.tensors.begin(), random() % file.tensors.size());
-    auto& [info, bytes] = victim->second;
-    const Ids absurd = {-1, 0, 1, 2, 1 << 20, int64_t{1} << 40, INT64_MAX, INT64_MIN};
-    if (random() % 4 == 0) {
-      file.tensors.erase(victim);
-    } else if (info.dtype == "int64") {
-      std::memcpy(&bytes[random() % info.shape[0] * 8], &absurd[random() % absurd.size()], 8);
-    } else if (info.dtype == "uint8") {
-      bytes[random() % bytes.size()] ^= 1;
-    } else {
-      bytes.resize(bytes.size() / info.shape[0] * (info.shape[0] - 1));
-      --info.shape[0];
-    }
+    file.Damage(random);
     const Floats before = live.Read(kAnyKeys);
     if (ErrorOf([&] { live.Restore(file); }) == "no error") continue;
     ++refused;

@@ -1,0 +1,87 @@
+#include "kernels/checkpoint/as_tensor.h"
+
+#include <algorithm>
+#include <cstring>
+#include <utility>
+#include <vector>
+
+#include "kernels/checkpoint/static_table.h"
+
+namespace tfra_compat {
+namespace {
+
+// From the lowest level up, so that the last row of an id is the one that it reads.
+void StreamCurrentRows(SavedTable& table, int number, const RowSink& sink) {
+  const SavedShard& shard = table.Shard(number);
+  RefuseWideKeys(shard);
+  if (!shard.header.HasEveryLegacyRow()) table.StreamPool(shard, sink);
+  for (const bool own : {false, true}) table.Stream({&shard}, own, sink);
+}
+
+}  // namespace
+
+void ReadAsTensor(TensorReader& file, const std::string& name, ValueType type, const Shape& shape,
+                  std::optional<Geometry> layout, RowRange rows, char* out) {
+  SavedTable table(file, name, type, shape);
+  if (!layout) layout = table.geometry();
+  const size_t bytes = RowBytes(type, shape);
+  const RowSink place = [&](Keys keys, const std::vector<const char*>& values) {
+    RefuseUndeclaredKeys(name, keys, shape[0], "a static variable");
+    for (size_t i = 0; i < keys.size; ++i) {
+      const Geometry::Location at = layout->Locate(keys.data[i]);
+      const int64_t row = layout->OffsetOf(at.shard) + at.index - rows.start;
+      if (row >= 0 && row < rows.count)
+        std::memcpy(out + row * bytes, values[0] + i * bytes, bytes);
+    }
+  };
+  for (int number = 0; number < table.geometry().shards(); ++number) {
+    const int64_t start = table.geometry().OffsetOf(number);
+    const bool apart = start >= rows.end() || start + table.geometry().RowsIn(number) <= rows.start;
+    if (apart && layout->RoutesLike(table.geometry())) continue;
+    StreamCurrentRows(table, number, place);
+  }
+}
+
+void GatherSavedRows(TensorReader& file, const std::string& name, ValueType type,
+                     const Shape& shape, std::optional<Strategy> strategy, Keys ids, char* out) {
+  std::optional<SavedTable> table;
+  if (IsSavedAsTable(file, name)) table.emplace(file, name, type, shape);
+  std::vector<std::pair<int64_t, size_t>> wanted;  // The id, and its row in `out`.
+  for (size_t i = 0; i < ids.size; ++i) {
+    int64_t id = ids.data[i];
+    if (id < 0) continue;
+    if (id >= shape[0]) {
+      Fail(ErrorCode::kInvalidArgument, "the old vocabulary has an entry at line ", id + 1,
+           ", but ", name, " was declared with ", shape[0], " rows");
+    }
+    if (table && !strategy) {
+      const Geometry::Location at = table->geometry().AtOffset(id);
+      id = table->geometry().LegacyRow(at.shard, at.index);
+    }
+    wanted.emplace_back(id, i);
+  }
+  std::sort(wanted.begin(), wanted.end());
+
+  const size_t bytes = RowBytes(type, shape);
+  const RowSink place = [&](Keys keys, const std::vector<const char*>& values) {
+    for (size_t i = 0; i < keys.size; ++i) {
+      auto at = std::lower_bound(wanted.begin(), wanted.end(), std::pair(keys.data[i], size_t{0}));
+      for (; at != wanted.end() && at->first == keys.data[i]; ++at) {
+        std::memcpy(out + at->second * bytes, values[0] + i * bytes, bytes);
+      }
+    }
+  };
+  if (table) {
+    for (int number = 0; number < table->geometry().shards(); ++number) {
+      StreamCurrentRows(*table, number, place);
+    }
+    return;
+  }
+  const Geometry reader(shape[0], 1, strategy.value_or(Strategy::kDiv));
+  const StaticTable saved(file, name, type, shape, reader);
+  int64_t rows = 0;
+  for (const RowRange range : saved.ranges()) saved.Stream(range, place), rows += range.count;
+  if (rows != shape[0]) Fail(ErrorCode::kDataLoss, "partitions of ", name, " are missing");
+}
+
+}  // namespace tfra_compat

@@ -1,0 +1,38 @@
+#include "kernels/checkpoint/static_table.h"
+
+#include <utility>
+
+namespace tfra_compat {
+
+StaticTable::StaticTable(TensorReader& file, std::string name, ValueType type, const Shape& shape,
+                         const Geometry& reader)
+    : file_(file), name_(std::move(name)), row_bytes_(RowBytes(type, shape)), layout_(reader) {
+  const std::optional<TensorInfo> info = file.Find(name_);
+  if (!info) Fail(ErrorCode::kNotFound, "Key ", name_, " not found in checkpoint");
+  if (info->dtype != NameOf(type) || info->shape != shape) {
+    Fail(ErrorCode::kInvalidArgument, name_, " was saved as ", Describe(*info),
+         ", but the variable is ", Describe({NameOf(type), shape}));
+  }
+  ranges_ = file.StoredRanges(name_);
+  const Geometry saved(shape[0], ranges_.size(), reader.strategy());
+  for (size_t i = 0; i < ranges_.size(); ++i) {
+    // No lookup could have used uneven partitions, so take the rows as TensorFlow would.
+    if (ranges_[i].count != saved.RowsIn(i)) return;
+  }
+  layout_ = saved;
+}
+
+void StaticTable::Stream(RowRange range, const RowSink& sink) const {
+  std::vector<int64_t> keys;
+  file_.Stream(name_, range, RowsPerChunk(row_bytes_), [&](RowRange chunk, const char* values) {
+    keys.resize(chunk.count);
+    Geometry::Location at = layout_.AtOffset(chunk.start);
+    for (int64_t& key : keys) {
+      if (at.index == layout_.RowsIn(at.shard)) at = {at.shard + 1, 0};
+      key = layout_.LegacyRow(at.shard, at.index++);
+    }
+    sink({keys.data(), keys.size()}, {values});
+  });
+}
+
+}  // namespace tfra_compat

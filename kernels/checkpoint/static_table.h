@@ -1,0 +1,37 @@
+// Reads a variable that stock TensorFlow saved, as rows by id.
+
+#ifndef KERNELS_CHECKPOINT_STATIC_TABLE_H_
+#define KERNELS_CHECKPOINT_STATIC_TABLE_H_
+
+#include <string>
+#include <vector>
+
+#include "kernels/checkpoint/saved_table.h"
+
+namespace tfra_compat {
+
+class StaticTable {
+ public:
+  // Throws unless the variable has this type and shape. The file does not say whether its
+  // partitions are `mod` or `div`, so that is taken from `reader`.
+  StaticTable(TensorReader& file, std::string name, ValueType type, const Shape& shape,
+              const Geometry& reader);
+
+  // Which id each row of the saved tensor belongs to.
+  const Geometry& layout() const { return layout_; }
+  const std::vector<RowRange>& ranges() const { return ranges_; }
+
+  // Takes one of ranges().
+  void Stream(RowRange range, const RowSink& sink) const;
+
+ private:
+  TensorReader& file_;
+  const std::string name_;
+  size_t row_bytes_;
+  std::vector<RowRange> ranges_;
+  Geometry layout_;
+};
+
+}  // namespace tfra_compat
+
+#endif  // KERNELS_CHECKPOINT_STATIC_TABLE_H_
