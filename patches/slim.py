@@ -15,6 +15,7 @@ from tensorflow.python.framework import ops
 from tensorflow.python.layers import normalization
 from tensorflow.python.ops import array_ops, control_flow_ops, variable_scope
 
+from tfra_compat.patches.checkpoint_reader import holds_as_table
 from tfra_compat.patches.ledger import Set, Wrap
 
 
@@ -39,26 +40,64 @@ def moved_names() -> list[Set]:
     ]
 
 
-def _open_reader(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    """`assign_from_checkpoint` cuts out a partition with a list of slices, which NumPy refuses."""
-    reader = original(*args, **kwargs)
-    caller = sys._getframe(2).f_globals.get("__name__")  # Frame 1 is the ledger's.
-    return _SlimReader(reader) if caller == "tf_slim.ops.variables" else reader
+def _open_reader(original: Callable[..., Any], filepattern: Any) -> Any:
+    reader = original(filepattern)
+    caller = sys._getframe(2)  # Frame 1 is the ledger's.
+    function = caller.f_globals.get("__name__"), caller.f_code.co_name
+    is_slim = function == ("tf_slim.ops.variables", "assign_from_checkpoint")
+    return _SlimReader(reader, filepattern) if is_slim else reader
 
 
 class _SlimReader:
-    def __init__(self, reader: Any) -> None:
-        self._reader = reader
+    """The reader of `assign_from_checkpoint`, which feeds each variable its slice of a tensor.
+
+    A tensor has no place for most keys, and its slices ignore how `mod` partitions hold ids. So
+    tables and partitions are restored by ops instead. Users may have bound the function under any
+    name, which leaves its own lists as the one place to do that.
+    """
+
+    def __init__(self, reader: Any, path: Any) -> None:
+        self._reader, self._path = reader, path
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._reader, name)
 
     def get_tensor(self, name: str) -> Any:
+        slim = sys._getframe(1).f_locals
+        if {"grouped_vars", "assign_ops"} <= slim.keys():
+            variables = slim["grouped_vars"][name]
+            if holds_as_table(self._reader, name) or self._are_partitions(name, variables):
+                slim["assign_ops"].extend(self._restore(name, each) for each in variables)
+                slim["grouped_vars"][name] = []
+                return None
         value = self._reader.get_tensor(name)
         return value.view(_SlicedByList) if isinstance(value, np.ndarray) else value
 
+    def _are_partitions(self, name: str, variables: list[Any]) -> bool:
+        # A feed would also convert the type, which a restore does not.
+        dtype = self._reader.get_variable_to_dtype_map()[name]
+        return all(each._save_slice_info and each.dtype.base_dtype == dtype for each in variables)
+
+    def _restore(self, name: str, variable: Any) -> Any:
+        part = variable._save_slice_info
+        shape = tf.TensorShape(part.full_shape if part else variable.shape)
+        saved = self._reader.get_variable_to_shape_map()[name]
+        if not shape.is_compatible_with(saved):
+            raise ValueError(f"{name} was saved with shape {saved}, but the variable has {shape}")
+        with tf.device(variable.device), tf.device("/cpu:0"):
+            (value,) = tf.raw_ops.RestoreV2(
+                prefix=self._path,
+                tensor_names=[name],
+                shape_and_slices=[part.spec if part else ""],
+                dtypes=[variable.dtype.base_dtype],
+            )
+        value.set_shape(variable.shape)
+        return variable.assign(value).op
+
 
 class _SlicedByList(np.ndarray):
+    """tf-slim cuts out a partition with a list of slices, which NumPy now refuses."""
+
     def __getitem__(self, index: Any) -> Any:
         if isinstance(index, list) and all(isinstance(each, slice) for each in index):
             index = tuple(index)

@@ -10,12 +10,12 @@ import argparse
 import sys
 from collections.abc import Sequence
 
-from tfra_compat.cli import run
-from tfra_compat.cli.errors import UsageError
+from tfra_compat.cli import convert, inspect, run
+from tfra_compat.cli.errors import CommandError
 
 __all__ = ["main"]
 
-_COMMANDS = {"run": run}
+_COMMANDS = {"run": run, "inspect": inspect, "convert": convert}
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -34,6 +34,6 @@ def main(argv: Sequence[str] | None = None) -> int:
     arguments = parser.parse_args(argv)
     try:
         return _COMMANDS[arguments.command].execute(arguments)
-    except UsageError as error:
+    except CommandError as error:
         print(f"tfra-compat {arguments.command}: error: {error}", file=sys.stderr)
-        return 2
+        return error.exit_code

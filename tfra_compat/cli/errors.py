@@ -1,5 +1,13 @@
-"""The error that subcommands raise for bad input."""
+"""The errors that subcommands raise. Each is shown as one line, with no traceback."""
 
 
-class UsageError(Exception):
-    """Something that the user can fix. It is shown as one line, with no traceback."""
+class CommandError(Exception):
+    """The command was understood, and could not be carried out."""
+
+    exit_code = 1
+
+
+class UsageError(CommandError):
+    """Something in the request that the user can fix."""
+
+    exit_code = 2

@@ -1,0 +1,131 @@
+"""Shows a saved table to Python's checkpoint reader under its variable's name and shape.
+
+Every reader is made by `py_checkpoint_reader.NewCheckpointReader`, which looks the class up when it
+is called. That covers `list_variables`, `load_variable`, Estimator's `get_variable_value`, and the
+checks that come before a warm start.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import tensorflow.compat.v1 as tf
+from tensorflow.core.framework import types_pb2
+from tensorflow.python.training import checkpoint_utils, py_checkpoint_reader
+from tensorflow.python.util._pywrap_checkpoint_reader import CheckpointReader
+
+from tfra_compat.checkpoints import Checkpoint, SavedTable, static_form, tfra_names
+from tfra_compat.checkpoints.format import MARKER
+from tfra_compat.checkpoints.tfra_names import TfraNames
+from tfra_compat.patches.ledger import Set, Wrap
+
+
+def patches() -> list[Wrap | Set]:
+    return [
+        Set(py_checkpoint_reader, "CheckpointReader", _Reader),
+        Wrap(checkpoint_utils, "_get_checkpoint_filename", ["ckpt_dir_or_file"], _find_checkpoint),
+    ]
+
+
+def holds_as_table(reader: Any, name: str) -> bool:
+    """Whether a variable that the reader has is stored as keys and rows, ours or TFRA's."""
+    return isinstance(reader, _RawFilesReader) or not CheckpointReader.has_tensor(reader, name)
+
+
+def _find_checkpoint(original: Callable[..., Any], ckpt_dir_or_file: Any) -> Any:
+    """A folder of TFRA's raw files has no `checkpoint` file, and stands for itself."""
+    found = original(ckpt_dir_or_file)
+    if found is None and tfra_names.in_folder(tf.compat.path_to_str(ckpt_dir_or_file)):
+        return tf.compat.path_to_str(ckpt_dir_or_file)
+    return found
+
+
+class _Shapes(dict):
+    """Also answers for TFRA's tables, which have no declared shape and so fit any."""
+
+    def __init__(self, shapes: dict[str, list[int]], tfra: TfraNames) -> None:
+        super().__init__(shapes)
+        self._tfra = tfra
+
+    def __contains__(self, name: Any) -> bool:
+        return super().__contains__(name) or name in self._tfra
+
+    def __missing__(self, name: str) -> None:
+        if name not in self._tfra:
+            raise KeyError(name)
+
+
+class _RawFilesReader:
+    def __init__(self, tfra: TfraNames) -> None:
+        self._tfra = tfra
+
+    def get_variable_to_shape_map(self) -> dict[str, list[int]]:
+        return _Shapes({}, self._tfra)
+
+    def get_variable_to_dtype_map(self) -> dict[str, Any]:
+        return {}
+
+    def has_tensor(self, tensor_str: str | bytes) -> bool:
+        return tf.compat.as_str(tensor_str) in self._tfra
+
+    def get_tensor(self, tensor_str: str | bytes) -> Any:
+        raise tf.errors.NotFoundError(
+            None, None, f"Key {tf.compat.as_str(tensor_str)} is not a tensor in TFRA's raw files"
+        )
+
+
+class _Reader(CheckpointReader):
+    def __new__(cls, filepattern: bytes) -> Any:
+        path = tf.compat.as_str(filepattern)
+        tfra = tfra_names.in_folder(path)
+        if tfra and not tf.io.gfile.exists(path + ".index"):
+            return _RawFilesReader(tfra)
+        return super().__new__(cls)
+
+    def __init__(self, filepattern: bytes) -> None:
+        super().__init__(filepattern)
+        self._prefix = tf.compat.as_str(filepattern)
+
+    @functools.cached_property
+    def _checkpoint(self) -> Checkpoint:
+        return Checkpoint(self._prefix)
+
+    @functools.cached_property
+    def _tfra(self) -> TfraNames:
+        return tfra_names.in_checkpoint(self._prefix, self._checkpoint.static_names)
+
+    def _by_variable(self, stored: dict[str, Any], of_table: Callable[[SavedTable], Any]) -> Any:
+        tables = map(self._checkpoint.table, self._checkpoint.table_names)
+        static = {name: value for name, value in stored.items() if MARKER not in name}
+        return {**static, **{table.name: of_table(table) for table in tables}}
+
+    def get_variable_to_shape_map(self) -> dict[str, list[int]]:
+        shapes = self._by_variable(super().get_variable_to_shape_map(), lambda t: list(t.shape))
+        return _Shapes(shapes, self._tfra) if self._tfra else shapes
+
+    def get_variable_to_dtype_map(self) -> dict[str, Any]:
+        return self._by_variable(super().get_variable_to_dtype_map(), lambda table: table.dtype)
+
+    def has_tensor(self, tensor_str: str | bytes) -> bool:
+        name = tf.compat.as_str(tensor_str)
+        return (
+            super().has_tensor(name) or name in self._checkpoint.table_names or name in self._tfra
+        )
+
+    def get_tensor(self, tensor_str: str | bytes) -> Any:
+        name = tf.compat.as_str(tensor_str)
+        if not super().has_tensor(name) and name in self._checkpoint.table_names:
+            return static_form.read_whole(self._checkpoint.table(name))
+        return super().get_tensor(name)
+
+    def debug_string(self) -> bytes:
+        if not self._checkpoint.table_names:
+            return super().debug_string()
+        dtypes = self.get_variable_to_dtype_map()
+        return "".join(
+            f"{name} ({types_pb2.DataType.Name(dtypes[name].as_datatype_enum)}) "
+            f"[{','.join(map(str, shape))}]\n"
+            for name, shape in sorted(self.get_variable_to_shape_map().items())
+        ).encode()

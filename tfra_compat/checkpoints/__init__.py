@@ -1,0 +1,11 @@
+"""Reads, inspects and converts checkpoints that hold tables. See docs/checkpoint-format.md.
+
+Training never comes through here: the ops save and restore tables themselves.
+"""
+
+from tfra_compat.checkpoints.format import Level
+from tfra_compat.checkpoints.geometry import Geometry
+from tfra_compat.checkpoints.pool import draw_rows
+from tfra_compat.checkpoints.saved_table import Checkpoint, SavedShard, SavedTable
+
+__all__ = ["Checkpoint", "Geometry", "Level", "SavedShard", "SavedTable", "draw_rows"]

@@ -1,0 +1,42 @@
+"""Which shard holds a key. The NumPy twin of kernels/table/geometry.h."""
+
+from __future__ import annotations
+
+import dataclasses
+
+import numpy as np
+
+
+@dataclasses.dataclass(frozen=True)
+class Geometry:
+    declared_rows: int
+    shards: int
+    strategy: str  # "mod" or "div"
+
+    def rows_in(self, shard: int) -> int:
+        return self.offset_of(shard + 1) - self.offset_of(shard)
+
+    def offset_of(self, shard: int) -> int:
+        """Where the shard begins in the tensor that a static variable saves."""
+        short_rows, long_shards = divmod(self.declared_rows, self.shards)
+        return shard * short_rows + min(shard, long_shards)
+
+    def legacy_rows(self, shard: int, positions: np.ndarray) -> np.ndarray:
+        """The ids at these positions of the shard's static partition."""
+        if self.strategy == "mod":
+            return positions * self.shards + shard
+        return positions + self.offset_of(shard)
+
+    def positions(self, shard: int, keys: np.ndarray) -> np.ndarray:
+        """Where the legacy rows of the shard's keys are in its static partition."""
+        rows = keys % self.declared_rows
+        return rows // self.shards if self.strategy == "mod" else rows - self.offset_of(shard)
+
+    def holds(self, shard: int, keys: np.ndarray) -> np.ndarray:
+        if self.strategy == "mod":
+            return keys % self.declared_rows % self.shards == shard
+        positions = self.positions(shard, keys)
+        return (positions >= 0) & (positions < self.rows_in(shard))
+
+    def declares(self, keys: np.ndarray) -> np.ndarray:
+        return (keys >= 0) & (keys < self.declared_rows)

@@ -1,0 +1,75 @@
+"""Reads and writes a bundle partition by partition, which TensorFlow's Python reader cannot."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import tensorflow.compat.v1 as tf
+
+from tfra_compat.checkpoints.bundle import Bundle
+from tfra_compat.checkpoints.format import MARKER
+from tfra_compat.native import ops
+
+
+@dataclasses.dataclass(frozen=True)
+class Piece:
+    """A tensor, or the partition of it that a Saver describes as `shape_and_slice`."""
+
+    name: str
+    shape_and_slice: str
+    dtype: Any
+
+
+def check_index(bundle: Bundle) -> list[tuple[str, str]]:
+    """Returns every name and slice. Python's reader would silently skip a damaged block."""
+    with _session() as session:
+        listed = session.run(ops.tfra_compat_list_pieces(bundle.prefix))
+    return [(name.decode(), spec.decode()) for name, spec in listed]
+
+
+def static_pieces(bundle: Bundle) -> Iterator[tuple[Piece, np.ndarray]]:
+    """All that is not a table, with its value."""
+    for name, spec in check_index(bundle):
+        if MARKER in name:
+            continue
+        piece = Piece(name, spec, bundle.dtypes[name])
+        with _session() as session:
+            restore = tf.raw_ops.RestoreV2(
+                prefix=bundle.prefix,
+                tensor_names=[name],
+                shape_and_slices=[spec],
+                dtypes=[piece.dtype],
+            )
+            value = session.run(restore[0])
+        yield piece, np.asarray(value, piece.dtype.as_numpy_dtype)
+
+
+def write(prefix: str, values: dict[Piece, np.ndarray]) -> None:
+    with _session() as session:
+        inputs = [tf.placeholder(piece.dtype) for piece in values]
+        save = tf.raw_ops.SaveV2(
+            prefix=prefix,
+            tensor_names=[piece.name for piece in values],
+            shape_and_slices=[piece.shape_and_slice for piece in values],
+            tensors=inputs,
+        )
+        session.run(save, dict(zip(inputs, values.values())))
+
+
+def merge(parts: Sequence[str], prefix: str) -> None:
+    with _session() as session:
+        session.run(
+            tf.raw_ops.MergeV2Checkpoints(checkpoint_prefixes=parts, destination_prefix=prefix)
+        )
+
+
+@contextlib.contextmanager
+def _session() -> Iterator[Any]:
+    """Unlike an eager op, a Session does not copy what it is fed."""
+    config = tf.ConfigProto(device_count={"GPU": 0})
+    with tf.Graph().as_default(), tf.Session(config=config) as session:
+        yield session

@@ -1,0 +1,27 @@
+"""The initial value of any row. The NumPy twin of kernels/table/pool.h."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+MAX_POOL_SIZE = 1 << 24
+_MULTIPLIERS = (0x1E3779B97F4A7C15, 0x3F58476D1CE4E5B9)
+
+
+def draw_rows(pool: np.ndarray, legacy_rows: np.ndarray, row_shape: Sequence[int]) -> np.ndarray:
+    """The rows that a pool of 2^b samples gives to a vector of legacy rows."""
+    shape = (len(legacy_rows), *row_shape)
+    bits = pool.size.bit_length() - 1
+    if bits == 0:
+        return np.full(shape, pool[0], pool.dtype)
+    walk = np.asarray(legacy_rows, np.int64)
+    # The products wrap around, which leaves their low bits right.
+    for multiplier in _MULTIPLIERS:
+        walk = ((walk + 1) * multiplier) & ((1 << (2 * bits - 1)) - 1)
+        walk ^= walk >> bits
+    stride = (walk >> bits) * 2 + 1
+    samples = walk[:, None] + stride[:, None] * np.arange(math.prod(row_shape))
+    return pool[samples & (pool.size - 1)].reshape(shape)

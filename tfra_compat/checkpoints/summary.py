@@ -1,0 +1,76 @@
+"""What a checkpoint holds, found by reading all of it."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable
+
+from tfra_compat.checkpoints import pieces
+from tfra_compat.checkpoints.format import Level
+from tfra_compat.checkpoints.saved_table import Checkpoint, SavedTable
+
+# Takes how many steps are done, how many there are, and the variable that is next.
+Progress = Callable[[int, int, str], None]
+
+
+@dataclasses.dataclass(frozen=True)
+class TableSummary:
+    """The fields are those of `tfra-compat inspect --json`."""
+
+    name: str
+    dtype: str
+    shape: tuple[int, ...]
+    key_mode: str
+    shards: int
+    strategy: str
+    rows: int
+    bucket_rows: int
+    bytes: int
+    slots: list[str]
+    bases: list[str]
+
+
+def summarize(checkpoint: Checkpoint, progress: Progress) -> list[TableSummary]:
+    """One entry per table. Raises a `tf.errors` exception unless every checksum matches."""
+    variables = [checkpoint.table(name) for name in checkpoint.table_names]
+    sizes = {}
+    for done, variable in enumerate(variables):
+        progress(done, len(variables) + 1, variable.name)
+        sizes[variable.name] = _read_through(variable)
+    progress(len(variables), len(variables) + 1, "static variables")
+    for _ in pieces.static_pieces(checkpoint.bundle):
+        pass
+    return [
+        _summary(table, [each.name for each in variables if each.keys_from == table.name], sizes)
+        for table in variables
+        if table.keys_from == table.name
+    ]
+
+
+def _read_through(variable: SavedTable) -> int:
+    size = 0
+    for shard in variable.shards:
+        size += shard.pool().nbytes
+        for level in Level:
+            for keys, rows in shard.chunks(level):
+                size += rows.nbytes + (keys.nbytes if variable.keys_from == variable.name else 0)
+    return size
+
+
+def _summary(table: SavedTable, variables: list[str], sizes: dict[str, int]) -> TableSummary:
+    headers = [shard.header for shard in table.shards]
+    own = sum(header.rows[Level.OWN] for header in headers)
+    legacy = sum(header.rows[Level.LEGACY] for header in headers if not header.legacy_is_initial)
+    return TableSummary(
+        name=table.name,
+        dtype=table.dtype.name,
+        shape=table.shape,
+        key_mode="hashes" if table.wide else "ids",
+        shards=table.geometry.shards,
+        strategy=table.geometry.strategy,
+        rows=own if table.wide else own + legacy,
+        bucket_rows=legacy if table.wide else 0,
+        bytes=sum(sizes[name] for name in variables),
+        slots=[name for name in variables if name != table.name],
+        bases=[shard.base for shard in table.shards if shard.base is not None],
+    )

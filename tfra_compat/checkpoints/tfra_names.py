@@ -1,0 +1,48 @@
+"""Which variables TFRA saved. kernels/checkpoint/tfra_table.h reads their rows."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Iterable
+
+import tensorflow.compat.v1 as tf
+
+_SHARD = re.compile(r"(.+)_mht_\d+of\d+(_rank\d+_size\d+)?-keys")
+_SLOT = re.compile(r"(.+/(?:Ada\w+?|Ftrl|Momentum|ProximalAdagrad|RMSProp))(_\d)?")
+
+
+class TfraNames:
+    """TFRA writes `_` for `/`, so its names cannot be listed, only asked for."""
+
+    def __init__(self, tensors_or_files: Iterable[str]) -> None:
+        self._scoped = {match[1] for match in map(_SHARD.fullmatch, tensors_or_files) if match}
+        self._flat = {name.rpartition("/")[2] for name in self._scoped}
+
+    def __bool__(self) -> bool:
+        return bool(self._flat)
+
+    def __contains__(self, name: str) -> bool:
+        if name in self._scoped or name.replace("/", "_") in self._flat:
+            return True
+        slot = _SLOT.fullmatch(name)
+        return slot is not None and any(
+            flat.startswith(slot[1].replace("/", "_") + "_") for flat in self._flat
+        )
+
+
+def in_checkpoint(prefix: str, tensors: Iterable[str]) -> TfraNames:
+    """Also looks for raw files, where TFRA's Saver would, if the checkpoint is one of its own."""
+    names = list(tensors)
+    if any(name.endswith("-shard_upsert_restore") for name in names):
+        folder, name = os.path.split(prefix)
+        for suffix in ("-" + name.rpartition("-")[2], ""):
+            raw = os.path.join(folder, "TFRADynamicEmbedding" + suffix)
+            if tf.io.gfile.isdir(raw):
+                return TfraNames([*names, *tf.io.gfile.listdir(raw)])
+    return TfraNames(names)
+
+
+def in_folder(path: str) -> TfraNames:
+    """The raw files of `save_to_file_system`."""
+    return TfraNames(tf.io.gfile.listdir(path) if tf.io.gfile.isdir(path) else ())

@@ -1,0 +1,102 @@
+"""Converts a checkpoint into a model directory that stock TensorFlow resumes from."""
+
+from __future__ import annotations
+
+import os
+
+import numpy as np
+import tensorflow.compat.v1 as tf
+
+from tfra_compat.checkpoints import pieces, static_form
+from tfra_compat.checkpoints.pieces import Piece
+from tfra_compat.checkpoints.saved_table import Checkpoint, SavedTable
+from tfra_compat.checkpoints.summary import Progress
+
+_BYTES_PER_FILE = 64 << 20
+
+
+def convert(
+    checkpoint: Checkpoint, folder: str, merge: str | None, progress: Progress
+) -> dict[str, int]:
+    """Fills the empty `folder`, or leaves it empty. Holds one partition in memory at a time.
+
+    Returns:
+      Per table, how many keys `merge` left without a row of their own.
+    """
+    source = checkpoint.bundle.prefix
+    name = os.path.basename(source)
+    tables = [checkpoint.table(each) for each in checkpoint.table_names]
+    output = _Output(os.path.join(folder, name))
+    merged = {}
+    try:
+        for done, table in enumerate(tables):
+            progress(done, len(tables) + 1, table.name)
+            keys = _add_table(table, merge, output)
+            if keys and table.keys_from == table.name:
+                merged[table.name] = keys
+        progress(len(tables), len(tables) + 1, "static variables")
+        for piece, value in pieces.static_pieces(checkpoint.bundle):
+            output.add(piece, value)
+        output.finish()
+        if tf.io.gfile.exists(source + ".meta"):
+            tf.io.gfile.copy(source + ".meta", output.prefix + ".meta")
+        # Last, so that an interrupted conversion is not taken for a model.
+        _write_state(folder, name)
+    except BaseException:
+        _remove_own_files(folder, name)
+        raise
+    return merged
+
+
+def _add_table(table: SavedTable, merge: str | None, output: _Output) -> int:
+    """Keeps the partitions, because they are the only record of where `mod` put each id."""
+    merged = 0
+    for number, shard in enumerate(table.shards):
+        rows = table.geometry.rows_in(number)
+        output.make_room(rows * table.row_bytes)
+        partition = static_form.allocate(table, rows)
+        merged += static_form.fill_partition(table, shard, partition, merge)
+        spans = [f"{table.geometry.offset_of(number)},{rows}", *("-" for _ in table.row_shape)]
+        spec = " ".join([*map(str, table.shape), ":".join(spans)]) if len(table.shards) > 1 else ""
+        output.add(Piece(table.name, spec, table.dtype), partition)
+        del partition
+    return merged
+
+
+class _Output:
+    """A bundle that is written in parts, as a sharded Saver does."""
+
+    def __init__(self, prefix: str) -> None:
+        self.prefix = prefix
+        self._parts: list[str] = []
+        self._pending: dict[Piece, np.ndarray] = {}
+        self._pending_bytes = 0
+
+    def make_room(self, size: int) -> None:
+        if self._pending and self._pending_bytes + size > _BYTES_PER_FILE:
+            self._parts.append(os.path.join(self.prefix + "_temp", f"part-{len(self._parts):05d}"))
+            pieces.write(self._parts[-1], self._pending)
+            self._pending, self._pending_bytes = {}, 0
+
+    def add(self, piece: Piece, value: np.ndarray) -> None:
+        self._pending[piece] = value
+        self._pending_bytes += value.nbytes
+        self.make_room(0)
+
+    def finish(self) -> None:
+        self.make_room(_BYTES_PER_FILE + 1)
+        pieces.merge(self._parts, self.prefix)
+
+
+def _write_state(folder: str, name: str) -> None:
+    # Given an absolute folder, TensorFlow leaves the name relative, so the model can be moved.
+    state = tf.train.generate_checkpoint_state_proto(os.sep, name)
+    with tf.io.gfile.GFile(os.path.join(folder, "checkpoint"), "w") as file:
+        file.write(str(state))
+
+
+def _remove_own_files(folder: str, name: str) -> None:
+    for entry in tf.io.gfile.listdir(folder):
+        path = os.path.join(folder, entry)
+        if entry.startswith(name) or entry == "checkpoint":
+            (tf.io.gfile.rmtree if tf.io.gfile.isdir(path) else tf.io.gfile.remove)(path)

@@ -1,0 +1,66 @@
+"""What `inspect` and `convert` share: finding the checkpoint, progress, and one-line errors."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import re
+import sys
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
+
+from tfra_compat.cli.errors import CommandError, UsageError
+
+if TYPE_CHECKING:
+    from tfra_compat.checkpoints import Checkpoint
+
+SOURCE_HELP = "a model directory, for its newest checkpoint, or the prefix of one checkpoint"
+
+
+@contextlib.contextmanager
+def opened(source: str) -> Iterator[Checkpoint]:
+    """Turns TensorFlow's errors, also those of the body, into a CommandError."""
+    os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
+    import tensorflow.compat.v1 as tf
+
+    from tfra_compat.checkpoints import Checkpoint
+
+    try:
+        prefix = _prefix_of(source)
+        try:
+            checkpoint = Checkpoint(prefix)
+        except tf.errors.OpError as error:
+            raise CommandError(f"cannot read {prefix}.index: {_cause(error.message)}") from None
+        yield checkpoint
+    except tf.errors.OpError as error:
+        raise CommandError(_cause(error.message)) from None
+    except MemoryError:
+        raise CommandError(f"out of memory while reading {source}") from None
+
+
+def show_progress(done: int, total: int, name: str) -> None:
+    print(f"[{done + 1}/{total}] {name}", file=sys.stderr, flush=True)
+
+
+def _prefix_of(source: str) -> str:
+    import tensorflow.compat.v1 as tf
+
+    # Some file systems take any prefix of a file's name for a directory.
+    if tf.io.gfile.isdir(source) and not tf.io.gfile.exists(source + ".index"):
+        state = tf.train.get_checkpoint_state(source)
+        if state is None:
+            raise UsageError(f"{source!r} has no 'checkpoint' file; name a checkpoint's prefix")
+        prefix = state.model_checkpoint_path
+    else:
+        prefix = re.sub(r"\.(index|meta|data-\d+-of-\d+)$", "", source)
+    if tf.io.gfile.exists(prefix + ".index"):
+        return prefix
+    if tf.io.gfile.exists(prefix):
+        raise UsageError(f"{prefix!r} is not a checkpoint, or one in the V1 format, with no tables")
+    raise UsageError(f"there is no checkpoint at {prefix!r}")
+
+
+def _cause(message: str) -> str:
+    """A Session puts the stack of the op before the cause, and the name of the op after it."""
+    cause = re.split(r"^Node: '.*'\n", message, flags=re.MULTILINE)[-1]
+    return cause.partition("\n\t [[")[0].strip().removeprefix("tfra_compat: ")

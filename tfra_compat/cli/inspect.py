@@ -1,0 +1,57 @@
+"""`tfra-compat inspect`: what a checkpoint holds, and whether it is whole."""
+
+from __future__ import annotations
+
+import argparse
+import dataclasses
+import json
+from typing import TYPE_CHECKING
+
+from tfra_compat.cli import checkpoint_command
+
+if TYPE_CHECKING:
+    from tfra_compat.checkpoints.summary import TableSummary
+
+SUMMARY = "List the tables of a checkpoint, and verify every checksum."
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("checkpoint", metavar="CHECKPOINT", help=checkpoint_command.SOURCE_HELP)
+    parser.add_argument("--json", action="store_true", help="print JSON instead of a table")
+
+
+def execute(arguments: argparse.Namespace) -> int:
+    with checkpoint_command.opened(arguments.checkpoint) as checkpoint:
+        from tfra_compat.checkpoints import summary
+
+        tables = summary.summarize(checkpoint, checkpoint_command.show_progress)
+    prefix, static = checkpoint.bundle.prefix, checkpoint.static_names
+    if arguments.json:
+        records = [dataclasses.asdict(table) for table in tables]
+        print(json.dumps({"checkpoint": prefix, "tables": records, "static": static}, indent=2))
+        return 0
+    print(f"{prefix}\ntables: {len(tables)}, static variables: {len(static)}, all checksums match")
+    if tables:
+        heading = ["table", "declared", "keys", "shards", "rows", "bytes", "slots"]
+        print("\n" + _aligned([heading, *map(_cells, tables)]))
+    if any(table.bases for table in tables):
+        print("\nThis save is incremental. It needs:")
+        print("\n".join(f"  {base}.*" for table in tables for base in table.bases))
+    return 0
+
+
+def _cells(table: TableSummary) -> list[str]:
+    return [
+        table.name,
+        f"{table.dtype} {list(table.shape)}",
+        table.key_mode,
+        f"{table.shards} {table.strategy}" if table.shards > 1 else "1",
+        f"{table.rows:,}" + (f" + {table.bucket_rows:,} buckets" if table.bucket_rows else ""),
+        f"{table.bytes:,}",
+        ", ".join(slot.removeprefix(table.name + "/") for slot in table.slots) or "-",
+    ]
+
+
+def _aligned(lines: list[list[str]]) -> str:
+    widths = [max(map(len, column)) for column in zip(*lines)]
+    return "\n".join("  ".join(map(str.ljust, cells, widths)).rstrip() for cells in lines)
