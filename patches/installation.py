@@ -1,15 +1,47 @@
 """Turns the patches on and off, and holds the options that they run under."""
 
-from tfra_compat.patches import report
+from __future__ import annotations
+
+import dataclasses
+
+import tensorflow.compat.v1 as tf
+
+from tfra_compat.options import Options
+from tfra_compat.patches import ledger, lookups, report, session, slim
+from tfra_compat.patches.lowered_graph import LoweredGraph
+from tfra_compat.records import TableRecord
+
+_GROUP = "tables"
+_options = Options.create()
 
 
-def install(options):
-    report.start()
+def install(options: Options) -> None:
+    global _options
+    if not is_installed():
+        ledger.apply(
+            _GROUP,
+            [*session.patches(lambda: _options), *lookups.patches(), *slim.patches()],
+        )
+        report.start()
+    _options = options
 
 
-def uninstall():
-    pass
+def uninstall() -> None:
+    ledger.undo(_GROUP)
 
 
-def explain(graph):
-    return []
+def is_installed() -> bool:
+    return _GROUP in ledger.active()
+
+
+def explain(graph: tf.Graph | None) -> list[TableRecord]:
+    graph = tf.get_default_graph() if graph is None else graph
+    if not isinstance(graph, tf.Graph):
+        raise TypeError(f"explain takes a tf.Graph, not {graph!r}")
+    if lowered := session.running(graph):
+        return lowered.explain()
+    records = LoweredGraph(graph, _options).explain()
+    if is_installed():
+        return records
+    static = {"dynamic": False, "collision_free": False, "reason": "install() has not been called"}
+    return [dataclasses.replace(record, **static) for record in records]

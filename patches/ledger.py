@@ -16,6 +16,21 @@ class PatchError(RuntimeError):
     """TensorFlow's internals are not the ones that a patch was written for."""
 
 
+def require(owner: Any, name: str, parameters: Sequence[str]) -> Callable[..., Any]:
+    """The function `owner.name`, if its parameters begin with `parameters`."""
+    original = getattr(owner, name, None)
+    target = f"{owner.__name__}.{name}"
+    if not callable(original):
+        raise PatchError(f"this TensorFlow has no {target}; nothing was patched")
+    found = list(inspect.signature(original).parameters)
+    if found[: len(parameters)] != list(parameters):
+        raise PatchError(
+            f"{target} takes {found}, where tfra_compat expects {list(parameters)}; "
+            "nothing was patched"
+        )
+    return original
+
+
 @dataclasses.dataclass(frozen=True)
 class Wrap:
     """Replaces the function `owner.name` with `wrapper(original, *args, **kwargs)`.
@@ -29,16 +44,7 @@ class Wrap:
     wrapper: Callable[..., Any]
 
     def replacement(self) -> Any:
-        original = getattr(self.owner, self.name, None)
-        target = f"{self.owner.__name__}.{self.name}"
-        if not callable(original):
-            raise PatchError(f"this TensorFlow has no {target}; nothing was patched")
-        found = list(inspect.signature(original).parameters)
-        if found[: len(self.parameters)] != list(self.parameters):
-            raise PatchError(
-                f"{target} takes {found}, where tfra_compat expects {list(self.parameters)}; "
-                "nothing was patched"
-            )
+        original = require(self.owner, self.name, self.parameters)
 
         @functools.wraps(original)
         def patched(*args: Any, **kwargs: Any) -> Any:

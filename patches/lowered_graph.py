@@ -1,0 +1,129 @@
+"""The private graph that a Session really runs: the user's graph, lowered as it grows."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Iterable
+from typing import Any
+
+import tensorflow.compat.v1 as tf
+
+from tfra_compat.internals import c_api, c_api_util
+from tfra_compat.lowering.nodes import Tensor
+from tfra_compat.options import Options
+from tfra_compat.patches import report
+from tfra_compat.patches.user_graph import UserGraph
+from tfra_compat.records import TableRecord
+
+
+class LoweredGraph:
+    def __init__(self, graph: tf.Graph, options: Options) -> None:
+        self.private = tf.Graph()
+        self._user = UserGraph(graph, options)
+        self._options = options
+        self._lock = threading.Lock()
+        self._version: int | None = None
+        # The private graph's nodes, as the C API knows them. They have no Python objects.
+        self._operations: dict[str, Any] = {}
+        self._unfeedable: dict[str, str] = {}
+        self._unfetchable: dict[str, str] = {}
+        self._feed_aliases: dict[str, list[Tensor]] = {}
+
+    def explain(self) -> list[TableRecord]:
+        with self._lock, self._user.graph._session_run_lock():
+            self._user.read_new_ops()
+            return self._user.lowering.lower().records
+
+    def catch_up(self) -> None:
+        """Lowers and imports the ops that were added since the last call."""
+        graph, lowering = self._user.graph, self._user.lowering
+        if self._version == graph.version:
+            return
+        with self._lock:
+            with graph._session_run_lock():
+                version = graph.version
+                if self._version == version:
+                    return
+                self._user.read_new_ops()
+            lowered = lowering.lower()
+            report.announce(lowered.records, self._options)
+            if self._options.strict and lowered.failures:
+                lines = "".join(f"\n  {each.name}: {each.reason}" for each in lowered.failures)
+                raise ValueError(f"tfra_compat: strict=True, and these tables stay static:{lines}")
+            self._import(lowering.news(lowered))
+            lowering.settle(lowered)
+            for mine, new in (
+                (self._unfeedable, lowered.graph.unfeedable),
+                (self._unfetchable, lowered.graph.unfetchable),
+                (self._feed_aliases, lowered.graph.feed_aliases),
+            ):
+                mine.update((str(tensor), value) for tensor, value in new.items())
+            self._version = version
+
+    def _import(self, news: tf.GraphDef) -> None:
+        news.versions.CopyFrom(self._user.graph.graph_def_versions)
+        news.library.gradient.extend(self._user.gradient_functions)
+        scoped = c_api_util.ScopedTFImportGraphDefOptions()
+        options = scoped.options
+        c_api.TF_ImportGraphDefOptionsSetValidateColocationConstraints(options, False)
+        inputs = {name for node in news.node for name in node.input} if self._operations else ()
+        for name in inputs:
+            tensor = Tensor.parse(name.lstrip("^"))
+            if tensor.node not in self._operations:
+                continue
+            if name[0] == "^":
+                operation = self._operations[tensor.node]
+                c_api.TF_ImportGraphDefOptionsRemapControlDependency(
+                    options, tensor.node, operation
+                )
+            else:
+                c_api.TF_ImportGraphDefOptionsAddInputMapping(
+                    options, *tensor, self._output(tensor)
+                )
+        names = [node.name for node in news.node]
+        for name in names:
+            c_api.TF_ImportGraphDefOptionsAddReturnOperation(options, name)
+        with c_api_util.tf_buffer(news.SerializeToString()) as buffer:  # noqa: SIM117
+            with self.private._c_graph.get() as c_graph:
+                results = c_api.TF_GraphImportGraphDefWithResults(c_graph, buffer, options)
+        imported = c_api_util.ScopedTFImportGraphDefResults(results)
+        operations = c_api.TF_ImportGraphDefResultsReturnOperations(imported.results)
+        self._operations.update(zip(names, operations))
+
+    def _output(self, tensor: Tensor) -> Any:
+        return c_api_util.tf_output(self._operations[tensor.node], tensor.port)
+
+    def check(self, feeds: Iterable[str], fetches: Iterable[str]) -> None:
+        """Refuses tensors that would not have their stock meaning."""
+        for verb, names, reasons in (
+            ("fed", feeds, self._unfeedable),
+            ("fetched", fetches, self._unfetchable),
+        ):
+            for name in names if reasons else ():
+                if name in reasons:
+                    raise ValueError(f"tfra_compat: {name} cannot be {verb}: {reasons[name]}")
+
+    def prepare_run(self, feeds: dict[Any, Any], fetches: list[Any]) -> dict[Any, Any]:
+        """Checks a run's C API tensors, and returns all that must be fed."""
+        names = list(map(_name_of, feeds))
+        self.check(names, map(_name_of, fetches))
+        aliased = {
+            self._output(alias): value
+            for name, value in zip(names, feeds.values())
+            for alias in self._feed_aliases.get(name, ())
+        }
+        return {**feeds, **aliased} if aliased else feeds
+
+    def prepare_callable(self, options: Any) -> None:
+        feeds = [*options.feed, *(each.to_tensor for each in options.tensor_connection)]
+        names = [str(Tensor.parse(name)) for name in feeds]
+        self.check(names, (str(Tensor.parse(name)) for name in options.fetch))
+        for name in filter(self._feed_aliases.__contains__, names):
+            raise ValueError(
+                f"tfra_compat: {name} is the initial value of a swapped table. "
+                "Feed it through Session.run or Variable.load"
+            )
+
+
+def _name_of(output: Any) -> str:
+    return f"{c_api.TF_OperationName(output.oper)}:{output.index}"

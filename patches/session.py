@@ -1,0 +1,99 @@
+"""Makes every Session run the lowered graph, while it shows the user's.
+
+TensorFlow resolves feeds and fetches by name, and lowering keeps names. The methods are set on the
+instance, so that a Session keeps its tables after `uninstall`.
+"""
+
+from __future__ import annotations
+
+import functools
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import tensorflow.compat.v1 as tf
+
+from tfra_compat.internals import BaseSession
+from tfra_compat.options import Options
+from tfra_compat.patches.ledger import Set, Wrap, require
+from tfra_compat.patches.lowered_graph import LoweredGraph
+
+_sessions: weakref.WeakKeyDictionary[Any, LoweredGraph] = weakref.WeakKeyDictionary()
+
+
+def patches(options: Callable[[], Options]) -> list[Wrap | Set]:
+    for name, (parameters, _) in _METHODS.items():
+        require(BaseSession, name, ["self", *parameters])
+    wrapper = functools.partial(_open, options)
+    return [Wrap(BaseSession, "__init__", ["self", "target", "graph", "config"], wrapper)]
+
+
+def running(graph: tf.Graph) -> LoweredGraph | None:
+    """The lowered graph of the newest open Session on `graph`."""
+    found = (each for s, each in list(_sessions.items()) if s.graph is graph and not s._closed)
+    return [None, *found][-1]
+
+
+def _open(
+    options: Callable[[], Options],
+    original: Callable[..., None],
+    session: Any,
+    target: str = "",
+    graph: Any = None,
+    config: Any = None,
+) -> None:
+    graph = tf.get_default_graph() if graph is None else graph
+    if not isinstance(graph, tf.Graph):
+        return original(session, target, graph, config)
+    lowered = LoweredGraph(graph, options())
+    original(session, target, lowered.private, config)
+    session._graph = graph
+    _sessions[session] = lowered
+    # A strong reference would be a cycle, and the Session would outlive its last use.
+    for name, (_, wrapper) in _METHODS.items():
+        stock = functools.partial(_call_weakly, weakref.WeakMethod(getattr(session, name)))
+        setattr(session, name, functools.partial(wrapper, lowered, stock))
+
+
+def _call_weakly(method: Callable[[], Any], *args: Any) -> Any:
+    return method()(*args)
+
+
+def _extend(lowered: LoweredGraph, stock: Callable[..., Any]) -> None:
+    lowered.catch_up()
+    stock()
+
+
+def _run(
+    lowered: LoweredGraph,
+    stock: Callable[..., Any],
+    options: Any,
+    feeds: dict[Any, Any],
+    fetches: list[Any],
+    *rest: Any,
+) -> Any:
+    return stock(options, lowered.prepare_run(feeds, fetches), fetches, *rest)
+
+
+def _run_partly(
+    lowered: LoweredGraph,
+    stock: Callable[..., Any],
+    handle: Any,
+    feeds: dict[Any, Any],
+    fetches: list[Any],
+) -> Any:
+    return stock(handle, lowered.prepare_run(feeds, fetches), fetches)
+
+
+def _make_callable(lowered: LoweredGraph, stock: Callable[..., Any], options: Any) -> Any:
+    lowered.catch_up()
+    lowered.prepare_callable(options)
+    return stock(options)
+
+
+_METHODS: dict[str, tuple[list[str], Callable[..., Any]]] = {
+    "_extend_graph": ([], _extend),
+    "_call_tf_sessionrun": (["options", "feed_dict", "fetch_list"], _run),
+    "_call_tf_sessionprun": (["handle", "feed_dict", "fetch_list"], _run_partly),
+    "_make_callable_from_options": (["callable_options"], _make_callable),
+}

@@ -1,0 +1,195 @@
+"""Turns variables into columns, and gives passes the handle behind any alias."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection
+from typing import Any, NamedTuple
+
+from tfra_compat.lowering import functions
+from tfra_compat.lowering.aliases import Aliases, Kind, Use
+from tfra_compat.lowering.graph import derived_name
+from tfra_compat.lowering.nodes import INT32, RESOURCE, Node, Tensor
+from tfra_compat.lowering.tables import Table
+
+
+class Rewrite(NamedTuple):
+    """How a pass would serve some uses of a table. It is applied if the table is swapped."""
+
+    uses: Collection[Use]
+    apply: Callable[[], object]
+
+
+class Columns:
+    """Passes match on `source`, the user's graph, and edit `graph`."""
+
+    def __init__(self, aliases: Aliases) -> None:
+        self.aliases = aliases
+        self.source = aliases.graph
+        self.graph = aliases.graph.fork()
+        # By variable, for the tables that are swapped.
+        self.tables: dict[str, Table] = {}
+        self.pools: dict[str, Tensor] = {}
+        self._roots: dict[str, Tensor] = {}
+        self._handles: dict[Tensor, list[Tensor]] = {}
+
+    def create(self, table: Table) -> None:
+        for name, shard in table.columns.items():
+            variable = self.aliases.variables[name]
+            node = variable.node
+            if node.op != "VarHandleOp":
+                node = node._replace(name=derived_name(name, "column"))
+            self.tables[name] = table
+            self._roots[name] = self.graph.replace(
+                node,
+                "TfraCompatColumn",
+                container=table.shards[shard].container,
+                shared_name=variable.shared_name,
+                shard_name=table.shards[shard].shared_name,
+                table_name=table.name,
+                dtype=table.dtype,
+                row_shape=table.row_shape,
+                declared_rows=table.rows,
+                shards=len(table.shards),
+                shard=shard,
+                strategy=table.strategy,
+                wide=False,
+                negative_ids=table.options.negative_ids,
+            )
+
+    def root(self, variable: str) -> Tensor:
+        return self._roots[variable]
+
+    def device(self, variable: str) -> str:
+        return self.aliases.variables[variable].node.device
+
+    def handle(self, alias: Tensor) -> Tensor:
+        [handle] = self.handles(alias)
+        return handle
+
+    def handles(self, alias: Tensor) -> list[Tensor]:
+        """A handle per part, in the same branch or loop as `alias` and ready no sooner."""
+        if self.aliases.of[alias].kind is Kind.HANDLE:
+            return [alias]
+        if alias not in self._handles:
+            self._handles[alias] = self._make_handles(alias)
+            table = self.tables[self.aliases.of[alias].parts[0]]
+            self.graph.unfeedable[alias] = f"it is the value of the swapped table '{table.name}'"
+        return self._handles[alias]
+
+    def _make_handles(self, alias: Tensor) -> list[Tensor]:
+        node, graph = self.source[alias], self.graph
+        if node.name in self._roots:
+            return [self._roots[node.name]]
+        if functions.is_loop(node):
+            sources, waits = node.inputs[alias.port : alias.port + 1], (node.name,)
+        elif node.op == "ConcatV2":
+            sources, waits = node.inputs[:-1], node.controls
+        else:
+            sources = node.inputs[:1]
+            waits = (self.effect_name(node),) if self._is_ref_effect(node) else node.controls
+        given = [handle for source in sources for handle in self.handles(source)]
+        if node.op == "_Arg":
+            return [functions.pass_handle(graph, node, handle) for handle in given]
+        op = node.op.removeprefix("Ref")
+        if op not in ("Switch", "Enter") and not waits:
+            return given
+        made = []
+        for number, (part, handle) in enumerate(zip(self.aliases.of[alias].parts, given)):
+            if op in ("Switch", "Enter"):
+                name = derived_name(node.name, f"handle_{number}")
+                attrs = {key: node.attrs[key] for key in node.attrs if key[0] != "_"}
+                twin = node._replace(name=name, op=op, device=self.device(part), attrs=attrs)
+                graph.put(twin.with_input(0, handle).with_attrs(T=RESOURCE))
+                made.append(Tensor(name, alias.port))
+            else:
+                role = f"handle_{alias.port}_{number}"
+                made.append(graph.add(node, role, "Identity", handle, device=self.device(part)))
+                graph.wait_for(made[-1].node, waits)
+        return made
+
+    def _is_ref_effect(self, node: Node) -> bool:
+        alias = self.aliases.of.get(Tensor(node.name))
+        passes_on = node.op.startswith("Ref") or node.name in self.aliases.variables
+        return alias is not None and alias.kind is Kind.REF and not passes_on
+
+    def effect_name(self, node: Node) -> str:
+        """The node that does the work of `node`, whose own name may have to give a value."""
+        return derived_name(node.name, "effect") if self._is_ref_effect(node) else node.name
+
+    def replace_effect(self, node: Node, op: str, *inputs: Any, **attrs: Any) -> str:
+        """Replaces an op that changes a variable."""
+        renamed = node._replace(name=self.effect_name(node))
+        return self.graph.replace(renamed, op, *inputs, **attrs).node
+
+    def refuse(self, node: Node, message: str) -> None:
+        if self._is_ref_effect(node):
+            node = node._replace(name=self.effect_name(node))
+        # It must not wait for a whole table to be read, which may fail for another reason.
+        inputs = [self.handles(each)[0] if self.is_swapped(each) else each for each in node.inputs]
+        self.graph.refuse(node._replace(inputs=tuple(inputs)), message)
+
+    def is_swapped(self, tensor: Tensor) -> bool:
+        alias = self.aliases.of.get(tensor)
+        return alias is not None and all(part in self.tables for part in alias.parts)
+
+    def read(self, near: Node, role: str, op: str, variable: str, *inputs: Any) -> Tensor:
+        """Adds an op that gives rows of `variable`, beside that variable."""
+        table = self.tables[variable]
+        attrs = {"dtype": table.dtype, "row_shape": table.row_shape}
+        return self.graph.add(near, role, op, *inputs, device=self.device(variable), **attrs)
+
+    def written_rows(self, near: Node, role: str, alias: Tensor) -> Tensor:
+        handles = self.handles(alias)
+        rows = [
+            self.read(near, f"{role}_{number}", "TfraCompatReadWrittenRows", part, handle)
+            for number, (part, handle) in enumerate(zip(self.aliases.of[alias].parts, handles))
+        ]
+        return self.join(near, role, rows, handles[0])
+
+    def join(self, near: Node, role: str, tensors: list[Tensor], frame: Tensor) -> Tensor:
+        """Concatenates along the first axis."""
+        if len(tensors) == 1:
+            return tensors[0]
+        axis = self.graph.add_constant(near, f"{role}/axis", 0, INT32, frame)
+        return self.graph.add(near, role, "ConcatV2", tensors, axis)
+
+    def lower_values(self) -> set[Tensor]:
+        """Gives every alias that was a value the declared rows. Returns those aliases.
+
+        They are read only if something still needs them, so nothing may wait for one.
+        """
+        graph = self.graph
+        values = [
+            tensor
+            for tensor, alias in self.aliases.of.items()
+            if alias.kind is not Kind.HANDLE and self.is_swapped(tensor)
+        ]
+        for tensor in values:
+            node = self.source[tensor]
+            if functions.is_loop(node):
+                continue
+            if node.op.startswith("Ref"):
+                graph.put(graph[tensor]._replace(op=node.op.removeprefix("Ref")))
+            elif node.op == "ReadVariableOp" or self.aliases.of[tensor].kind is Kind.REF:
+                table = self.tables[self.aliases.of[tensor].parts[0]]
+                graph.replace(
+                    node._replace(controls=()),
+                    "TfraCompatReadDeclaredRows",
+                    self.handle(tensor),
+                    dtype=table.dtype,
+                    row_shape=table.row_shape,
+                )
+        # Each handle made here may itself wait for another value.
+        while awaited := [tensor for tensor in values if self._is_awaited(tensor)]:
+            for tensor in awaited:
+                node = self.source[tensor]
+                ready = [
+                    graph.add(node, f"ready_{number}", "Identity", handle, device="").node
+                    for number, handle in enumerate(self.handles(tensor))
+                ]
+                graph.move_control_edges(node.name, ready)
+        return set(values)
+
+    def _is_awaited(self, tensor: Tensor) -> bool:
+        waiting = (user for user in self.graph.users(tensor.node) if tensor.node in user.controls)
+        return any(waiting) and not functions.is_loop(self.source[tensor])

@@ -1,0 +1,291 @@
+"""A GraphDef indexed both ways, which passes read and edit.
+
+The bodies of called functions join the same graph (see functions.py), under names of the form
+`<call>|<branch>|<node>`. A node that a pass adds is named after the one that it serves. Lowering a
+grown graph again therefore gives the same names, and a Session imports only those that are new.
+"""
+
+from __future__ import annotations
+
+import copy
+import math
+import operator
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, Protocol, Union
+
+import numpy as np
+import tensorflow.compat.v1 as tf
+
+from tfra_compat.internals import FunctionDef, OpDef, op_def_registry
+from tfra_compat.lowering.nodes import Node, Port, Tensor, dims_of, encode_attrs, ports
+
+Inputs = Sequence[Union[Tensor, Sequence[Tensor]]]
+
+# Adagrad's initial value is a Const of the table's whole shape, which must never be expanded.
+_MAX_CONSTANT_SIZE = 1 << 20
+_FOLDED = {
+    "Add": operator.add,
+    "AddV2": operator.add,
+    "FloorDiv": operator.floordiv,
+    "FloorMod": operator.mod,
+}
+
+
+class Hints(Protocol):
+    """What the user's Python graph knows and its GraphDef does not."""
+
+    def shape(self, tensor: Tensor) -> tf.TensorShape: ...
+
+    def source_line(self, node: str) -> str | None: ...
+
+
+def derived_name(name: str, role: str) -> str:
+    return f"{name}/TfraCompat/{role}"
+
+
+def enclosing_calls(name: str) -> list[str]:
+    """The calls whose bodies hold the node, innermost first."""
+    calls = []
+    while "|" in name:
+        name = name.rsplit("|", 2)[0]
+        calls.append(name)
+    return calls
+
+
+class Graph:
+    def __init__(self, hints: Hints) -> None:
+        self.hints = hints
+        self.nodes: dict[str, Node] = {}
+        self.functions: dict[str, FunctionDef] = {}
+        self._users: dict[str, dict[str, None]] = {}
+        self._start_edits()
+
+    def _start_edits(self) -> None:
+        self._own_users: set[str] = set()
+        self.changed: dict[str, None] = {}
+        # Nodes whose work others have taken over. They run only if they are fetched.
+        self.retired: set[str] = set()
+        # By tensor, the reason.
+        self.unfeedable: dict[Tensor, str] = {}
+        self.unfetchable: dict[Tensor, str] = {}
+        # A value fed to the key must also be fed to these.
+        self.feed_aliases: dict[Tensor, list[Tensor]] = {}
+
+    def fork(self) -> Graph:
+        """A copy with no edits yet. This graph must not change while the copy is in use."""
+        forked = copy.copy(self)
+        forked.nodes, forked.functions = dict(self.nodes), dict(self.functions)
+        forked._users = dict(self._users)
+        forked._start_edits()
+        return forked
+
+    # Reading
+
+    def __getitem__(self, name: str | Tensor) -> Node:
+        return self.nodes[name if isinstance(name, str) else name.node]
+
+    def of_type(self, *ops: str) -> list[Node]:
+        return [node for node in self.nodes.values() if node.op in ops]
+
+    def users(self, name: str) -> list[Node]:
+        """The nodes with a data or control edge from this one."""
+        return [self.nodes[user] for user in self._users.get(name, ())]
+
+    def consumers(self, source: str | Tensor) -> list[tuple[Node, int]]:
+        """The inputs that read one tensor, or any output of a node."""
+        whole_node = isinstance(source, str)
+        return [
+            (user, index)
+            for user in self.users(self[source].name)
+            for index, tensor in enumerate(user.inputs)
+            if (tensor.node if whole_node else tensor) == source
+        ]
+
+    def descendants(
+        self,
+        names: Iterable[str],
+        controls: bool = False,
+        stop: Callable[[Node], bool] = lambda node: False,
+    ) -> set[str]:
+        """`names` and all that they feed. Nodes that `stop` accepts are included, not passed."""
+        found = set(names)
+        pending = list(found)
+        while pending:
+            node = self.nodes[pending.pop()]
+            if stop(node):
+                continue
+            for name in self._successors(node, controls):
+                if name not in found:
+                    found.add(name)
+                    pending.append(name)
+        return found
+
+    def _successors(self, node: Node, controls: bool) -> Iterator[str]:
+        if node.op == "_Retval":
+            yield enclosing_calls(node.name)[0]
+        for user in self.users(node.name):
+            if controls or any(tensor.node == node.name for tensor in user.inputs):
+                yield user.name
+
+    def definition(self, op: str) -> OpDef:
+        return self.functions[op].signature if op in self.functions else op_def_registry.get(op)
+
+    def input_ports(self, node: Node) -> list[Port]:
+        return ports(node, self.definition(node.op).input_arg)
+
+    def output_ports(self, node: Node) -> list[Port]:
+        return ports(node, self.definition(node.op).output_arg)
+
+    def outputs(self, node: Node) -> list[Tensor]:
+        return [Tensor(node.name, port) for port in range(len(self.output_ports(node)))]
+
+    def named_inputs(self, node: Node) -> dict[str, Tensor]:
+        return {port.arg.name: each for port, each in zip(self.input_ports(node), node.inputs)}
+
+    def dtype(self, tensor: Tensor) -> int:
+        return self.output_ports(self[tensor])[tensor.port].dtype
+
+    def shape(self, tensor: Tensor) -> tf.TensorShape:
+        node = self[tensor]
+        if node.op == "Const":
+            return tf.TensorShape(node.attr("value").tensor.tensor_shape)
+        return self.hints.shape(tensor)
+
+    def has_one_element(self, tensor: Tensor) -> bool:
+        return bool(self.shape(tensor).num_elements() == 1)
+
+    def may_be_scalar(self, tensor: Tensor) -> bool:
+        return not self.shape(tensor).rank
+
+    def skip_identities(self, tensor: Tensor) -> Tensor:
+        while self[tensor].op == "Identity":
+            tensor = self[tensor].inputs[0]
+        return tensor
+
+    def constant(self, tensor: Tensor) -> np.ndarray | None:
+        """The value of a small constant expression."""
+        node = self[self.skip_identities(tensor)]
+        if node.op in _FOLDED:
+            left = self.constant(node.inputs[0])
+            right = None if left is None else self.constant(node.inputs[1])
+            return None if right is None else np.asarray(_FOLDED[node.op](left, right))
+        if node.op != "Const":
+            return None
+        proto = node.attr("value").tensor
+        size = math.prod(dims_of(proto.tensor_shape) or ())
+        return tf.make_ndarray(proto) if size <= _MAX_CONSTANT_SIZE else None
+
+    def integer(self, tensor: Tensor) -> int | None:
+        value = self.constant(tensor)
+        is_integer = value is not None and value.size == 1 and value.dtype.kind == "i"
+        return int(value.item()) if value is not None and is_integer else None
+
+    def uniform_value(self, node: Node) -> np.ndarray | None:
+        """The one value that fills a Const, of whatever size."""
+        proto = node.attr("value").tensor
+        if node.op != "Const" or 0 in (dims_of(proto.tensor_shape) or ()):
+            return None
+        if not proto.tensor_content:
+            # The last of the listed values repeats to fill the shape.
+            listed = [len(value) for field, value in proto.ListFields() if "_val" in field.name]
+            proto = copy.deepcopy(proto)
+            proto.tensor_shape.CopyFrom(tf.TensorShape([max([1, *listed])]).as_proto())
+        values = tf.make_ndarray(proto).reshape(-1)
+        return values[:1].reshape(()) if (values == values[0]).all() else None
+
+    def describe(self, name: str) -> str:
+        """The op, its name, and the user's line that made it."""
+        original = name.partition("/TfraCompat/")[0]
+        line = self.hints.source_line(original.partition("|")[0])
+        where = f" at {line}" if line else ""
+        return f"{self.nodes[original].op} '{original.rpartition('|')[2]}'{where}"
+
+    # Editing
+
+    def load(self, node: Node) -> None:
+        """Adds or replaces a node, without counting it as an edit."""
+        if node.name in self.nodes:
+            for source in self._sources(self.nodes[node.name]):
+                self._users_of(source).pop(node.name)
+        self.nodes[node.name] = node
+        for source in self._sources(node):
+            self._users_of(source)[node.name] = None
+
+    @staticmethod
+    def _sources(node: Node) -> set[str]:
+        return {*(tensor.node for tensor in node.inputs), *node.controls}
+
+    def _users_of(self, name: str) -> dict[str, None]:
+        if name not in self._own_users:
+            self._own_users.add(name)
+            self._users[name] = dict(self._users.get(name, ()))
+        return self._users[name]
+
+    def put(self, node: Node) -> Tensor:
+        self.load(node)
+        self.changed[node.name] = None
+        return Tensor(node.name)
+
+    def make(self, name: str, op: str, inputs: Inputs, device: str = "", **attrs: Any) -> Node:
+        """A node with one item of `inputs` per argument. Their types and counts are inferred."""
+        flat: list[Tensor] = []
+        for arg, given in zip(self.definition(op).input_arg, inputs):
+            tensors = [given] if isinstance(given, Tensor) else list(given)
+            flat += tensors
+            if arg.number_attr:
+                attrs[arg.number_attr] = len(tensors)
+            if arg.type_list_attr:
+                attrs[arg.type_list_attr] = [self.dtype(tensor) for tensor in tensors]
+            if arg.type_attr and arg.type_attr not in attrs:
+                attrs[arg.type_attr] = self.dtype(tensors[0])
+        return Node(name, op, tuple(flat), (), device, encode_attrs(op, attrs))
+
+    def add(self, near: Node, role: str, op: str, *inputs: Any, **attrs: Any) -> Tensor:
+        """Adds a node that serves `near`, on its device unless `device` says otherwise."""
+        attrs.setdefault("device", near.device)
+        return self.put(self.make(derived_name(near.name, role), op, inputs, **attrs))
+
+    def add_constant(
+        self, near: Node, role: str, value: Any, dtype: int, frame: Tensor | None = None
+    ) -> Tensor:
+        """In a loop, a constant needs an edge from a tensor of that loop: `frame`."""
+        proto = tf.make_tensor_proto(value, tf.as_dtype(dtype))
+        name = derived_name(near.name, role)
+        node = self.make(name, "Const", [], near.device, dtype=dtype, value=proto)
+        return self.put(node.with_controls([frame.node] if frame else []))
+
+    def replace(self, node: Node, op: str, *inputs: Any, **attrs: Any) -> Tensor:
+        """Puts another op under the name of `node`, with its placement and control inputs."""
+        new = self.make(node.name, op, inputs, node.device, **attrs)
+        kept = {"_class": node.attrs["_class"]} if "_class" in node.attrs else {}
+        return self.put(new._replace(attrs={**new.attrs, **kept}, controls=node.controls))
+
+    def rewire(self, name: str, index: int, tensor: Tensor) -> None:
+        self.put(self.nodes[name].with_input(index, tensor))
+
+    def wait_for(self, name: str, others: Iterable[str]) -> None:
+        self.put(self.nodes[name].with_controls(others))
+
+    def move_control_edges(self, old: str, new: Sequence[str]) -> None:
+        """Makes the nodes that wait for `old` wait for `new` instead."""
+        for user in self.users(old):
+            if old in user.controls:
+                others = tuple(name for name in user.controls if name != old)
+                self.put(user._replace(controls=others).with_controls(new))
+
+    def bypass(self, name: str, reason: str) -> None:
+        """Records that a value fed to this node's outputs would no longer have its effect."""
+        for tensor in self.outputs(self.nodes[name]):
+            self.unfeedable.setdefault(tensor, reason)
+
+    def retire(self, names: Iterable[str], reason: str) -> None:
+        for name in names:
+            self.retired.add(name)
+            self.bypass(name, reason)
+
+    def refuse(self, node: Node, message: str) -> None:
+        """Makes the node fail when it is run."""
+        dtypes = [port.dtype for port in self.output_ports(node)]
+        refusal = self.make(node.name, "TfraCompatRefuse", [], T=dtypes, message=message)
+        # Its inputs decide in which branch or loop it runs.
+        self.put(refusal.with_controls([*(each.node for each in node.inputs), *node.controls]))

@@ -1,0 +1,60 @@
+"""Lowers a graph that grows, for one Session."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+
+import tensorflow.compat.v1 as tf
+
+from tfra_compat.internals import FunctionDef
+from tfra_compat.lowering import pipeline
+from tfra_compat.lowering.graph import Graph, Hints
+from tfra_compat.lowering.nodes import Node, Tensor
+from tfra_compat.options import Options
+
+
+class IncrementalLowering:
+    def __init__(self, options: Options, hints: Hints) -> None:
+        self._options = options
+        self._graph = Graph(hints)
+        # The stock nodes that have not been handed out yet.
+        self._protos: dict[str, tf.NodeDef] = {}
+        self._nodes: set[str] = set()
+        self._functions: set[str] = set()
+        self._tables: dict[str, pipeline.Choice] = {}
+        self._regrouped: set[Tensor] = set()
+
+    def has(self, name: str) -> bool:
+        return name in self._graph.nodes
+
+    def add(self, nodes: Iterable[tf.NodeDef], functions: Iterable[FunctionDef]) -> None:
+        self._graph.functions.update((each.signature.name, each) for each in functions)
+        for proto in nodes:
+            self._protos[proto.name] = proto
+            self._graph.load(Node.parse(proto))
+
+    def lower(self) -> pipeline.Lowered:
+        """Lowers all that was added, keeping what `settle` was told."""
+        settled = pipeline.Settled(self._nodes, self._tables, self._regrouped)
+        return pipeline.lower(self._graph, self._options, settled)
+
+    def news(self, lowered: pipeline.Lowered) -> tf.GraphDef:
+        """The nodes and functions that are not settled yet."""
+        graph, news = lowered.graph, tf.GraphDef()
+        news.node.extend(
+            node.to_proto() if name in graph.changed else self._protos[name]
+            for name, node in graph.nodes.items()
+            if name not in self._nodes and "|" not in name
+        )
+        news.library.function.extend(
+            function for name, function in graph.functions.items() if name not in self._functions
+        )
+        return news
+
+    def settle(self, lowered: pipeline.Lowered) -> None:
+        """Records that a Session now runs `lowered`."""
+        self._nodes.update(lowered.graph.nodes)
+        self._functions.update(lowered.graph.functions)
+        self._tables.update(lowered.tables)
+        self._regrouped |= lowered.regrouped
+        self._protos.clear()

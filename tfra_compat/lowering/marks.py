@@ -1,0 +1,26 @@
+"""The attributes that patches put on the user's ops.
+
+They add no node, so every op keeps its stock name and random seed. Stock TensorFlow ignores them.
+A graph without them, such as an old meta graph, is still lowered from its structure.
+"""
+
+from __future__ import annotations
+
+from tfra_compat.lowering.nodes import Node
+
+# On the ops that a lookup function reads its table with: the partition strategy.
+LOOKUP = "_tfra_compat_lookup"
+# On the comparison by which a safe lookup drops negative ids.
+DROPS_NEGATIVE_IDS = "_tfra_compat_drops_negative_ids"
+
+SEGMENT_OPS = frozenset(
+    f"SparseSegment{combiner}{suffix}"
+    for combiner in ("Sum", "Mean", "SqrtN")
+    for suffix in ("", "WithNumSegments")
+)
+GATHER_OPS = frozenset({"Gather", "GatherNd", "GatherV2", "ResourceGather", "ResourceGatherNd"})
+LOOKUP_OPS = GATHER_OPS | SEGMENT_OPS
+
+
+def strategy_of(node: Node) -> str | None:
+    return node.attrs[LOOKUP].s.decode() if LOOKUP in node.attrs else None

@@ -1,0 +1,135 @@
+"""The reasons for which a table stays static."""
+
+from __future__ import annotations
+
+import collections
+import math
+from collections.abc import Iterator
+
+from tfra_compat.lowering import functions
+from tfra_compat.lowering.aliases import Aliases, Use
+from tfra_compat.lowering.graph import Graph, enclosing_calls
+from tfra_compat.lowering.nodes import TABLE_DTYPES, Node
+from tfra_compat.lowering.patterns import ASSIGNS, is_training_op
+from tfra_compat.lowering.placement import host_of
+from tfra_compat.lowering.tables import Obstacle, Table, is_lookup
+
+_MAX_ROWS = 1 << 47
+_MAX_SHARDS = 1 << 16
+_MAX_COLUMNS = 64
+_MAX_ROW_ELEMENTS = 1 << 24
+_MUST_COMPILE = ("_xla_compile_id", "_tpu_replicate")
+
+
+def shared_variables(aliases: Aliases) -> set[str]:
+    """The variables that have the same storage as another, as after importing a graph twice."""
+    by_storage = collections.defaultdict(list)
+    for variable in aliases.variables.values():
+        by_storage[variable.container, variable.shared_name].append(variable)
+    return {
+        variable.name
+        for group in by_storage.values()
+        for variable in group
+        if sum(host_of(each.node.device) == host_of(variable.node.device) for each in group) > 1
+    }
+
+
+def of_declaration(table: Table, shared: set[str]) -> str | None:
+    if table.dtype not in TABLE_DTYPES:
+        return "its values are not floats"
+    if not table.shards[0].shape or 0 in table.shards[-1].shape:
+        return "its shape is empty or not fully known"
+    if table.rows > _MAX_ROWS or len(table.shards) > _MAX_SHARDS:
+        return f"it has more than {_MAX_ROWS} rows or {_MAX_SHARDS} partitions"
+    if math.prod(table.row_shape) > _MAX_ROW_ELEMENTS:
+        return f"a row has more than {_MAX_ROW_ELEMENTS} elements"
+    if len(table.columns) > _MAX_COLUMNS * len(table.shards):
+        return f"it has more than {_MAX_COLUMNS - 1} slots"
+    if not shared.isdisjoint(table.columns):
+        return "another variable of the graph has the same shared_name"
+    return None
+
+
+def of_served_uses(aliases: Aliases, uses: list[Use]) -> Iterator[Obstacle]:
+    graph = aliases.graph
+    for use in uses:
+        if _must_compile(graph, graph[use.node]):
+            reason = (
+                f"{graph.describe(use.node)} must be compiled by XLA, which has no hash tables. "
+                "Look the rows up outside the compiled region"
+            )
+            yield Obstacle(reason, use.node)
+        elif not use.direct and is_lookup(graph, use):
+            yield from _of_snapshot(aliases, use)
+
+
+def _must_compile(graph: Graph, node: Node) -> bool:
+    calls = [graph[name] for name in enclosing_calls(node.name)]
+    bodies = [function for call in calls for function in functions.callees(graph, call)]
+    attrs = [node.attrs, *(call.attrs for call in calls), *(body.attr for body in bodies)]
+    return any(
+        any(name in each for name in _MUST_COMPILE)
+        or ("_XlaMustCompile" in each and each["_XlaMustCompile"].b)
+        for each in attrs
+    )
+
+
+def _of_snapshot(aliases: Aliases, lookup: Use) -> Iterator[Obstacle]:
+    """A value that was read before an update keeps its old rows, and a table does not."""
+    graph = aliases.graph
+    alias = aliases.of[graph[lookup.node].inputs[0]]
+    writers = (
+        (use.node, read)
+        for part, read in zip(alias.parts, alias.reads)
+        for use in aliases.variables[part].uses
+        if use.direct and (is_training_op(graph[use.node]) or "Assign" in graph[use.node].op)
+    )
+    for writer, read in writers:
+        if _runs_between(graph, read, writer, lookup.node):
+            reason = (
+                f"{graph.describe(lookup.node)} needs its rows as they were before "
+                f"{graph.describe(writer)}. Look them up before that op"
+            )
+            yield Obstacle(reason, lookup.node)
+            return
+
+
+def _runs_between(graph: Graph, first: str, middle: str, last: str) -> bool:
+    starts = [middle, *enclosing_calls(middle)]
+    # Within one round of a loop, and over several.
+    for stop in (lambda node: node.op == "NextIteration", lambda node: False):
+        after = graph.descendants(starts, controls=True, stop=stop)
+        if last in after and first not in after:
+            return True
+        if not after.isdisjoint(enclosing_calls(last)) and after.isdisjoint(
+            [first, *enclosing_calls(first)]
+        ):
+            return True
+    return False
+
+
+def of_other_uses(aliases: Aliases, table: Table, uses: list[Use]) -> Iterator[Obstacle]:
+    """No pass serves these. A plain read gets the declared rows, unless every step needs it."""
+    graph = aliases.graph
+
+    def changes_table(node: Node) -> bool:
+        return node.op in ASSIGNS and aliases.variable_of(node.inputs[0]) in table.columns
+
+    order = {name: number for number, name in enumerate(graph.nodes)} if uses else {}
+    for use in sorted(uses, key=lambda use: (use.direct, order[use.node])):
+        node, where = graph[use.node], graph.describe(use.node)
+        if use.direct:
+            yield Obstacle(f"{where} {_what_it_does(node)}", use.node)
+        elif any(
+            is_training_op(graph[name]) or changes_table(graph[name])
+            for name in graph.descendants([use.node])
+        ):
+            yield Obstacle(f"{where} reads all its rows at every training step", use.node)
+
+
+def _what_it_does(node: Node) -> str:
+    if "Apply" in node.op and "Sparse" not in node.op:
+        return "applies a dense gradient to all its rows"
+    if node.op.startswith(("AssignAdd", "AssignSub")):
+        return "changes all its rows at once, as a moving average or a dense update does"
+    return "uses the variable in a way that a hash table cannot serve"

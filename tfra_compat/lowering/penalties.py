@@ -1,0 +1,198 @@
+"""Applies a whole-table L1 or L2 penalty to the rows of the batch: regularize="touched".
+
+A penalty makes TensorFlow compute a dense gradient. That expression is cloned for the rows that the
+lookups touched, and the update becomes sparse.
+"""
+
+from __future__ import annotations
+
+import hashlib
+import re
+from collections.abc import Iterable, Iterator
+
+from tfra_compat.lowering import adam
+from tfra_compat.lowering.aliases import Use
+from tfra_compat.lowering.columns import Columns, Rewrite
+from tfra_compat.lowering.graph import Graph
+from tfra_compat.lowering.nodes import Node, Tensor
+from tfra_compat.lowering.patterns import ELEMENTWISE, is_training_op
+from tfra_compat.lowering.row_wise import RowWise
+from tfra_compat.lowering.tables import Obstacle, Table, is_lookup
+from tfra_compat.lowering.updates import RULES, column_uses, lower_rule
+
+_DENSE_APPLY = re.compile(
+    rf"(?:Resource)?Apply({'|'.join(RULES)}|Adam|AdamWithAmsgrad|GradientDescent)"
+)
+_FRAME_OPS = ("Enter", "RefEnter", "RefSwitch", "Switch", "_Arg")
+
+
+def plan(columns: Columns, table: Table, uses: list[Use]) -> Iterator[Rewrite]:
+    graph = columns.source
+    readers = [graph[use.node] for use in uses if not use.direct and table.holds(use)]
+    penalties = {each.name: each for reader in readers for each in _penalties(graph, reader)}
+    if not penalties:
+        return
+    penalised = _Penalised(columns, table, uses, list(penalties.values()))
+    if table.options.regularize == "touched":
+        yield Rewrite(penalised.claimed, penalised.lower)
+    elif penalised.updates or penalised.is_in_a_loss():
+        first = next(iter(penalties))
+        reason = f"{graph.describe(first)} penalises all its rows at every step"
+        if penalised.updates or not any(is_training_op(graph[use.node]) for use in uses):
+            reason += '. regularize="touched" applies the penalty to the rows in the batch'
+        table.obstacles.append(Obstacle(reason, first))
+
+
+def _penalties(graph: Graph, reader: Node) -> Iterator[Node]:
+    if reader.op == "L2Loss":
+        yield reader
+    elif reader.op in ("Abs", "Pow", "Square") or (
+        reader.op == "Mul" and reader.inputs[0] == reader.inputs[1]
+    ):
+        for user, position in graph.consumers(reader.name):
+            if user.op == "Sum" and position == 0 and graph.has_one_element(Tensor(user.name)):
+                yield user
+
+
+def _role(names: Iterable[str]) -> str:
+    return "rows_" + hashlib.sha256(repr(list(names)).encode()).hexdigest()[:8]
+
+
+class _Penalised:
+    """A table's penalties, and the updates that their gradients made dense."""
+
+    def __init__(self, columns: Columns, table: Table, uses: list[Use], penalties: list[Node]):
+        self.columns, self.table = columns, table
+        self.source = graph = columns.source
+        self.expressions = expressions = RowWise(columns)
+        self.lookups = [
+            graph[use.node] for shard in table.shards for use in shard.uses if is_lookup(graph, use)
+        ]
+        self.penalties = [
+            node
+            for node in penalties
+            if expressions.include(node.inputs[0], expressions.span(node.inputs[0]))
+        ]
+        self.updates = [graph[use.node] for use in uses if self._includes_update(use, uses)]
+        self.statistics = list(self._statistics())
+        ends = {node.name for node in (*self.penalties, *self.updates)}
+        ends |= {node.name for node, _ in self.statistics}
+        inside = expressions.nodes
+        self.claimed = [
+            use
+            for use in uses
+            # A node that others read too still needs the whole table.
+            if graph.descendants([use.node], stop=lambda node: node.name not in inside)
+            <= inside | ends
+        ]
+
+    def is_in_a_loss(self) -> bool:
+        looked_up = self.source.descendants(node.name for node in self.lookups)
+        return not looked_up.isdisjoint(self.source.descendants(e.name for e in self.penalties))
+
+    def _gradient(self, update: Node) -> Tensor:
+        named = self.source.named_inputs(update)
+        return named.get("grad") or named["delta"]
+
+    def _includes_update(self, use: Use, uses: list[Use]) -> bool:
+        node, expressions = self.source[use.node], self.expressions
+        if not (use.direct and use.position == 0 and _DENSE_APPLY.fullmatch(node.op)):
+            return False
+        gradient = self._gradient(node)
+        return bool(
+            column_uses(self.columns, self.table, node, uses)
+            and not (node.op.endswith("Adam") and node.attr("use_nesterov").b)
+            and expressions.span(gradient) == use.parts
+            and expressions.scattered(gradient)
+            and expressions.include(gradient, use.parts)
+        )
+
+    def _statistics(self) -> Iterator[tuple[Node, int]]:
+        """The norms that clip the gradient, and its histograms."""
+        graph, expressions = self.source, self.expressions
+
+        def has_no_rows(node: Node) -> bool:
+            return node.op not in ELEMENTWISE or graph.has_one_element(Tensor(node.name))
+
+        for name in sorted(graph.descendants(expressions.nodes, stop=has_no_rows)):
+            node = graph[name]
+            position = int(node.op == "HistogramSummary")
+            if position or (node.op in ("L2Loss", "Sum") and graph.has_one_element(Tensor(name))):
+                tensor = node.inputs[position]
+                span = expressions.span(tensor)
+                if span and expressions.scattered(tensor) and expressions.include(tensor, span):
+                    yield node, position
+
+    def lower(self) -> None:
+        graph, expressions = self.columns.graph, self.expressions
+        reported = [name for penalty in self.penalties for name in self._lower_penalty(penalty)]
+        for node, position in self.statistics:
+            graph.rewire(node.name, position, self._touched_rows(node.inputs[position])[1])
+        for update in self.updates:
+            lowered = self._lower_update(update, *self._touched_rows(self._gradient(update)))
+            # The loss reports the penalty of the rows as they were before the step.
+            graph.wait_for(lowered, reported)
+        for name, clones in expressions.clones.items():
+            graph.move_control_edges(name, clones)
+        reason = f"the penalty on the table '{self.table.name}' covers the rows in the batch"
+        graph.retire(sorted(expressions.nodes), reason)
+
+    def _lower_penalty(self, penalty: Node) -> list[str]:
+        """Returns the ops that read the batch's rows."""
+        columns, expressions = self.columns, self.expressions
+        terms = alias = penalty.inputs[0]
+        if alias not in columns.aliases.of:
+            alias = self.source[terms].inputs[0]
+        frame = columns.handles(alias)[0]
+        lookups = self._lookups_in_loss(penalty) if self._is_unconditional(alias) else []
+        pieces, reads = [], []
+        for part in expressions.span(terms):
+            own = [each for each in lookups if columns.aliases.variable_of(each.inputs[0]) == part]
+            ids = [each.inputs[1] for each in own]
+            rows = expressions.choose(penalty, _role([penalty.name, part]), part, ids, frame)
+            pieces.append(expressions.restrict(terms, rows))
+            reads += expressions.reads[rows.role]
+        columns.graph.rewire(penalty.name, 0, columns.join(penalty, "terms", pieces, frame))
+        return reads
+
+    def _lookups_in_loss(self, penalty: Node) -> list[Node]:
+        """The lookups that every loss with this penalty has. Others would need other inputs."""
+        graph = self.source
+        ends = {name for name in graph.descendants([penalty.name]) if not graph.consumers(name)}
+        reach = {each.name: ends & graph.descendants([each.name]) for each in self.lookups}
+        losses = set().union(*reach.values())
+        chosen = [each for each in self.lookups if losses and reach[each.name] == losses]
+        usable = (self._is_unconditional(e.inputs[0]) and not e.op.endswith("Nd") for e in chosen)
+        return chosen if all(usable) else []
+
+    def _is_unconditional(self, alias: Tensor) -> bool:
+        node = self.source[alias]
+        while node.inputs and node.op not in _FRAME_OPS:
+            node = self.source[node.inputs[0]]
+        return not node.inputs
+
+    def _touched_rows(self, gradient: Tensor) -> tuple[Tensor, Tensor]:
+        """The ids that the lookups' gradients name, and the dense gradient's rows there."""
+        expressions = self.expressions
+        scattered = expressions.scattered(gradient)
+        [part] = expressions.span(gradient)
+        ids = list(dict.fromkeys(node.inputs[1] for node in scattered))
+        role = _role(node.name for node in scattered)
+        rows = expressions.choose(scattered[0], role, part, ids, frame=scattered[0].inputs[2])
+        assert rows.ids
+        return rows.ids, expressions.restrict(gradient, rows)
+
+    def _lower_update(self, update: Node, ids: Tensor, gradient: Tensor) -> str:
+        columns, named = self.columns, self.source.named_inputs(update)
+        kind = update.op.rpartition("Apply")[2]
+        if kind in RULES:
+            return lower_rule(columns, update, RULES[kind], ids, gradient)
+        handles = [columns.handle(named[key]) for key in ("var", "m", "v", "vhat") if key in named]
+        if kind == "GradientDescent":
+            gradient = columns.graph.add(update, "step", "Mul", gradient, named["alpha"])
+            rule, scalars = "sub", []
+        else:
+            rule = adam.rule_name(self.table, "vhat" in named)
+            scalars = adam.scalars_of_dense_op(columns.graph, update, handles[0])
+        inputs = (handles, ids, gradient, scalars)
+        return columns.replace_effect(update, "TfraCompatUpdate", *inputs, rule=rule)

@@ -1,0 +1,152 @@
+"""Restores tables straight from a checkpoint, and lets static variables read saved tables.
+
+Saver and init_from_checkpoint both end in RestoreV2 and an assignment.
+"""
+
+from __future__ import annotations
+
+import collections
+from collections.abc import Iterator, Mapping
+from typing import NamedTuple
+
+from tfra_compat.lowering.aliases import Use
+from tfra_compat.lowering.columns import Columns, Rewrite
+from tfra_compat.lowering.graph import Graph
+from tfra_compat.lowering.nodes import STRING, TABLE_DTYPES, Node, Tensor
+from tfra_compat.lowering.patterns import ASSIGNS
+from tfra_compat.lowering.placement import host_of
+from tfra_compat.lowering.saving import is_whole_shard, names_and_slices
+from tfra_compat.lowering.tables import Table
+
+
+class _Restored(NamedTuple):
+    """An output of RestoreV2, and the way to the op that assigns it."""
+
+    tensor: Tensor
+    between: list[Node]
+    assign: Node
+    variable: str
+
+
+def _trace(columns: Columns, assign: Node) -> _Restored | None:
+    graph, between = columns.source, []
+    tensor = assign.inputs[1]
+    while graph[tensor].op in ("Identity", "Reshape"):
+        between.append(graph[tensor])
+        tensor = graph[tensor].inputs[0]
+    variable = columns.aliases.variable_of(assign.inputs[0])
+    if graph[tensor].op != "RestoreV2" or variable is None:
+        return None
+    return _Restored(tensor, between, assign, variable)
+
+
+def _is_direct(table: Table, restored: _Restored, specs: list[tuple[bytes, bytes]] | None) -> bool:
+    return bool(specs and is_whole_shard(table, restored.variable, specs[restored.tensor.port][1]))
+
+
+def plan(columns: Columns, table: Table, uses: list[Use]) -> Iterator[Rewrite]:
+    """Only claims the uses. One op restores many tables, so `lower` comes after all decisions."""
+    specs = {}
+    for use in uses:
+        node = columns.source[use.node]
+        if use.direct and node.op in ASSIGNS and (restored := _trace(columns, node)):
+            source = columns.source[restored.tensor]
+            if source.name not in specs:
+                specs[source.name] = names_and_slices(columns.source, source)
+            if _is_direct(table, restored, specs[source.name]):
+                yield Rewrite([use], lambda: None)
+
+
+def lower(columns: Columns, looked_up: Mapping[str, Table]) -> None:
+    """`looked_up` has the table of each variable, swapped or not."""
+    by_source = collections.defaultdict(list)
+    for node in columns.source.of_type(*ASSIGNS):
+        if restored := _trace(columns, node):
+            by_source[restored.tensor.node].append(restored)
+    for node in columns.source.of_type("RestoreV2"):
+        if TABLE_DTYPES.isdisjoint(node.attr("dtypes").list.type):
+            continue
+        specs = names_and_slices(columns.source, node)
+        layouts = [0] * len(node.attr("dtypes").list.type)
+        direct = []
+        for restored in by_source[node.name]:
+            table = looked_up.get(restored.variable)
+            if table and _is_direct(table, restored, specs):
+                layouts[restored.tensor.port] = len(table.shards) if table.strategy == "mod" else 1
+                if restored.variable in columns.tables:
+                    direct.append(restored)
+        dtypes = node.attr("dtypes").list.type
+        columns.graph.replace(
+            node, "TfraCompatRestoreTensors", *node.inputs, dtypes=dtypes, mod_shards=layouts
+        )
+        if specs and direct:
+            _split(columns, node, specs, layouts, direct)
+
+
+def _split(
+    columns: Columns,
+    node: Node,
+    specs: list[tuple[bytes, bytes]],
+    layouts: list[int],
+    direct: list[_Restored],
+) -> None:
+    """The other tensors are read first and assigned last, so that a failure changes nothing."""
+    graph = columns.graph
+    replaced = {each.name for restored in direct for each in (*restored.between, restored.assign)}
+    readers = [each for each in graph.consumers(node.name) if each[0].name not in replaced]
+    ports = sorted({reader.inputs[position].port for reader, position in readers})
+    rest = _read_rest(graph, node, specs, layouts, ports) if ports else None
+
+    by_host = collections.defaultdict(list)
+    for restored in direct:
+        by_host[host_of(columns.device(restored.variable))].append(restored)
+    restores = []
+    for number, (host, group) in enumerate(by_host.items()):
+        restore = graph.add(
+            node,
+            f"tables_{number}",
+            "TfraCompatRestore",
+            node.inputs[0],
+            [columns.handle(each.assign.inputs[0]) for each in group],
+            [_pool(columns, each) for each in group],
+            device=host,
+            column_names=[specs[each.tensor.port][0] for each in group],
+        ).node
+        restores.append(restore)
+        graph.wait_for(restore, [*node.controls, *([rest] if rest else [])])
+        for each in group:
+            columns.replace_effect(each.assign.with_controls([restore]), "NoOp")
+            reason = f"the table '{columns.tables[each.variable].name}' reads its own checkpoint"
+            graph.unfeedable[each.tensor] = reason
+            graph.retire((link.name for link in each.between), reason)
+    for reader, position in readers if rest else ():
+        graph.rewire(reader.name, position, Tensor(rest, ports.index(reader.inputs[position].port)))
+        graph.wait_for(reader.name, restores)
+    graph.move_control_edges(node.name, restores)
+
+
+def _read_rest(
+    graph: Graph, node: Node, specs: list[tuple[bytes, bytes]], layouts: list[int], ports: list[int]
+) -> str:
+    names = graph.add_constant(node, "names", [specs[port][0] for port in ports], STRING)
+    slices = graph.add_constant(node, "slices", [specs[port][1] for port in ports], STRING)
+    rest = graph.add(
+        node,
+        "tensors",
+        "TfraCompatRestoreTensors",
+        node.inputs[0],
+        names,
+        slices,
+        dtypes=[node.attr("dtypes").list.type[port] for port in ports],
+        mod_shards=[layouts[port] for port in ports],
+    )
+    graph.wait_for(rest.node, node.controls)
+    return rest.node
+
+
+def _pool(columns: Columns, restored: _Restored) -> Tensor:
+    """A static checkpoint has no pool, so the table takes that of its own initializer."""
+    if restored.variable in columns.pools and "|" not in restored.assign.name:
+        return columns.pools[restored.variable]
+    dtype = columns.tables[restored.variable].dtype
+    return columns.graph.add_constant(restored.assign, "no_pool", [], dtype)

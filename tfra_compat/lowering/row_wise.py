@@ -1,0 +1,173 @@
+"""Expressions of a table's shape that can be computed for any chosen rows alone.
+
+They are elementwise in the table's values, in uniform values, and in sparse gradients scattered
+into zeros. An expression's span is the variables whose rows it lines up with.
+"""
+
+from __future__ import annotations
+
+import collections
+import functools
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from tfra_compat.lowering.columns import Columns
+from tfra_compat.lowering.graph import derived_name
+from tfra_compat.lowering.nodes import INT32, INT64, Node, Tensor
+from tfra_compat.lowering.patterns import ELEMENTWISE
+
+Span = tuple[str, ...]
+
+# By op, the input whose one value it repeats.
+_FILLING = {"BroadcastTo": 0, "Fill": 1, "Tile": 0}
+
+
+class Rows(NamedTuple):
+    """Chosen rows of one variable."""
+
+    variable: str
+    # Sets the clones for these rows apart from those for others.
+    role: str
+    frame: Tensor
+    # None chooses all that were written.
+    ids: Tensor | None
+    # For each tensor of ids that was merged into `ids`, where its elements went.
+    positions: dict[Tensor, Tensor]
+
+
+class RowWise:
+    def __init__(self, columns: Columns) -> None:
+        self._columns, self._source, self._graph = columns, columns.source, columns.graph
+        # The nodes of the expressions that `include` accepted.
+        self.nodes: set[str] = set()
+        self.clones: dict[str, list[str]] = collections.defaultdict(list)
+        self.reads: dict[str, list[str]] = collections.defaultdict(list)
+        self._restricted: dict[tuple[Tensor, str], Tensor] = {}
+
+    def span(self, tensor: Tensor) -> Span:
+        """Empty if the expression does not read a variable."""
+        graph, node = self._source, self._source[tensor]
+        if tensor in self._columns.aliases.of:
+            return self._columns.aliases.of[tensor].parts
+        if node.op == "Slice" and graph[node.inputs[1]].op == "ConcatOffset":
+            whole, offset = self.span(node.inputs[0]), node.inputs[1]
+            by_part = len(whole) == len(graph.outputs(graph[offset]))
+            return (whole[offset.port],) if by_part else ()
+        return next(filter(None, map(self.span, self._elementwise_inputs(tensor))), ())
+
+    def scattered(self, tensor: Tensor) -> list[Node]:
+        """The ops that scatter sparse gradients into this dense one."""
+        if self._source[tensor].op == "UnsortedSegmentSum":
+            return [self._source[tensor]]
+        inputs = self._elementwise_inputs(tensor)
+        found = {node.name: node for each in inputs for node in self.scattered(each)}
+        return [found[name] for name in sorted(found)]
+
+    def _elementwise_inputs(self, tensor: Tensor) -> list[Tensor]:
+        node = self._source[tensor]
+        inputs = node.inputs if node.op in ELEMENTWISE else ()
+        return [each for each in inputs if not self._source.has_one_element(each)]
+
+    def include(self, tensor: Tensor, span: Span) -> bool:
+        """Accepts the expression, if it works row by row."""
+        found: set[str] = set()
+        pending = [(tensor, span)]
+        while pending:
+            tensor, span = pending.pop()
+            if alias := self._columns.aliases.of.get(tensor):
+                if alias.parts != span:
+                    return False
+            elif tensor.node not in found:
+                operands = self._operands(tensor, span)
+                if operands is None:
+                    return False
+                found.add(tensor.node)
+                pending += operands
+        self.nodes |= found
+        return True
+
+    def _operands(self, tensor: Tensor, span: Span) -> list[tuple[Tensor, Span]] | None:
+        graph, node = self._source, self._source[tensor]
+        if node.op in ELEMENTWISE:
+            return [(each, span) for each in self._elementwise_inputs(tensor)]
+        if node.op == "Slice" and self.span(tensor) == span:
+            return [(node.inputs[0], self.span(node.inputs[0]))]
+        if node.op == "UnsortedSegmentSum":
+            return [] if len(span) == 1 else None
+        if node.op in _FILLING:
+            return [] if graph.has_one_element(node.inputs[_FILLING[node.op]]) else None
+        return None if graph.uniform_value(node) is None else []
+
+    def choose(
+        self, near: Node, role: str, variable: str, ids: Sequence[Tensor], frame: Tensor
+    ) -> Rows:
+        """The rows that any of `ids` names, or with no ids all that were written."""
+        if not ids:
+            return Rows(variable, role, frame, None, {})
+        graph = self._graph
+        near = near._replace(device=self._columns.device(variable))
+        add = functools.partial(graph.add, near)
+        flat_shape = graph.add_constant(near, f"{role}/shape", [-1], INT32, frame)
+        flat, sizes = [], []
+        for number, each in enumerate(ids):
+            as_int64 = add(f"{role}/cast_{number}", "Cast", each, DstT=INT64)
+            flat.append(add(f"{role}/flat_{number}", "Reshape", as_int64, flat_shape))
+            sizes.append(add(f"{role}/size_{number}", "Size", flat[-1]))
+        unique = add(f"{role}/ids", "Unique", self._columns.join(near, f"{role}/all", flat, frame))
+        positions = add(
+            f"{role}/positions",
+            "SplitV",
+            Tensor(unique.node, 1),
+            add(f"{role}/sizes", "Pack", sizes),
+            graph.add_constant(near, f"{role}/axis", 0, INT32, frame),
+            num_split=len(ids),
+        )
+        return Rows(variable, role, frame, unique, dict(zip(ids, graph.outputs(graph[positions]))))
+
+    def restrict(self, tensor: Tensor, rows: Rows) -> Tensor:
+        """The chosen rows of an expression that `include` accepted."""
+        key = (tensor, rows.role)
+        if key not in self._restricted:
+            self._restricted[key] = self._clone(tensor, rows)
+            if tensor.node in self.nodes:
+                self.clones[tensor.node].append(self._restricted[key].node)
+        return self._restricted[key]
+
+    def _clone(self, tensor: Tensor, rows: Rows) -> Tensor:
+        columns, graph, node = self._columns, self._graph, self._source[tensor]
+        if alias := columns.aliases.of.get(tensor):
+            handle = columns.handles(tensor)[alias.parts.index(rows.variable)]
+            role = f"{rows.role}_{tensor.port}"
+            if rows.ids is None:
+                return columns.read(node, role, "TfraCompatReadWrittenRows", rows.variable, handle)
+            found = columns.read(node, role, "TfraCompatFind", rows.variable, handle, rows.ids)
+            self.reads[rows.role].append(found.node)
+            return found
+        if node.op == "Slice":
+            return self.restrict(node.inputs[0], rows)
+        near = node._replace(device=columns.device(rows.variable))
+        if node.op in ELEMENTWISE:
+            by_row = self._elementwise_inputs(tensor)
+            inputs = (self.restrict(each, rows) if each in by_row else each for each in node.inputs)
+            attrs = {key: node.attrs[key] for key in node.attrs if key[0] != "_"}
+            name = derived_name(node.name, rows.role)
+            return graph.put(near._replace(name=name, inputs=tuple(inputs), attrs=attrs))
+
+        def constant(role: str, value: object, dtype: int = INT32) -> Tensor:
+            return graph.add_constant(near, f"{rows.role}/{role}", value, dtype, rows.frame)
+
+        if node.op == "UnsortedSegmentSum":
+            count = graph.add(near, f"{rows.role}/count", "Size", rows.ids)
+            values, ids = node.inputs[:2]
+            return graph.add(near, rows.role, node.op, values, rows.positions[ids], count)
+        if node.op == "Const":
+            value = constant("value", graph.uniform_value(node), graph.dtype(tensor))
+        else:
+            repeated = node.inputs[_FILLING[node.op]]
+            value = graph.add(near, f"{rows.role}/value", "Reshape", repeated, constant("none", []))
+        sizes = [
+            graph.add(near, f"{rows.role}/count", "Shape", rows.ids),
+            constant("row_shape", list(columns.tables[rows.variable].row_shape)),
+        ]
+        shape = columns.join(near, f"{rows.role}/shape", sizes, rows.frame)
+        return graph.add(near, rows.role, "Fill", shape, value)

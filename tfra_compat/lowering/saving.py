@@ -1,0 +1,112 @@
+"""Takes tables out of SaveV2, and writes their rows into the same checkpoint."""
+
+from __future__ import annotations
+
+import collections
+from collections.abc import Iterator
+
+from tfra_compat.lowering.aliases import Use
+from tfra_compat.lowering.columns import Columns, Rewrite
+from tfra_compat.lowering.graph import Graph, derived_name
+from tfra_compat.lowering.nodes import STRING, Node, Tensor
+from tfra_compat.lowering.placement import host_of, task_of
+from tfra_compat.lowering.tables import Table
+
+# The prefix, the names and the slices come before the tensors.
+_FIRST_TENSOR = 3
+
+
+def names_and_slices(graph: Graph, node: Node) -> list[tuple[bytes, bytes]] | None:
+    """What a SaveV2 or RestoreV2 op calls its tensors, if that is constant."""
+    names, slices = map(graph.constant, node.inputs[1:3])
+    if names is None or slices is None or names.ndim != 1 or names.shape != slices.shape:
+        return None
+    return list(zip(names.tolist(), slices.tolist()))
+
+
+def is_whole_shard(table: Table, variable: str, slice_spec: bytes) -> bool:
+    """Whether a Saver's description of a partition says what the table says."""
+    if not slice_spec:
+        return len(table.shards) == 1
+    shard = table.columns[variable]
+    start = sum(each.shape[0] for each in table.shards[:shard])
+    shape = [table.rows, *table.row_shape]
+    extents = [(start, table.shards[shard].shape[0]), *((0, size) for size in table.row_shape)]
+    *sizes, slices = slice_spec.decode(errors="replace").split()
+    given = slices.split(":")
+    return (
+        sizes == [str(size) for size in shape]
+        and len(given) == len(extents)
+        and all(
+            text == f"{first},{count}" or (text == "-" and count == size)
+            for text, (first, count), size in zip(given, extents, shape)
+        )
+    )
+
+
+def plan(columns: Columns, table: Table, uses: list[Use]) -> Iterator[Rewrite]:
+    """Only claims the uses. One op saves many tables, so `lower` comes after all decisions."""
+    specs = {}
+    for use in uses:
+        node = columns.source[use.node]
+        if node.op == "SaveV2" and len(use.parts) == 1:
+            if node.name not in specs:
+                specs[node.name] = names_and_slices(columns.source, node)
+            spec = specs[node.name]
+            if spec and is_whole_shard(table, use.parts[0], spec[use.position - _FIRST_TENSOR][1]):
+                yield Rewrite([use], lambda: None)
+
+
+def lower(columns: Columns) -> None:
+    for node in columns.source.of_type("SaveV2"):
+        by_host = collections.defaultdict(list)
+        others = []
+        specs = names_and_slices(columns.source, node) or []
+        for (name, slice_spec), tensor in zip(specs, node.inputs[_FIRST_TENSOR:]):
+            variable = columns.aliases.variable_of(tensor) or ""
+            table = columns.tables.get(variable)
+            if table and is_whole_shard(table, variable, slice_spec):
+                by_host[host_of(columns.device(variable))].append((name, columns.handle(tensor)))
+            else:
+                others.append((name, slice_spec, tensor))
+        if by_host:
+            _lower_save(columns.graph, node, by_host, others)
+
+
+def _lower_save(
+    graph: Graph,
+    node: Node,
+    by_host: dict[str, list[tuple[bytes, Tensor]]],
+    others: list[tuple[bytes, bytes, Tensor]],
+) -> None:
+    def save(
+        name: str, prefix: Tensor, host: str, tensors: list[tuple[bytes, bytes, Tensor]]
+    ) -> Node:
+        return graph.make(
+            name,
+            "TfraCompatSave",
+            [prefix, [handle for _, handle in by_host[host]], [each[2] for each in tensors]],
+            host,
+            column_names=[column for column, _ in by_host[host]],
+            tensor_names=[each[0] for each in tensors],
+            shape_and_slices=[each[1] for each in tensors],
+        ).with_controls(node.controls)
+
+    prefix = node.inputs[0]
+    first = next(iter(by_host))
+    if len(by_host) == 1 and task_of(first) == task_of(node.device):
+        graph.put(save(node.name, prefix, first, others))
+        return
+
+    # Rows are written where they live, as a sharded Saver does, and the files are then merged.
+    prefixes, writers = [], []
+    for number, host in enumerate(by_host):
+        suffix = graph.add_constant(node, f"suffix_{number}", f"_tables_{number}", STRING)
+        prefixes.append(graph.add(node, f"prefix_{number}", "StringJoin", [prefix, suffix]))
+        name = derived_name(node.name, f"save_{number}")
+        writers.append(
+            graph.put(save(name, prefixes[-1], host, others if number == 0 else [])).node
+        )
+    merged = graph.add(node, "prefixes", "Pack", prefixes)
+    graph.replace(node, "MergeV2Checkpoints", merged, prefix, delete_old_dirs=False)
+    graph.wait_for(node.name, writers)

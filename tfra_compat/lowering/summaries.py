@@ -1,0 +1,148 @@
+"""Lets summaries describe the rows that were written, instead of reading a table whole.
+
+The ops between the table and a summary are cloned, so their own names keep their stock values.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Iterator
+
+from tfra_compat.lowering import functions
+from tfra_compat.lowering.aliases import Use
+from tfra_compat.lowering.columns import Columns, Rewrite
+from tfra_compat.lowering.graph import Graph, derived_name, enclosing_calls
+from tfra_compat.lowering.nodes import FLOAT, INT32, Node, Tensor
+from tfra_compat.lowering.patterns import ELEMENTWISE, match
+from tfra_compat.lowering.tables import Table, is_lookup
+
+_SUMMARIES = frozenset({"HistogramSummary", "ScalarSummary"})
+_REDUCTIONS = frozenset({"EuclideanNorm", "L2Loss", "Max", "Mean", "Min", "Sum"})
+_ZERO_FRACTION = ("RealDiv", ("Cast", ("Sub", "size", "nonzero")), ("Cast", "size"))
+
+
+def plan(columns: Columns, table: Table, uses: list[Use]) -> Iterator[Rewrite]:
+    graph = columns.source
+    reads = [use for use in uses if not use.direct and table.holds(use)]
+    if not reads:
+        return
+    all_uses = [use for shard in table.shards for use in shard.uses]
+    lookups = [use.node for use in all_uses if is_lookup(graph, use)]
+    # A statistic that meets looked-up rows is part of the model, whoever consumes it.
+    model = graph.descendants(lookups, stop=_is_summary)
+    for use in reads:
+        node = graph[use.node]
+        downstream = graph.descendants([node.name], stop=_is_summary)
+        if not _ends_in_summaries(graph, downstream) or not model.isdisjoint(downstream):
+            continue
+        if fraction := _match_zero_fraction(columns, use):
+            yield Rewrite([use], functools.partial(_lower_zero_fraction, columns, *fraction))
+        elif _suits_any_rows(columns, use, downstream):
+            yield Rewrite([use], functools.partial(_lower_read, columns, node, use.position))
+
+
+def _is_summary(node: Node) -> bool:
+    return node.op in _SUMMARIES
+
+
+def _ends_in_summaries(graph: Graph, names: set[str]) -> bool:
+    ends = [graph[name] for name in names if not graph.consumers(name)]
+    # Control flow leaves loose ends: unused results, and the pivots of a cond.
+    loose = ("Identity", "_Retval")
+    return any(_is_summary(graph[name]) for name in names) and all(
+        _is_summary(node) or (node.op in loose and _is_loose(graph, node)) for node in ends
+    )
+
+
+def _is_loose(graph: Graph, node: Node) -> bool:
+    source = graph[node.inputs[0]]
+    return node.op == "_Retval" or source.op == "Switch" or functions.is_call(graph, source)
+
+
+def _suits_any_rows(columns: Columns, use: Use, downstream: set[str]) -> bool:
+    """Whether the result means the same for any number of rows, in any order."""
+    graph = columns.source
+
+    def is_reduced(node: Node) -> bool:
+        return _is_summary(node) or graph.has_one_element(Tensor(node.name))
+
+    def keeps_rows_apart(node: Node) -> bool:
+        axes = graph.constant(node.inputs[-1]) if len(node.inputs) == 2 else None
+        rank = graph.shape(node.inputs[0]).rank
+        return axes is not None and bool(rank) and all(axis % rank for axis in axes.flat)
+
+    def lines_up(tensor: Tensor) -> bool:
+        alias = columns.aliases.of.get(tensor)
+        is_table = alias is not None and alias.parts == use.parts
+        return is_table or tensor.node in by_row or graph.has_one_element(tensor)
+
+    by_row = graph.descendants([use.node], stop=is_reduced)
+    for node in map(graph.__getitem__, by_row):
+        if node.op in _REDUCTIONS:
+            if not is_reduced(node) and not keeps_rows_apart(node):
+                return False
+        elif node.op in ELEMENTWISE or node.op == "Squeeze":
+            if not all(map(lines_up, node.inputs)):
+                return False
+        elif not _is_summary(node):
+            return False
+    return not any("|" in name for name in downstream)
+
+
+def _lower_read(columns: Columns, node: Node, position: int) -> None:
+    alias = node.inputs[position]
+    rows = columns.written_rows(columns.source[alias], f"written_{alias.port}", alias)
+    _divert(columns, node, position, rows)
+
+
+def _match_zero_fraction(columns: Columns, use: Use) -> tuple[Node, Tensor] | None:
+    """The last op of tf.nn.zero_fraction, and its argument. It divides by the declared size."""
+    graph = columns.source
+    node = graph[use.node]
+    value = graph[node.inputs[use.position]]
+    if node.op != "NotEqual" or value.op not in ("Switch", "_Arg"):
+        return None
+    while node.op != "RealDiv":
+        source = functions.result_of(node) if node.op == "_Retval" else Tensor(node.name)
+        consumers = graph.consumers(source)
+        if len(consumers) != 1:
+            return None
+        node = consumers[0][0]
+    is_fraction = "counts_to_fraction/" in node.name
+    found = is_fraction and match(graph, Tensor(node.name), _ZERO_FRACTION)
+    return (node, value.inputs[0]) if found else None
+
+
+def _lower_zero_fraction(columns: Columns, quotient: Node, value: Tensor) -> None:
+    graph = columns.graph
+    rows = columns.written_rows(quotient, "written", value)
+    frame = columns.handles(value)[0]
+    zero = graph.add_constant(quotient, "zero", 0, graph.dtype(rows), frame)
+    axes = list(range(1 + len(columns.tables[columns.aliases.of[value].parts[0]].row_shape)))
+    # Beside the table, so that only the result crosses the network.
+    add = functools.partial(graph.add, quotient, device=graph[rows].device)
+    is_zero = add("is_zero", "Cast", add("equal", "Equal", rows, zero), DstT=FLOAT)
+    mean = add("mean", "Mean", is_zero, graph.add_constant(quotient, "axes", axes, INT32, frame))
+    for user, position in columns.source.consumers(quotient.name):
+        _divert(columns, user, position, mean)
+
+
+def _divert(columns: Columns, node: Node, position: int, tensor: Tensor) -> None:
+    """Gives `tensor` to the copy of `node` that the summaries see."""
+    graph, source = columns.graph, columns.source
+    reason = "the summary of a swapped table describes its written rows"
+    if _is_summary(node):
+        graph.rewire(node.name, position, tensor)
+    elif calls := enclosing_calls(node.name):
+        # A body is not cloned, so the results of its call change in place.
+        graph.rewire(node.name, position, tensor)
+        for name in source.descendants(calls[-1:], stop=_is_summary):
+            if not _is_summary(source[name]):
+                graph.unfetchable.update(dict.fromkeys(source.outputs(source[name]), reason))
+    else:
+        name = derived_name(node.name, "summarised")
+        is_new = name not in graph.nodes
+        graph.put((node.renamed(name) if is_new else graph[name]).with_input(position, tensor))
+        graph.bypass(node.name, reason)
+        for user, index in source.consumers(node.name) if is_new else ():
+            _divert(columns, user, index, Tensor(name, user.inputs[index].port))

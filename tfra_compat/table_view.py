@@ -1,0 +1,79 @@
+"""tfra_compat.table(): graph ops on the rows of a swapped variable."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import tensorflow.compat.v1 as tf
+
+from tfra_compat.internals import PartitionedVariable
+from tfra_compat.native import ops
+
+
+class TableView:
+    """The rows of one variable, over all its partitions.
+
+    Keys are int64: the ids, or the whole hashes of a table without buckets. Running any of these
+    ops on a variable that stayed static is an error that says why it did.
+    """
+
+    def __init__(self, variable: Any) -> None:
+        parts = list(variable) if isinstance(variable, PartitionedVariable) else [variable]
+        if not all(isinstance(part, tf.Variable) for part in parts):
+            raise TypeError(f"tfra_compat.table takes a variable, not {variable!r}")
+        if tf.executing_eagerly():
+            raise RuntimeError("tfra_compat.table makes graph ops. Call it while building a graph")
+        self._parts = parts
+        self._dtype = parts[0].dtype.base_dtype
+        self._row_shape = parts[0].shape[1:]
+
+    def size(self) -> tf.Tensor:
+        """How many rows `export` would give."""
+        [size] = self._call("size", results=[tf.int64]).outputs
+        size.set_shape([])
+        return size
+
+    def export(self) -> tuple[tf.Tensor, tf.Tensor]:
+        """The keys and rows that were written, in no particular order.
+
+        In a table keyed by ids, that includes the rows that came from a static checkpoint.
+        """
+        keys, rows = self._call("export", results=[tf.int64, self._dtype]).outputs
+        keys.set_shape([None])
+        rows.set_shape([None, *self._row_shape])
+        return keys, rows
+
+    def upsert(self, keys: Any, values: Any) -> tf.Operation:
+        """Sets the rows of `keys`. Their optimizer slots stay as they are."""
+        return self._call("upsert", [_as_keys(keys), tf.convert_to_tensor(values, self._dtype)])
+
+    def remove(self, keys: Any) -> tf.Operation:
+        """Forgets the rows of `keys`, with their slots."""
+        return self._call("remove", [_as_keys(keys)])
+
+    def clear(self) -> tf.Operation:
+        """Forgets every row, with its slots."""
+        return self._call("clear")
+
+    def _call(
+        self, method: str, arguments: Sequence[tf.Tensor] = (), results: Sequence[tf.DType] = ()
+    ) -> tf.Operation:
+        variables = [getattr(part, "handle", None) for part in self._parts]
+        if variables[0] is None:
+            variables = [part.value() for part in self._parts]
+        made = ops.tfra_compat_table_call(
+            variables,
+            list(arguments),
+            Tresults=list(results),
+            method=method,
+            name=f"table_{method}",
+        )
+        return made[0].op if results else made
+
+
+def _as_keys(keys: Any) -> tf.Tensor:
+    keys = tf.convert_to_tensor(keys, preferred_dtype=tf.int64)
+    if keys.dtype not in (tf.int32, tf.int64):
+        raise TypeError(f"keys must be int32 or int64, not {keys.dtype.name}")
+    return tf.cast(keys, tf.int64)
