@@ -13,8 +13,8 @@ from harness.batches import BATCH_SIZE, ROWS, Batch, weights_for
 from harness.checks import assert_close, assert_decisions, assert_ran_on_tables, tracing
 from harness.estimators import assert_estimator_matches_stock
 from harness.graphs import fresh_graph, initialized_session
-from harness.models import DIM, distinct_rows, loss_of, make_table, minimize, train
-from harness.sessions import InTurn, assert_matches_stock
+from harness.models import DIM, distinct_rows, loss_of, make_table, minimize, table_of, train
+from harness.sessions import InTurn, assert_matches_stock, assert_script_matches_stock
 
 __all__ = [
     "BATCH_SIZE",
@@ -27,12 +27,14 @@ __all__ = [
     "assert_estimator_matches_stock",
     "assert_matches_stock",
     "assert_ran_on_tables",
+    "assert_script_matches_stock",
     "distinct_rows",
     "fresh_graph",
     "initialized_session",
     "loss_of",
     "make_table",
     "minimize",
+    "table_of",
     "tracing",
     "train",
     "weights_for",

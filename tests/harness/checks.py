@@ -75,13 +75,14 @@ def assert_ran_on_tables(run_metadata, swapped):
 
 def assert_learned(before, after, tables):
     """Two runs that leave their tables alone would agree whatever the updates do."""
-    names = [name for name in before if any(belongs_to(name, table) for table in tables)]
-    if tables:
-        assert names, f"none of {sorted(before)} belongs to {tables}"
-        moved = max(
+    moves = []
+    for table in tables:
+        names = [name for name in before if belongs_to(name, table)]
+        assert names, f"{table} is not among {sorted(before)}"
+        moves += [
             np.abs(np.float64(after[name]) - np.float64(before[name])).max() for name in names
-        )
-        assert moved > 4 * rounding_of(before[name] for name in names)
+        ]
+    assert not tables or max(moves) > 4 * rounding_of(before.values())
 
 
 def belongs_to(variable_name, table_name):

@@ -17,6 +17,11 @@ def make_table(name="table", shape=(ROWS, DIM), parts=3, **arguments):
     return tf.get_variable(name, shape, **arguments)
 
 
+def table_of(rows, name="table", parts=3, **arguments):
+    """A variable that starts from `rows`. A "div" lookup of id i reads `rows[i]`."""
+    return make_table(name, None, parts, initializer=tf.constant(rows), **arguments)
+
+
 def distinct_rows(*shape, seed=0):
     """Values that all differ, since constant rows would hide a copy from the wrong place."""
     return np.random.default_rng(seed).uniform(-1, 1, shape).astype(np.float32)

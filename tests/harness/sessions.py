@@ -10,6 +10,7 @@ from harness.graphs import fresh_graph
 
 # Steps before the static checkpoint, so that its slots are no longer constant.
 _WARM_UP = 2
+_NO_TABLES = {"exclude": ".*"}
 
 
 class InTurn:
@@ -29,6 +30,7 @@ def assert_matches_stock(
     ref_variables=False,
     control_flow_v2=True,
     config=None,
+    crashes_on_stock=False,
     **options,
 ):
     """Runs `model` from one static checkpoint on the same batches, stock and swapped.
@@ -45,11 +47,16 @@ def assert_matches_stock(
       ref_variables: Make ref variables by default, as TensorFlow 1.x does.
       control_flow_v2: False builds Switch and Enter in place of If and While.
       config: The ConfigProto of both sides.
+      crashes_on_stock: For tf-slim calls that need the patches. The oracle is then a run under
+        `install` with every variable excluded.
       **options: For `install`. `keep_buckets` defaults to True.
+
+    Returns:
+      The types of the ops that the swapped side ran in a step.
     """
     behaviour = {"ref_variables": ref_variables, "control_flow_v2": control_flow_v2}
     with tempfile.TemporaryDirectory() as folder:
-        with fresh_graph(**behaviour):
+        with fresh_graph(_NO_TABLES if crashes_on_stock else None, **behaviour):
             stock = _Program(model, config or _without_graph_rewrites())
             start = stock.warm_up(f"{folder}/start")
             expected = stock.run(f"{folder}/start", f"{folder}/stock", steps)
@@ -62,6 +69,29 @@ def assert_matches_stock(
             actual = swapped.run(f"{folder}/start", f"{folder}/swapped", steps)
             checks.assert_ran_on_tables(swapped.run_metadata, dynamic)
     checks.assert_close(actual, expected, checks.rounding_of(start.values()))
+    return {node.op for graph in swapped.run_metadata.partition_graphs for node in graph.node}
+
+
+def assert_script_matches_stock(script, *, dynamic=(), static=None, **options):
+    """The same comparison for a program that opens and drives its own Session.
+
+    `script()` starts from fixed values, and returns its Session, still open, and its results.
+    """
+
+    def run():
+        session, results = script()
+        trace = checks.tracing()
+        with session:
+            variables = {variable.op.name: variable for variable in tf.global_variables()}
+            return [results, session.run(variables, **trace)], trace["run_metadata"]
+
+    with fresh_graph():
+        expected, _ = run()
+    with fresh_graph({"keep_buckets": True, **options}):
+        actual, run_metadata = run()
+        checks.assert_decisions(dynamic, static)
+        checks.assert_ran_on_tables(run_metadata, dynamic)
+    checks.assert_close(actual, expected)
 
 
 def _without_graph_rewrites():
