@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
-
 import tensorflow.compat.v1 as tf
 
 from tfra_compat.options import Options
@@ -43,5 +41,4 @@ def explain(graph: tf.Graph | None) -> list[TableRecord]:
     records = LoweredGraph(graph, _options).explain()
     if is_installed():
         return records
-    static = {"dynamic": False, "collision_free": False, "reason": "install() has not been called"}
-    return [dataclasses.replace(record, **static) for record in records]
+    return [TableRecord(each.name, False, False, "install() was not called") for each in records]

@@ -52,12 +52,9 @@ class LoweredGraph:
                 raise ValueError(f"tfra_compat: strict=True, and these tables stay static:{lines}")
             self._import(lowering.news(lowered))
             lowering.settle(lowered)
-            for mine, new in (
-                (self._unfeedable, lowered.graph.unfeedable),
-                (self._unfetchable, lowered.graph.unfetchable),
-                (self._feed_aliases, lowered.graph.feed_aliases),
-            ):
-                mine.update((str(tensor), value) for tensor, value in new.items())
+            self._unfeedable.update(_by_name(lowered.graph.unfeedable))
+            self._unfetchable.update(_by_name(lowered.graph.unfetchable))
+            self._feed_aliases.update(_by_name(lowered.graph.feed_aliases))
             self._version = version
 
     def _import(self, news: tf.GraphDef) -> None:
@@ -123,6 +120,10 @@ class LoweredGraph:
                 f"tfra_compat: {name} is the initial value of a swapped table. "
                 "Feed it through Session.run or Variable.load"
             )
+
+
+def _by_name(by_tensor: dict[Tensor, Any]) -> dict[str, Any]:
+    return {str(tensor): value for tensor, value in by_tensor.items()}
 
 
 def _name_of(output: Any) -> str:

@@ -7,7 +7,7 @@ from tensorflow.python.client import pywrap_tf_session as c_api
 from tensorflow.python.client.session import BaseSession
 from tensorflow.python.framework import c_api_util, op_def_registry
 from tensorflow.python.ops import embedding_ops
-from tensorflow.python.ops.variables import PartitionedVariable
+from tensorflow.python.ops.variables import PartitionedVariable, Variable
 
 __all__ = [
     "AttrValue",
@@ -15,6 +15,7 @@ __all__ = [
     "FunctionDef",
     "OpDef",
     "PartitionedVariable",
+    "Variable",
     "c_api",
     "c_api_util",
     "embedding_ops",

@@ -7,7 +7,7 @@ from typing import Any
 
 import tensorflow.compat.v1 as tf
 
-from tfra_compat.internals import PartitionedVariable
+from tfra_compat.internals import PartitionedVariable, Variable
 from tfra_compat.native import ops
 
 
@@ -20,7 +20,7 @@ class TableView:
 
     def __init__(self, variable: Any) -> None:
         parts = list(variable) if isinstance(variable, PartitionedVariable) else [variable]
-        if not all(isinstance(part, tf.Variable) for part in parts):
+        if not all(isinstance(part, Variable) for part in parts):
             raise TypeError(f"tfra_compat.table takes a variable, not {variable!r}")
         if tf.executing_eagerly():
             raise RuntimeError("tfra_compat.table makes graph ops. Call it while building a graph")

@@ -80,6 +80,7 @@ class Columns:
         node, graph = self.source[alias], self.graph
         if node.name in self._roots:
             return [self._roots[node.name]]
+        waits: tuple[str, ...]
         if functions.is_loop(node):
             sources, waits = node.inputs[alias.port : alias.port + 1], (node.name,)
         elif node.op == "ConcatV2":

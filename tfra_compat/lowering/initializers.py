@@ -134,7 +134,7 @@ def _sample(
     made[tensor] = tensor
     role = f"pool_{len(made)}"
     if node.op == "Const":
-        value = np.reshape(graph.uniform_value(node), 1)
+        value = np.array([graph.uniform_value(node)])
         made[tensor] = graph.add_constant(assign, role, value, graph.dtype(tensor))
         graph.wait_for(made[tensor].node, node.controls)
     elif node.op == "Fill" or node.op in _GENERATORS:

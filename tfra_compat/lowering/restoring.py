@@ -95,7 +95,7 @@ def _split(
     replaced = {each.name for restored in direct for each in (*restored.between, restored.assign)}
     readers = [each for each in graph.consumers(node.name) if each[0].name not in replaced]
     ports = sorted({reader.inputs[position].port for reader, position in readers})
-    rest = _read_rest(graph, node, specs, layouts, ports) if ports else None
+    rest = _read_rest(graph, node, specs, layouts, ports) if ports else ""
 
     by_host = collections.defaultdict(list)
     for restored in direct:
@@ -119,7 +119,7 @@ def _split(
             reason = f"the table '{columns.tables[each.variable].name}' reads its own checkpoint"
             graph.unfeedable[each.tensor] = reason
             graph.retire((link.name for link in each.between), reason)
-    for reader, position in readers if rest else ():
+    for reader, position in readers:
         graph.rewire(reader.name, position, Tensor(rest, ports.index(reader.inputs[position].port)))
         graph.wait_for(reader.name, restores)
     graph.move_control_edges(node.name, restores)

@@ -77,7 +77,7 @@ def column_uses(columns: Columns, table: Table, node: Node, uses: list[Use]) -> 
 def _lower_scatter(columns: Columns, node: Node, scatter: re.Match[str]) -> None:
     variable, ids, operands = node.inputs
     rule = "assign" if scatter[2] == "Update" else scatter[2].lower()
-    inputs = ([columns.handle(variable)], ids, operands, [])
+    inputs = ([columns.handle(variable)], ids, operands, ())
     columns.replace_effect(node, "TfraCompatUpdate", *inputs, rule=rule, nd=bool(scatter[1]))
 
 
