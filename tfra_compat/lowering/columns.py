@@ -154,18 +154,18 @@ class Columns:
         axis = self.graph.add_constant(near, f"{role}/axis", 0, INT32, frame)
         return self.graph.add(near, role, "ConcatV2", tensors, axis)
 
-    def lower_values(self) -> set[Tensor]:
-        """Gives every alias that was a value the declared rows. Returns those aliases.
-
-        They are read only if something still needs them, so nothing may wait for one.
-        """
-        graph = self.graph
-        values = [
+    def values(self) -> list[Tensor]:
+        """The aliases of swapped tables that are not handles."""
+        return [
             tensor
             for tensor, alias in self.aliases.of.items()
             if alias.kind is not Kind.HANDLE and self.is_swapped(tensor)
         ]
-        for tensor in values:
+
+    def lower_values(self) -> None:
+        """Gives each value the declared rows. They are read only if something still needs them."""
+        graph = self.graph
+        for tensor in self.values():
             node = self.source[tensor]
             if functions.is_loop(node):
                 continue
@@ -180,6 +180,10 @@ class Columns:
                     dtype=table.dtype,
                     row_shape=table.row_shape,
                 )
+
+    def stop_waiting_for_values(self) -> None:
+        """Makes control edges wait for the handle behind a value, instead of reading it."""
+        graph, values = self.graph, self.values()
         # Each handle made here may itself wait for another value.
         while awaited := [tensor for tensor in values if self._is_awaited(tensor)]:
             for tensor in awaited:
@@ -189,7 +193,6 @@ class Columns:
                     for number, handle in enumerate(self.handles(tensor))
                 ]
                 graph.move_control_edges(node.name, ready)
-        return set(values)
 
     def _is_awaited(self, tensor: Tensor) -> bool:
         waiting = (user for user in self.graph.users(tensor.node) if tensor.node in user.controls)

@@ -108,6 +108,7 @@ class _Pipeline:
         table_calls.lower(columns, self.looked_up)
         saving.lower(columns)
         restoring.lower(columns, self.looked_up)
+        columns.lower_values()
         lookups.lift_range_checks(graph, columns.source)
         fusion.sum_in_updates(graph)
         signed = [table.name for table in swapped if table.options.negative_ids]
@@ -121,9 +122,9 @@ class _Pipeline:
         )
         widening.lower()
         self._refuse(widening.refusals)
-        values = columns.lower_values()
+        columns.stop_waiting_for_values()
         placement.keep_on_host(columns)
-        functions.collapse(graph, values)
+        functions.collapse(graph, set(columns.values()))
 
         choices = {
             table.name: Choice(
