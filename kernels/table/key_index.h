@@ -30,7 +30,7 @@ class KeyIndex {
   size_t size() const { return size_; }
 
   void Prefetch(int64_t key) const {
-    if (size_ > 0) __builtin_prefetch(buckets() + Home(key));
+    if (size_ > 0) PrefetchLine(buckets() + Home(key));
   }
 
   Row Find(int64_t key) const {

@@ -49,10 +49,16 @@ class Block {
   MemoryBudget* budget_ = nullptr;
 };
 
+inline void PrefetchLine(const void* address) {
+  __builtin_prefetch(address);
+  // GCC takes a function that only prefetches to have no effect, and deletes the calls to it.
+  asm volatile("");
+}
+
 // Starts loading the first cache lines of a row. The hardware follows on from there.
 inline void Prefetch(const char* row, size_t bytes) {
   const size_t ahead = bytes < 256 ? bytes : 256;
-  for (size_t at = 0; at < ahead; at += 64) __builtin_prefetch(row + at);
+  for (size_t at = 0; at < ahead; at += 64) PrefetchLine(row + at);
 }
 
 }  // namespace tfra_compat

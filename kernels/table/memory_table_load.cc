@@ -105,6 +105,7 @@ class MemoryTable::Load final : public Loader {
     const size_t rows = (keeps_legacy ? table_.rows_issued_ : 0) + plan.own_rows +
                         sparse_legacy_rows + (dense && !has_run ? table_.rows_ : 0);
     table_.ReserveRows(rows, loading_);
+    reserved_rows_ = rows;
     return fresh;
   }
 
@@ -175,7 +176,9 @@ class MemoryTable::Load final : public Loader {
   // A row for a new key of `index`, which reads like `base` in the columns `rest`.
   Row NewRow(KeyIndex& index, int64_t key, Row base, const std::vector<Column*>& rest) {
     index.Reserve(&table_.budget_, index.size() + 1);
-    if (table_.free_count_ == 0) table_.ReserveRows(table_.rows_issued_ + 1, loading_);
+    if (table_.free_count_ == 0 && table_.rows_issued_ >= reserved_rows_) {
+      table_.ReserveRows(table_.rows_issued_ + 1, loading_);
+    }
     const Row row = table_.NextRow();
     for (Column* column : rest) table_.CopyCell(*column, key, base, row);
     return row;
@@ -199,6 +202,7 @@ class MemoryTable::Load final : public Loader {
   const std::lock_guard<std::mutex> removal_;
   const std::lock_guard<SharedMutex> structure_;
   std::vector<Column*> loading_, others_, all_;
+  size_t reserved_rows_ = 0;
   bool rebased_ = false;
   bool committed_ = false;
 };

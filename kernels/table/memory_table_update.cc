@@ -177,7 +177,7 @@ class MemoryTable::Updater {
   void PrefetchRow(Row row) const {
     for (const Column* column : columns_) {
       Prefetch(column->cells.At(row), table_.row_bytes_);
-      if (column->stamps) __builtin_prefetch(column->stamps->At(row));
+      if (column->stamps) PrefetchLine(column->stamps->At(row));
     }
   }
 
