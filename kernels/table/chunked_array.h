@@ -6,6 +6,7 @@
 #ifndef KERNELS_TABLE_CHUNKED_ARRAY_H_
 #define KERNELS_TABLE_CHUNKED_ARRAY_H_
 
+#include <algorithm>
 #include <array>
 #include <cstdint>
 
@@ -48,6 +49,17 @@ class ChunkedArray {
       capacity_ -= ItemsIn(--chunks_);
       blocks_[chunks_] = Block();
     }
+  }
+
+  // The memory of the first `items`, which must be reserved.
+  Prefaulter::Spans SpansOf(size_t items) const {
+    Prefaulter::Spans spans;
+    for (size_t chunk = 0; items > 0; ++chunk) {
+      const size_t count = std::min(items, ItemsIn(chunk));
+      spans.emplace_back(starts_[chunk], count * item_bytes_);
+      items -= count;
+    }
+    return spans;
   }
 
  private:

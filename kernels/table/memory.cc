@@ -3,6 +3,7 @@
 #include <sys/mman.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <cstdint>
 #include <cstdlib>
 #include <cstring>
@@ -71,6 +72,30 @@ Block::~Block() {
   } else {
     std::free(data_);
   }
+}
+
+Prefaulter::Prefaulter([[maybe_unused]] Spans spans) noexcept {
+#ifdef MADV_POPULATE_WRITE
+  const auto is_small = [](const auto& span) { return span.second < kHugePage; };
+  spans.erase(std::remove_if(spans.begin(), spans.end(), is_small), spans.end());
+  if (spans.empty()) return;
+  try {
+    thread_ = std::thread([this, spans = std::move(spans)] {
+      for (const auto& [start, bytes] : spans) {
+        // In steps, because other threads cannot map memory during one.
+        for (size_t at = 0; at + kHugePage <= bytes && !stop_; at += kHugePage) {
+          if (madvise(start + at, kHugePage, MADV_POPULATE_WRITE) != 0) return;
+        }
+      }
+    });
+  } catch (const std::exception&) {
+  }
+#endif
+}
+
+Prefaulter::~Prefaulter() {
+  stop_ = true;
+  if (thread_.joinable()) thread_.join();
 }
 
 }  // namespace tfra_compat

@@ -6,7 +6,9 @@
 
 #include <atomic>
 #include <cstddef>
+#include <thread>
 #include <utility>
+#include <vector>
 
 namespace tfra_compat {
 
@@ -47,6 +49,20 @@ class Block {
   char* data_ = nullptr;
   size_t bytes_ = 0;
   MemoryBudget* budget_ = nullptr;
+};
+
+// Has the kernel zero the pages of blocks on a thread of its own, ahead of the one that fills them.
+// That is most of the work of a large load. It changes no byte, and failing costs only time.
+class Prefaulter {
+ public:
+  using Spans = std::vector<std::pair<char*, size_t>>;
+
+  explicit Prefaulter(Spans spans) noexcept;
+  ~Prefaulter();
+
+ private:
+  std::atomic<bool> stop_{false};
+  std::thread thread_;
 };
 
 inline void PrefetchLine(const void* address) {

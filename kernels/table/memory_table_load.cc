@@ -26,6 +26,8 @@ class MemoryTable::Load final : public Loader {
     all_.insert(all_.end(), others_.begin(), others_.end());
 
     Indexes fresh = Reserve(plan, dense, others_hold);
+    // With rows that stay, the plan may count some twice, and their pages would never be used.
+    if (others_hold == Column::Content::kPool) prefaulter_.emplace(SpansToFill());
     // Nothing below can fail.
     table.changes_.reset();
     DropRowsThatNobodyNeeds(others_hold, std::move(fresh));
@@ -39,6 +41,7 @@ class MemoryTable::Load final : public Loader {
   }
 
   ~Load() override {
+    prefaulter_.reset();
     if (!committed_) {
       RebaseOwnRows();
       for (Column* column : loading_) column->initialized = false;
@@ -109,6 +112,17 @@ class MemoryTable::Load final : public Loader {
     return fresh;
   }
 
+  // In the order of rows.
+  Prefaulter::Spans SpansToFill() const {
+    std::vector<Prefaulter::Spans> by_column;
+    for (const Column* column : all_) by_column.push_back(column->cells.SpansOf(reserved_rows_));
+    Prefaulter::Spans spans;
+    for (size_t chunk = 0; !all_.empty() && chunk < by_column.front().size(); ++chunk) {
+      for (const Prefaulter::Spans& column : by_column) spans.push_back(column[chunk]);
+    }
+    return spans;
+  }
+
   void DropRowsThatNobodyNeeds(Column::Content others_hold, Indexes fresh) noexcept {
     if (others_hold == Column::Content::kData) return;
     const bool keeps_legacy = others_hold == Column::Content::kInitialRows;
@@ -177,6 +191,7 @@ class MemoryTable::Load final : public Loader {
   Row NewRow(KeyIndex& index, int64_t key, Row base, const std::vector<Column*>& rest) {
     index.Reserve(&table_.budget_, index.size() + 1);
     if (table_.free_count_ == 0 && table_.rows_issued_ >= reserved_rows_) {
+      prefaulter_.reset();
       table_.ReserveRows(table_.rows_issued_ + 1, loading_);
     }
     const Row row = table_.NextRow();
@@ -203,6 +218,7 @@ class MemoryTable::Load final : public Loader {
   const std::lock_guard<SharedMutex> structure_;
   std::vector<Column*> loading_, others_, all_;
   size_t reserved_rows_ = 0;
+  std::optional<Prefaulter> prefaulter_;
   bool rebased_ = false;
   bool committed_ = false;
 };
