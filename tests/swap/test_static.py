@@ -42,10 +42,11 @@ def test_one_hot_matmul_beside_a_lookup():
     assert_matches_stock(model, static={"table": DENSE_USE})
 
 
-def test_one_hot_matmul_alone_is_no_lookup():
-    assert_matches_stock(
-        lambda batch: train(tf.matmul(tf.one_hot(batch.ids(), ROWS), make_table()))
-    )
+def test_one_hot_matmul_alone_suggests_a_lookup():
+    def model(batch):
+        return train(tf.matmul(tf.one_hot(batch.ids(), ROWS), make_table()))
+
+    assert_matches_stock(model, static={"table": ["MatMul", SOURCE_LINE, "embedding_lookup"]})
 
 
 def test_whole_table_penalty_suggests_the_option():
@@ -94,7 +95,7 @@ def test_integer_table():
         remap = tf.get_variable("remap", initializer=tf.range(ROWS)[::-1], trainable=False)
         return train(tf.nn.embedding_lookup(make_table(), lookup(remap, batch)))
 
-    assert_matches_stock(model, dynamic=["table"], static={"remap": "int32"})
+    assert_matches_stock(model, dynamic=["table"], static={"remap": "not floats"})
 
 
 def test_reason_names_the_op_and_the_line_that_made_it():

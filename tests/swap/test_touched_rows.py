@@ -166,16 +166,18 @@ def test_penalty_on_ref_variables():
     )
 
 
-def test_value_of_the_penalty_covers_the_rows_written_so_far():
+def test_value_of_the_penalty_covers_each_row_of_the_batch_once():
     tfra_compat.install(tables={"table": tfra_compat.TableOptions(regularize="touched")})
     table = make_table(shape=[100_000, DIM], regularizer=tf.nn.l2_loss)
-    rows = tf.nn.embedding_lookup(table, [4, 99_999, 10**12])
+    ids = tf.placeholder(tf.int64, [None])
+    rows = tf.nn.embedding_lookup(table, ids)
     penalty = tf.losses.get_regularization_loss()
     step = train(rows, penalty=penalty)
     with initialized_session() as session:
-        assert session.run(penalty) == 0
-        session.run(step)
-        assert_close(session.run(penalty), np.float32(np.square(session.run(rows)).sum() / 2))
+        for batch in ([4, 99_999, 4, 10**12], [4, 5]):
+            before = session.run(rows, {ids: np.unique(batch)})
+            value, _ = session.run([penalty, step], {ids: batch})
+            assert_close(value, np.float32(np.square(before).sum() / 2))
 
 
 def test_other_dense_gradients_still_keep_the_table_static():

@@ -136,7 +136,7 @@ def test_one_checkpoint_serves_with_and_without_a_partitioner(parts_before, part
 
 @pytest.mark.parametrize("target", [lambda table: "table", list], ids=["name", "partitions"])
 def test_init_from_checkpoint(target, tmp_path):
-    table_of(distinct_rows(ROWS, DIM), "old", parts=2)
+    table_of(distinct_rows(ROWS, DIM), "old")
     with initialized_session() as session:
         path = tf.train.Saver().save(session, str(tmp_path / "model"))
 

@@ -96,8 +96,8 @@ def assert_learns_like_a_vocabulary(
 
     with fresh_graph(options):
         batch, step, every_word = build(bucket_table(parts), to_ids)
-        assert_decisions(collision_free=["table"])
         saver, trace = tf.train.Saver(), tracing()
+        assert_decisions(collision_free=["table"])
         with tf.Session() as session:
             saver.restore(session, static_path)
             np.testing.assert_array_equal(session.run(every_word), start)
