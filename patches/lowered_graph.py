@@ -8,23 +8,22 @@ from typing import Any
 
 import tensorflow.compat.v1 as tf
 
-from tfra_compat.internals import c_api, c_api_util
+from tfra_compat.internals import c_api
 from tfra_compat.lowering.nodes import Tensor
 from tfra_compat.options import Options
 from tfra_compat.patches import report
+from tfra_compat.patches.private_graph import PrivateGraph
 from tfra_compat.patches.user_graph import UserGraph
 from tfra_compat.records import TableRecord
 
 
 class LoweredGraph:
     def __init__(self, graph: tf.Graph, options: Options) -> None:
-        self.private = tf.Graph()
+        self.private = PrivateGraph()
         self._user = UserGraph(graph, options)
         self._options = options
         self._lock = threading.Lock()
         self._version: int | None = None
-        # The private graph's nodes, as the C API knows them. They have no Python objects.
-        self._operations: dict[str, Any] = {}
         self._unfeedable: dict[str, str] = {}
         self._unfetchable: dict[str, str] = {}
         self._feed_aliases: dict[str, list[Tensor]] = {}
@@ -50,45 +49,15 @@ class LoweredGraph:
             if self._options.strict and lowered.failures:
                 lines = "".join(f"\n  {each.name}: {each.reason}" for each in lowered.failures)
                 raise ValueError(f"tfra_compat: strict=True, and these tables stay static:{lines}")
-            self._import(lowering.news(lowered))
+            news = lowering.news(lowered)
+            news.versions.CopyFrom(graph.graph_def_versions)
+            news.library.gradient.extend(self._user.gradient_functions)
+            self.private.extend(news)
             lowering.settle(lowered)
             self._unfeedable.update(_by_name(lowered.graph.unfeedable))
             self._unfetchable.update(_by_name(lowered.graph.unfetchable))
             self._feed_aliases.update(_by_name(lowered.graph.feed_aliases))
             self._version = version
-
-    def _import(self, news: tf.GraphDef) -> None:
-        news.versions.CopyFrom(self._user.graph.graph_def_versions)
-        news.library.gradient.extend(self._user.gradient_functions)
-        scoped = c_api_util.ScopedTFImportGraphDefOptions()
-        options = scoped.options
-        c_api.TF_ImportGraphDefOptionsSetValidateColocationConstraints(options, False)
-        inputs = {name for node in news.node for name in node.input} if self._operations else ()
-        for name in inputs:
-            tensor = Tensor.parse(name.lstrip("^"))
-            if tensor.node not in self._operations:
-                continue
-            if name[0] == "^":
-                operation = self._operations[tensor.node]
-                c_api.TF_ImportGraphDefOptionsRemapControlDependency(
-                    options, tensor.node, operation
-                )
-            else:
-                c_api.TF_ImportGraphDefOptionsAddInputMapping(
-                    options, *tensor, self._output(tensor)
-                )
-        names = [node.name for node in news.node]
-        for name in names:
-            c_api.TF_ImportGraphDefOptionsAddReturnOperation(options, name)
-        with c_api_util.tf_buffer(news.SerializeToString()) as buffer:  # noqa: SIM117
-            with self.private._c_graph.get() as c_graph:
-                results = c_api.TF_GraphImportGraphDefWithResults(c_graph, buffer, options)
-        imported = c_api_util.ScopedTFImportGraphDefResults(results)
-        operations = c_api.TF_ImportGraphDefResultsReturnOperations(imported.results)
-        self._operations.update(zip(names, operations))
-
-    def _output(self, tensor: Tensor) -> Any:
-        return c_api_util.tf_output(self._operations[tensor.node], tensor.port)
 
     def check(self, feeds: Iterable[str], fetches: Iterable[str]) -> None:
         """Refuses tensors that would not have their stock meaning."""
@@ -105,7 +74,7 @@ class LoweredGraph:
         names = list(map(_name_of, feeds))
         self.check(names, map(_name_of, fetches))
         aliased = {
-            self._output(alias): value
+            self.private.output(alias): value
             for name, value in zip(names, feeds.values())
             for alias in self._feed_aliases.get(name, ())
         }

@@ -46,7 +46,7 @@ def _open(
     if not isinstance(graph, tf.Graph):
         return original(session, target, graph, config)
     lowered = LoweredGraph(graph, options())
-    original(session, target, lowered.private, config)
+    original(session, target, lowered.private.graph, config)
     session._graph = graph
     _sessions[session] = lowered
     # A strong reference would be a cycle, and the Session would outlive its last use.

@@ -24,6 +24,7 @@ class TableView:
             raise TypeError(f"tfra_compat.table takes a variable, not {variable!r}")
         if tf.executing_eagerly():
             raise RuntimeError("tfra_compat.table makes graph ops. Call it while building a graph")
+        self._name = variable.name.partition(":")[0]
         self._parts = parts
         self._dtype = parts[0].dtype.base_dtype
         self._row_shape = parts[0].shape[1:]
@@ -46,7 +47,10 @@ class TableView:
 
     def upsert(self, keys: Any, values: Any) -> tf.Operation:
         """Sets the rows of `keys`. Their optimizer slots stay as they are."""
-        return self._call("upsert", [_as_keys(keys), tf.convert_to_tensor(values, self._dtype)])
+        values = tf.convert_to_tensor(values, preferred_dtype=self._dtype)
+        if values.dtype != self._dtype:
+            raise TypeError(f"'{self._name}' holds {self._dtype.name}, not {values.dtype.name}")
+        return self._call("upsert", [_as_keys(keys), values])
 
     def remove(self, keys: Any) -> tf.Operation:
         """Forgets the rows of `keys`, with their slots."""

@@ -111,4 +111,6 @@ def test_hand_written_optimizer(ref_variables):
     def model(batch):
         return train(tf.nn.embedding_lookup(make_table(), batch.ids()), optimizer=RowWiseAdagrad())
 
-    assert_matches_stock(model, dynamic=["table"], ref_variables=ref_variables)
+    # A slot of another shape is a table of its own.
+    squares = [f"table/part_{number}/squares" for number in range(3)]
+    assert_matches_stock(model, dynamic=["table", *squares], ref_variables=ref_variables)

@@ -76,8 +76,13 @@ class _Penalised:
         self.updates = [graph[use.node] for use in uses if self._includes_update(use, uses)]
         self.statistics = list(self._statistics())
         ends = {node.name for node in (*self.penalties, *self.updates)}
-        ends |= {node.name for node, _ in self.statistics}
+        ends |= {node.name for node, _ in self.statistics} | expressions.bundles
         inside = expressions.nodes
+        # Keras's custom gradient leaves an Identity that nothing reads.
+        users = (user for name in inside for user in graph.users(name))
+        ends |= {
+            user.name for user in users if user.op == "Identity" and not graph.users(user.name)
+        }
         self.claimed = [
             use
             for use in uses
@@ -112,6 +117,8 @@ class _Penalised:
         graph, expressions = self.source, self.expressions
 
         def has_no_rows(node: Node) -> bool:
+            if node.name in expressions.bundles:
+                return False
             return node.op not in ELEMENTWISE or graph.has_one_element(Tensor(node.name))
 
         for name in sorted(graph.descendants(expressions.nodes, stop=has_no_rows)):
@@ -132,10 +139,7 @@ class _Penalised:
             lowered = self._lower_update(update, *self._touched_rows(self._gradient(update)))
             # The loss reports the penalty of the rows as they were before the step.
             graph.wait_for(lowered, reported)
-        for name, clones in expressions.clones.items():
-            graph.move_control_edges(name, clones)
-        reason = f"the penalty on the table '{self.table.name}' covers the rows in the batch"
-        graph.retire(sorted(expressions.nodes), reason)
+        expressions.retire(f"the penalty on '{self.table.name}' covers the rows in the batch")
 
     def _lower_penalty(self, penalty: Node) -> list[str]:
         """Returns the ops that read the batch's rows."""

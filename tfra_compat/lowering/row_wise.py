@@ -40,7 +40,9 @@ class RowWise:
         self._columns, self._source, self._graph = columns, columns.source, columns.graph
         # The nodes of the expressions that `include` accepted.
         self.nodes: set[str] = set()
-        self.clones: dict[str, list[str]] = collections.defaultdict(list)
+        # IdentityN nodes, by which Keras passes these gradients on together with all others.
+        self.bundles: set[str] = set()
+        self._clones: dict[str, list[str]] = collections.defaultdict(list)
         self.reads: dict[str, list[str]] = collections.defaultdict(list)
         self._restricted: dict[tuple[Tensor, str], Tensor] = {}
 
@@ -65,30 +67,33 @@ class RowWise:
 
     def _elementwise_inputs(self, tensor: Tensor) -> list[Tensor]:
         node = self._source[tensor]
+        if node.op == "IdentityN":
+            return [node.inputs[tensor.port]]
         inputs = node.inputs if node.op in ELEMENTWISE else ()
         return [each for each in inputs if not self._source.has_one_element(each)]
 
     def include(self, tensor: Tensor, span: Span) -> bool:
         """Accepts the expression, if it works row by row."""
-        found: set[str] = set()
+        found: set[Tensor] = set()
         pending = [(tensor, span)]
         while pending:
             tensor, span = pending.pop()
             if alias := self._columns.aliases.of.get(tensor):
                 if alias.parts != span:
                     return False
-            elif tensor.node not in found:
+            elif tensor not in found:
                 operands = self._operands(tensor, span)
                 if operands is None:
                     return False
-                found.add(tensor.node)
+                found.add(tensor)
                 pending += operands
-        self.nodes |= found
+        for each in found:
+            (self.bundles if self._source[each].op == "IdentityN" else self.nodes).add(each.node)
         return True
 
     def _operands(self, tensor: Tensor, span: Span) -> list[tuple[Tensor, Span]] | None:
         graph, node = self._source, self._source[tensor]
-        if node.op in ELEMENTWISE:
+        if node.op in ELEMENTWISE or node.op == "IdentityN":
             return [(each, span) for each in self._elementwise_inputs(tensor)]
         if node.op == "Slice" and self.span(tensor) == span:
             return [(node.inputs[0], self.span(node.inputs[0]))]
@@ -130,8 +135,27 @@ class RowWise:
         if key not in self._restricted:
             self._restricted[key] = self._clone(tensor, rows)
             if tensor.node in self.nodes:
-                self.clones[tensor.node].append(self._restricted[key].node)
+                self._clones[tensor.node].append(self._restricted[key].node)
         return self._restricted[key]
+
+    def retire(self, reason: str) -> None:
+        """Leaves nothing waiting for the whole expressions."""
+        graph = self._graph
+        for bundle in map(self._source.__getitem__, sorted(self.bundles)):
+            others = derived_name(bundle.name, "others")
+            if others not in graph.nodes:
+                graph.put(bundle.renamed(others))
+                for user, position in graph.consumers(bundle.name):
+                    graph.rewire(user.name, position, Tensor(others, user.inputs[position].port))
+            for port, tensor in enumerate(bundle.inputs):
+                if tensor.node in self.nodes:
+                    clone = next(v for (k, _), v in self._restricted.items() if k == tensor)
+                    graph.rewire(others, port, clone)
+                    for user, position in graph.consumers(Tensor(others, port)):
+                        graph.rewire(user.name, position, Tensor(bundle.name, port))
+        for name, clones in self._clones.items():
+            graph.move_control_edges(name, clones)
+        graph.retire(sorted(self.nodes), reason)
 
     def _clone(self, tensor: Tensor, rows: Rows) -> Tensor:
         columns, graph, node = self._columns, self._graph, self._source[tensor]
@@ -145,6 +169,8 @@ class RowWise:
             return found
         if node.op == "Slice":
             return self.restrict(node.inputs[0], rows)
+        if node.op == "IdentityN":
+            return self.restrict(node.inputs[tensor.port], rows)
         near = node._replace(device=columns.device(rows.variable))
         if node.op in ELEMENTWISE:
             by_row = self._elementwise_inputs(tensor)

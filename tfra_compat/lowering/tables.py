@@ -138,10 +138,13 @@ class Discovery:
         graph = self._graph
         for lookup in graph.of_type(*marks.LOOKUP_OPS):
             params = lookup.inputs[0]
-            if not marks.strategy_of(lookup) or params in self._aliases.of:
+            # A plain gather may be on any tensor, so only a join of variables makes it a lookup.
+            joined = graph[graph.skip_identities(params)]
+            of_variables = joined.op == "ConcatV2" and joined.inputs[0] in self._aliases.of
+            if params in self._aliases.of or not (marks.strategy_of(lookup) or of_variables):
                 continue
             sources = list(self._sources(params, graph.shape(params).rank, set()))
-            if not sources:
+            if not sources and not of_variables:
                 self.stray_lookups.append(lookup)
             for name, reader in sources:
                 if name is not None:
