@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import os
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -65,6 +66,32 @@ def merge(parts: Sequence[str], prefix: str) -> None:
         session.run(
             tf.raw_ops.MergeV2Checkpoints(checkpoint_prefixes=parts, destination_prefix=prefix)
         )
+
+
+class Writer:
+    """A bundle that is written in parts, as a sharded Saver does."""
+
+    def __init__(self, prefix: str, bytes_per_file: int = 64 << 20) -> None:
+        self.prefix = prefix
+        self._bytes_per_file = bytes_per_file
+        self._parts: list[str] = []
+        self._pending: dict[Piece, np.ndarray] = {}
+        self._pending_bytes = 0
+
+    def make_room(self, size: int) -> None:
+        if self._pending and self._pending_bytes + size > self._bytes_per_file:
+            self._parts.append(os.path.join(self.prefix + "_temp", f"part-{len(self._parts):05d}"))
+            write(self._parts[-1], self._pending)
+            self._pending, self._pending_bytes = {}, 0
+
+    def add(self, piece: Piece, value: np.ndarray) -> None:
+        self._pending[piece] = value
+        self._pending_bytes += value.nbytes
+        self.make_room(0)
+
+    def finish(self) -> None:
+        self.make_room(self._bytes_per_file + 1)
+        merge(self._parts, self.prefix)
 
 
 @contextlib.contextmanager

@@ -4,15 +4,12 @@ from __future__ import annotations
 
 import os
 
-import numpy as np
 import tensorflow.compat.v1 as tf
 
 from tfra_compat.checkpoints import pieces, static_form
 from tfra_compat.checkpoints.pieces import Piece
 from tfra_compat.checkpoints.saved_table import Checkpoint, SavedTable
 from tfra_compat.checkpoints.summary import Progress
-
-_BYTES_PER_FILE = 64 << 20
 
 
 def convert(
@@ -26,7 +23,7 @@ def convert(
     source = checkpoint.bundle.prefix
     name = os.path.basename(source)
     tables = [checkpoint.table(each) for each in checkpoint.table_names]
-    output = _Output(os.path.join(folder, name))
+    output = pieces.Writer(os.path.join(folder, name))
     merged = {}
     try:
         for done, table in enumerate(tables):
@@ -48,7 +45,7 @@ def convert(
     return merged
 
 
-def _add_table(table: SavedTable, merge: str | None, output: _Output) -> int:
+def _add_table(table: SavedTable, merge: str | None, output: pieces.Writer) -> int:
     """Keeps the partitions, because they are the only record of where `mod` put each id."""
     merged = 0
     for number, shard in enumerate(table.shards):
@@ -61,31 +58,6 @@ def _add_table(table: SavedTable, merge: str | None, output: _Output) -> int:
         output.add(Piece(table.name, spec, table.dtype), partition)
         del partition
     return merged
-
-
-class _Output:
-    """A bundle that is written in parts, as a sharded Saver does."""
-
-    def __init__(self, prefix: str) -> None:
-        self.prefix = prefix
-        self._parts: list[str] = []
-        self._pending: dict[Piece, np.ndarray] = {}
-        self._pending_bytes = 0
-
-    def make_room(self, size: int) -> None:
-        if self._pending and self._pending_bytes + size > _BYTES_PER_FILE:
-            self._parts.append(os.path.join(self.prefix + "_temp", f"part-{len(self._parts):05d}"))
-            pieces.write(self._parts[-1], self._pending)
-            self._pending, self._pending_bytes = {}, 0
-
-    def add(self, piece: Piece, value: np.ndarray) -> None:
-        self._pending[piece] = value
-        self._pending_bytes += value.nbytes
-        self.make_room(0)
-
-    def finish(self) -> None:
-        self.make_room(_BYTES_PER_FILE + 1)
-        pieces.merge(self._parts, self.prefix)
 
 
 def _write_state(folder: str, name: str) -> None:
