@@ -71,7 +71,7 @@ def merge(parts: Sequence[str], prefix: str) -> None:
 class Writer:
     """A bundle that is written in parts, as a sharded Saver does."""
 
-    def __init__(self, prefix: str, bytes_per_file: int = 64 << 20) -> None:
+    def __init__(self, prefix: str, bytes_per_file: int) -> None:
         self.prefix = prefix
         self._bytes_per_file = bytes_per_file
         self._parts: list[str] = []

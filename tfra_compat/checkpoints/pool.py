@@ -8,7 +8,7 @@ from collections.abc import Sequence
 import numpy as np
 
 MAX_POOL_SIZE = 1 << 24
-_MULTIPLIERS = (0x1E3779B97F4A7C15, 0x3F58476D1CE4E5B9)
+MULTIPLIERS = (0x1E3779B97F4A7C15, 0x3F58476D1CE4E5B9)
 
 
 def draw_rows(pool: np.ndarray, legacy_rows: np.ndarray, row_shape: Sequence[int]) -> np.ndarray:
@@ -19,7 +19,7 @@ def draw_rows(pool: np.ndarray, legacy_rows: np.ndarray, row_shape: Sequence[int
         return np.full(shape, pool[0], pool.dtype)
     walk = np.asarray(legacy_rows, np.int64)
     # The products wrap around, which leaves their low bits right.
-    for multiplier in _MULTIPLIERS:
+    for multiplier in MULTIPLIERS:
         walk = ((walk + 1) * multiplier) & ((1 << (2 * bits - 1)) - 1)
         walk ^= walk >> bits
     stride = (walk >> bits) * 2 + 1

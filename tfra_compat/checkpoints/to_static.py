@@ -11,6 +11,8 @@ from tfra_compat.checkpoints.pieces import Piece
 from tfra_compat.checkpoints.saved_table import Checkpoint, SavedTable
 from tfra_compat.checkpoints.summary import Progress
 
+_BYTES_PER_FILE = 64 << 20
+
 
 def convert(
     checkpoint: Checkpoint, folder: str, merge: str | None, progress: Progress
@@ -23,12 +25,12 @@ def convert(
     source = checkpoint.bundle.prefix
     name = os.path.basename(source)
     tables = [checkpoint.table(each) for each in checkpoint.table_names]
-    output = pieces.Writer(os.path.join(folder, name))
+    output = pieces.Writer(os.path.join(folder, name), _BYTES_PER_FILE)
     merged = {}
     try:
         for done, table in enumerate(tables):
             progress(done, len(tables) + 1, table.name)
-            keys = _add_table(table, merge, output)
+            keys = add_table(table, merge, output)
             if keys and table.keys_from == table.name:
                 merged[table.name] = keys
         progress(len(tables), len(tables) + 1, "static variables")
@@ -45,7 +47,7 @@ def convert(
     return merged
 
 
-def _add_table(table: SavedTable, merge: str | None, output: pieces.Writer) -> int:
+def add_table(table: SavedTable, merge: str | None, output: pieces.Writer) -> int:
     """Keeps the partitions, because they are the only record of where `mod` put each id."""
     merged = 0
     for number, shard in enumerate(table.shards):
