@@ -138,7 +138,8 @@ def initial_value_from_a_placeholder():
 
 
 def initialized_value():
-    # TensorFlow 2.15 has this method on ref variables only.
+    # TensorFlow 2.15 has this method on ref variables only, and it races in a v2 cond.
+    tf.disable_control_flow_v2()
     table, ids, step = build(parts=None, use_resource=False)
     tf.Variable(table.initialized_value() * 2, name="copy")
     session = initialized_session()

@@ -98,3 +98,14 @@ def test_lookup_through_a_whole_table_tensor_reads_only_its_rows(lookup):
     with initialized_session() as session:
         session.run(write)
         assert_close(session.run(rows), distinct_rows(ROWS, DIM)[[1, 20]])
+
+
+@pytest.mark.parametrize("ref_variables", [False, True], ids=["resource", "ref"])
+def test_a_whole_read_that_waits_for_an_update_sees_it(ref_variables):
+    def model(batch):
+        table = make_table(parts=None)
+        step = train(tf.nn.embedding_lookup(table, batch.ids()))
+        with tf.control_dependencies([step["train"]]):
+            return table.read_value(), tf.reduce_sum(table, axis=1)
+
+    assert_matches_stock(model, dynamic=["table"], ref_variables=ref_variables)

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from tfra_compat.lowering import functions
 from tfra_compat.lowering.aliases import Aliases, Kind, Use
-from tfra_compat.lowering.graph import derived_name
+from tfra_compat.lowering.graph import derived_name, enclosing_calls
 from tfra_compat.lowering.nodes import INT32, RESOURCE, Node, Tensor
 from tfra_compat.lowering.tables import Table
 
@@ -164,22 +164,33 @@ class Columns:
 
     def lower_values(self) -> None:
         """Gives each value the declared rows. They are read only if something still needs them."""
-        graph = self.graph
-        for tensor in self.values():
-            node = self.source[tensor]
-            if functions.is_loop(node):
-                continue
-            if node.op.startswith("Ref"):
-                graph.put(graph[tensor]._replace(op=node.op.removeprefix("Ref")))
-            elif node.op == "ReadVariableOp" or self.aliases.of[tensor].kind is Kind.REF:
-                table = self.tables[self.aliases.of[tensor].parts[0]]
-                graph.replace(
-                    node._replace(controls=()),
-                    "TfraCompatReadDeclaredRows",
-                    self.handle(tensor),
-                    dtype=table.dtype,
-                    row_shape=table.row_shape,
-                )
+        values = self.values()
+        for tensor in values:
+            node, alias = self.source[tensor], self.aliases.of[tensor]
+            if node.op in ("RefEnter", "RefSwitch"):
+                self.graph.put(self.graph[tensor]._replace(op=node.op.removeprefix("Ref")))
+            elif node.op == "ReadVariableOp" or (
+                self._is_live(tensor) and (alias.kind is Kind.REF or node.op == "Identity")
+            ):
+                self._read_whole(node._replace(controls=()), tensor)
+        for tensor in filter(self._is_live, values):
+            device = self.device(self.aliases.of[tensor].parts[0])
+            for user, position in self.graph.consumers(tensor):
+                passes_on = user.op.removeprefix("Ref") in ("Enter", "Switch", "_Arg")
+                if not passes_on and not functions.is_call(self.graph, user):
+                    name = derived_name(user.name, f"whole_{position}")
+                    read = Node(name, "", (), user.controls, device, {})
+                    self.graph.rewire(user.name, position, self._read_whole(read, tensor))
+
+    def _is_live(self, value: Tensor) -> bool:
+        """The value of a ref is no snapshot: an op sees the rows as they are when it runs."""
+        alias = self.aliases.of[value]
+        return len(alias.parts) == 1 and not alias.reads and not enclosing_calls(value.node)
+
+    def _read_whole(self, node: Node, alias: Tensor) -> Tensor:
+        table = self.tables[self.aliases.of[alias].parts[0]]
+        attrs = {"dtype": table.dtype, "row_shape": table.row_shape}
+        return self.graph.replace(node, "TfraCompatReadDeclaredRows", self.handle(alias), **attrs)
 
     def stop_waiting_for_values(self) -> None:
         """Makes control edges wait for the handle behind a value, instead of reading it."""

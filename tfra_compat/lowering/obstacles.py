@@ -119,12 +119,22 @@ def of_other_uses(aliases: Aliases, table: Table, uses: list[Use]) -> Iterator[O
     for use in sorted(uses, key=lambda use: (use.direct, order[use.node])):
         node, where = graph[use.node], graph.describe(use.node)
         if use.direct:
-            yield Obstacle(f"{where} {_what_it_does(node)}", use.node)
+            yield Obstacle(f"{where} {_what_it_does(node)}{_loop_hint(graph, table)}", use.node)
         elif any(
             is_training_op(graph[name]) or changes_table(graph[name])
             for name in graph.descendants([use.node])
         ):
             yield Obstacle(f"{where} reads all its rows at every training step", use.node)
+
+
+def _loop_hint(graph: Graph, table: Table) -> str:
+    lookups = (use.node for shard in table.shards for use in shard.uses if is_lookup(graph, use))
+    if any(functions.is_loop(graph[call]) for name in lookups for call in enclosing_calls(name)):
+        return (
+            ". A lookup in a v2 while loop has a dense gradient: look the rows up before the loop, "
+            "or call tf.compat.v1.disable_control_flow_v2()"
+        )
+    return ""
 
 
 def _what_it_does(node: Node) -> str:
