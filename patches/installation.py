@@ -18,7 +18,11 @@ def install(options: Options) -> None:
     if not is_installed():
         ledger.apply(
             _GROUP,
-            [*session.patches(lambda: _options), *lookups.patches(), *slim.patches()],
+            [
+                *session.patches(lambda: _options),
+                *lookups.patches(lambda: _options),
+                *slim.patches(),
+            ],
         )
         report.start()
     _options = options

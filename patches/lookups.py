@@ -10,8 +10,9 @@ from typing import Any
 
 import tensorflow.compat.v1 as tf
 
-from tfra_compat.internals import AttrValue, embedding_ops
+from tfra_compat.internals import AttrValue, embedding_ops, try_evaluate_constant
 from tfra_compat.lowering import marks
+from tfra_compat.options import Options
 from tfra_compat.patches.ledger import Set, Wrap
 
 _SPARSE_PARAMETERS = [
@@ -27,7 +28,7 @@ _SPARSE_PARAMETERS = [
 ]
 
 
-def patches() -> list[Wrap | Set]:
+def patches(options: Callable[[], Options]) -> list[Wrap | Set]:
     return [
         Wrap(
             embedding_ops,
@@ -39,7 +40,7 @@ def patches() -> list[Wrap | Set]:
             embedding_ops,
             "embedding_lookup_sparse_impl",
             _SPARSE_PARAMETERS,
-            functools.partial(_mark_lookup, marks.SEGMENT_OPS),
+            functools.partial(_mark_sparse_lookup, options),
         ),
         Wrap(embedding_ops, "_prune_invalid_ids", ["sparse_ids"], _mark_pruning),
     ]
@@ -59,6 +60,26 @@ def _mark_lookup(
     strategy = "div" if arguments.get("partition_strategy") == "div" else "mod"
     with _marking(marks.LOOKUP, AttrValue(s=strategy.encode()), ops):
         return original(*args, **kwargs)
+
+
+def _mark_sparse_lookup(
+    options: Callable[[], Options], original: Callable[..., Any], *args: Any, **kwargs: Any
+) -> Any:
+    call = inspect.signature(original).bind(*args, **kwargs)
+    ids = call.arguments["ids"]
+    may_widen = options().may_remove_buckets() and not tf.executing_eagerly()
+    if may_widen and len(call.arguments["params"]) > 1 and _is_computed_constant(ids):
+        # TensorFlow would count the distinct buckets now, and build that number into gradients.
+        with _marking(marks.HIDES_CONSTANT_IDS, AttrValue(b=True), ["PlaceholderWithDefault"]):
+            call.arguments["ids"] = tf.placeholder_with_default(ids, ids.shape, "tfra_compat_ids")
+    return _mark_lookup(marks.SEGMENT_OPS, original, *call.args, **call.kwargs)
+
+
+def _is_computed_constant(ids: Any) -> bool:
+    """A literal cannot be a hash."""
+    if not tf.is_tensor(ids) or tf.get_static_value(ids) is not None:
+        return False
+    return try_evaluate_constant(ids) is not None
 
 
 def _mark_pruning(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:

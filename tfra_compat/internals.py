@@ -6,6 +6,7 @@ from tensorflow.core.framework.op_def_pb2 import OpDef
 from tensorflow.python.client import pywrap_tf_session as c_api
 from tensorflow.python.client.session import BaseSession
 from tensorflow.python.framework import c_api_util, op_def_registry
+from tensorflow.python.framework.tensor_util import try_evaluate_constant
 from tensorflow.python.ops import embedding_ops
 from tensorflow.python.ops.variables import PartitionedVariable, Variable
 
@@ -20,4 +21,5 @@ __all__ = [
     "c_api_util",
     "embedding_ops",
     "op_def_registry",
+    "try_evaluate_constant",
 ]

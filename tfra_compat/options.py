@@ -133,6 +133,10 @@ class Options:
         chosen = {key: value for key, value in vars(own).items() if value is not None}
         return dataclasses.replace(self.defaults, **chosen)
 
+    def may_remove_buckets(self) -> bool:
+        overridden = any(options.keep_buckets is False for _, options in self.tables)
+        return overridden or not self.defaults.keep_buckets
+
     def patterns(self) -> list[tuple[str, re.Pattern[str]]]:
         """Every regex, with the name of the option that holds it."""
         return [

@@ -68,7 +68,8 @@ def test_training_through_a_v1_loop(loop, ref_variables):
 
 @pytest.mark.parametrize("loop", LOOPS)
 def test_training_through_a_v2_loop_has_a_dense_gradient(loop):
-    assert_matches_stock(trained_through(loop), static={"table": r"\.py:\d+"})
+    reason = [r"\.py:\d+", "disable_control_flow_v2"]
+    assert_matches_stock(trained_through(loop), static={"table": reason})
 
 
 @pytest.mark.parametrize("loop", LOOPS)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from tfra_compat.lowering import functions
+from tfra_compat.lowering import functions, marks
 from tfra_compat.lowering.graph import Graph
 from tfra_compat.lowering.nodes import INT32, INT64, Node, Tensor
 
@@ -46,6 +46,7 @@ _CARRIERS = {
         ],
         "T",
     ),
+    "PlaceholderWithDefault": "dtype",
     **dict.fromkeys(["Gather", "GatherNd", "GatherV2"], "Tparams"),
     **dict.fromkeys(["TfraCompatRoute", "TfraCompatSortedUnique"], "Tids"),
 }
@@ -57,6 +58,8 @@ def carried_inputs(graph: Graph, node: Node) -> list[int]:
     """The inputs whose elements the op passes on."""
     if node.op == "Cast":
         return [0] if is_id_cast(node) else []
+    if node.op == "PlaceholderWithDefault" and marks.HIDES_CONSTANT_IDS not in node.attrs:
+        return []
     if node.op == "IdentityN":
         return list(range(len(node.inputs)))
     attr = _CARRIERS.get(node.op)

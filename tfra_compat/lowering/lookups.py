@@ -10,12 +10,12 @@ from tfra_compat.lowering import marks
 from tfra_compat.lowering.aliases import Use
 from tfra_compat.lowering.columns import Columns, Rewrite
 from tfra_compat.lowering.graph import Graph
-from tfra_compat.lowering.nodes import INT32, Node, Tensor
+from tfra_compat.lowering.nodes import INT32, INT64, Node, Tensor
 from tfra_compat.lowering.tables import Table, is_lookup
 
 _SEGMENT_GRADIENTS = [f"SparseSegment{combiner}GradV2" for combiner in ("Sum", "Mean", "SqrtN")]
 _SAVED_FOR_GRADIENT = ("_Arg", "OptionalGetValue", "StackPopV2", "TensorListPopBack")
-_SHAPE_OPS = ("Rank", "Shape", "Size", "VariableShape")
+_SHAPE_OPS = ("Rank", "Shape", "Size", "VariableShape", "OnesLike", "ZerosLike")
 
 
 def plan(columns: Columns, table: Table, uses: list[Use]) -> Iterator[Rewrite]:
@@ -98,7 +98,11 @@ def _lower_shape(columns: Columns, table: Table, node: Node) -> None:
     # Through an Identity, so that the value lives only in the branch that the handle is in.
     frame = graph.add(node, "frame", "Identity", columns.handles(node.inputs[0])[0], device="")
     dtype = columns.source.dtype(Tensor(node.name))
-    graph.replace(node, "Identity", graph.add_constant(node, "value", value, dtype, frame))
+    if node.op.endswith("Like"):
+        element = graph.add_constant(node, "value", int(node.op == "OnesLike"), dtype, frame)
+        graph.replace(node, "Fill", graph.add_constant(node, "shape", shape, INT64, frame), element)
+    else:
+        graph.replace(node, "Identity", graph.add_constant(node, "value", value, dtype, frame))
 
 
 def _lower_state(columns: Columns, table: Table, node: Node) -> None:

@@ -1,6 +1,6 @@
 """The attributes that patches put on the user's ops.
 
-They add no node, so every op keeps its stock name and random seed. Stock TensorFlow ignores them.
+They are not nodes, so ops keep their stock names and random seeds. Stock TensorFlow ignores them.
 A graph without them, such as an old meta graph, is still lowered from its structure.
 """
 
@@ -12,6 +12,8 @@ from tfra_compat.lowering.nodes import Node
 LOOKUP = "_tfra_compat_lookup"
 # On the comparison by which a safe lookup drops negative ids.
 DROPS_NEGATIVE_IDS = "_tfra_compat_drops_negative_ids"
+# On a PlaceholderWithDefault that only hides constant ids from TensorFlow's shape inference.
+HIDES_CONSTANT_IDS = "_tfra_compat_hides_constant_ids"
 
 SEGMENT_OPS = frozenset(
     f"SparseSegment{combiner}{suffix}"

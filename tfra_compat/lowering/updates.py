@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import functools
+import math
 import re
 from collections.abc import Iterator
 from typing import NamedTuple
 
 from tfra_compat.lowering.aliases import Use
 from tfra_compat.lowering.columns import Columns, Rewrite
+from tfra_compat.lowering.graph import Graph
 from tfra_compat.lowering.nodes import RESOURCE, Node, Tensor
 from tfra_compat.lowering.patterns import ASSIGNS, match, only_feeds
 from tfra_compat.lowering.tables import Table
@@ -102,11 +104,16 @@ def match_scaling(columns: Columns, assign: Node) -> tuple[Node, Tensor] | None:
         if (
             found
             and aliases.variable_of(found["value"]) == variable
-            and graph.may_be_scalar(found["factor"])
+            and _may_be_decay(graph, found["factor"])
             and only_feeds(graph, found.nodes, assign.name)
         ):
             return graph[assign.inputs[1]], found["factor"]
     return None
+
+
+def _may_be_decay(graph: Graph, factor: Tensor) -> bool:
+    value = graph.constant(factor)
+    return graph.may_be_scalar(factor) and (value is None or bool(0 <= value < math.inf))
 
 
 def _lower_scaling(

@@ -136,6 +136,16 @@ class Widening:
             local = local and node.op != "TfraCompatRoute"
             inputs = [self._trace(table, flow, node.inputs[at], local) for at in positions]
             regrouped = any(inputs) or node.op in key_flow.REGROUPING_OPS
+            if (
+                any(inputs)
+                and node.op == "TfraCompatRoute"
+                and self._counts_are_built_in(table, node)
+            ):
+                reason = (
+                    "its ids are constants, so TensorFlow built the number of distinct buckets "
+                    f"into the gradient of {graph.describe(node.name)}. Feed them instead"
+                )
+                raise _Narrow(reason, node.name)
             if regrouped and self._is_settled(tensor):
                 raise _Narrow(
                     f"a Session was already running {graph.describe(node.name)}", node.name
@@ -147,6 +157,17 @@ class Widening:
             regrouped = False
         flow.tensors[tensor] = regrouped
         return regrouped
+
+    def _counts_are_built_in(self, table: Table, route: Node) -> bool:
+        graph = self._graph
+        stitches = (
+            Tensor(user.name)
+            for split in graph.users(route.name)
+            for user in graph.users(split.name)
+            if user.op.endswith("DynamicStitch")
+        )
+        is_trained = any(node.op == "TfraCompatUpdate" for node, _ in self._accesses[table.name])
+        return is_trained and any(graph.shape(each)[:1].is_fully_defined() for each in stitches)
 
     def _is_padding(self, table: Table, node: Node) -> bool:
         value = self._graph.uniform_value(node)
