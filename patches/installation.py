@@ -5,7 +5,7 @@ from __future__ import annotations
 import tensorflow.compat.v1 as tf
 
 from tfra_compat.options import Options
-from tfra_compat.patches import ledger, lookups, report, session, slim
+from tfra_compat.patches import export, ledger, lookups, report, session, slim
 from tfra_compat.patches.lowered_graph import LoweredGraph
 from tfra_compat.records import TableRecord
 
@@ -22,6 +22,7 @@ def install(options: Options) -> None:
                 *session.patches(lambda: _options),
                 *lookups.patches(lambda: _options),
                 *slim.patches(),
+                *export.patches(lambda: _options),
             ],
         )
         report.start()

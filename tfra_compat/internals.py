@@ -3,12 +3,16 @@
 from tensorflow.core.framework.attr_value_pb2 import AttrValue
 from tensorflow.core.framework.function_pb2 import FunctionDef
 from tensorflow.core.framework.op_def_pb2 import OpDef
+from tensorflow.core.framework.variable_pb2 import VariableDef
 from tensorflow.python.client import pywrap_tf_session as c_api
 from tensorflow.python.client.session import BaseSession
-from tensorflow.python.framework import c_api_util, op_def_registry
+from tensorflow.python.framework import c_api_util, convert_to_constants, op_def_registry
+from tensorflow.python.framework.meta_graph import stripped_op_list_for_graph
+from tensorflow.python.framework.ops import get_collection_proto_type
 from tensorflow.python.framework.tensor_util import try_evaluate_constant
 from tensorflow.python.ops import embedding_ops
 from tensorflow.python.ops.variables import PartitionedVariable, Variable
+from tensorflow.python.saved_model import builder_impl
 
 __all__ = [
     "AttrValue",
@@ -17,9 +21,14 @@ __all__ = [
     "OpDef",
     "PartitionedVariable",
     "Variable",
+    "VariableDef",
+    "builder_impl",
     "c_api",
     "c_api_util",
+    "convert_to_constants",
     "embedding_ops",
+    "get_collection_proto_type",
     "op_def_registry",
+    "stripped_op_list_for_graph",
     "try_evaluate_constant",
 ]

@@ -10,6 +10,7 @@ from typing import Union
 Patterns = Union[str, "re.Pattern[str]", Iterable[Union[str, "re.Pattern[str]"]], None]
 
 REGULARIZE_MODES = ("all", "touched")
+EXPORT_DTYPES = ("float16", "bfloat16", "int8")
 
 
 def _check_flag(name: str, value: object, optional: bool = False) -> None:
@@ -51,12 +52,15 @@ class TableOptions:
       regularize: "all" keeps a table static under a whole-table L1 or L2 penalty. "touched"
         applies the penalty to the rows in the batch.
       negative_ids: True makes a negative id an ordinary key. Otherwise it is an error.
+      export_dtype: "float16", "bfloat16" or "int8" shrinks the rows in a SavedModel. None keeps
+        them exact.
     """
 
     keep_buckets: bool | None
     lazy_adam: bool | None
     regularize: str | None
     negative_ids: bool
+    export_dtype: str | None
 
     def __init__(
         self,
@@ -65,17 +69,25 @@ class TableOptions:
         lazy_adam: bool | None = None,
         regularize: str | None = None,
         negative_ids: bool = False,
+        export_dtype: str | None = None,
     ) -> None:
         _check_flag("keep_buckets", keep_buckets, optional=True)
         _check_flag("lazy_adam", lazy_adam, optional=True)
         _check_flag("negative_ids", negative_ids)
         if regularize is not None:
             _check_regularize(regularize)
+        if export_dtype is not None and not (
+            isinstance(export_dtype, str) and export_dtype in EXPORT_DTYPES
+        ):
+            raise ValueError(
+                f"export_dtype must be 'float16', 'bfloat16' or 'int8', not {export_dtype!r}"
+            )
         vars(self).update(
             keep_buckets=keep_buckets,
             lazy_adam=lazy_adam,
             regularize=regularize,
             negative_ids=negative_ids,
+            export_dtype=export_dtype,
         )
 
 

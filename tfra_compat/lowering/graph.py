@@ -226,6 +226,13 @@ class Graph:
         self.changed[node.name] = None
         return Tensor(node.name)
 
+    def remove(self, names: Iterable[str]) -> None:
+        """The caller sees to it that no other node still reads them."""
+        for name in names:
+            for source in self._sources(self.nodes.pop(name)):
+                self._users_of(source).pop(name)
+            self.changed.pop(name, None)
+
     def make(self, name: str, op: str, inputs: Inputs, device: str = "", **attrs: Any) -> Node:
         """A node with one item of `inputs` per argument. Their types and counts are inferred."""
         flat: list[Tensor] = []

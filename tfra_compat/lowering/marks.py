@@ -14,6 +14,8 @@ LOOKUP = "_tfra_compat_lookup"
 DROPS_NEGATIVE_IDS = "_tfra_compat_drops_negative_ids"
 # On a PlaceholderWithDefault that only hides constant ids from TensorFlow's shape inference.
 HIDES_CONSTANT_IDS = "_tfra_compat_hides_constant_ids"
+# On the variables that hold an exported table, which are not to be swapped in their turn.
+EXPORTED = "_tfra_compat_exported"
 
 SEGMENT_OPS = frozenset(
     f"SparseSegment{combiner}{suffix}"

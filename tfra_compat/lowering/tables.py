@@ -75,7 +75,8 @@ class Discovery:
         looked_up = [
             variable
             for variable in aliases.variables.values()
-            if variable.name in obstacles or any(map(self._is_by_row, variable.uses))
+            if marks.EXPORTED not in variable.node.attrs
+            and (variable.name in obstacles or any(map(self._is_by_row, variable.uses)))
         ]
         groups = dict(map(self._partitions, looked_up))
         weights = {shard.name: shard for shards in groups.values() for shard in shards}

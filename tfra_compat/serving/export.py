@@ -1,0 +1,89 @@
+"""Rewrites the meta graphs and the variables of a SavedModel that is being built."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+from collections.abc import Iterator, Sequence
+
+import tensorflow.compat.v1 as tf
+
+from tfra_compat.checkpoints import Checkpoint, Level, SavedTable, pieces, to_static
+from tfra_compat.options import Options
+from tfra_compat.serving.errors import ExportError
+from tfra_compat.serving.serving_graph import ServingGraph
+from tfra_compat.serving.table_writer import TableWriter
+
+# The writer holds one file in memory, and a loader keeps them all open.
+_LEAST_FILE_BYTES = 32 << 20
+_MOST_FILES = 256
+
+
+def make_servable(
+    meta_graphs: Sequence[tf.MetaGraphDef], folder: str, options: Options
+) -> list[tf.MetaGraphDef] | None:
+    """Replaces the checkpoint in `folder`, and returns the meta graphs that go with the new one.
+
+    Returns None, and changes nothing, if that checkpoint holds no table.
+    """
+    prefix = os.path.join(folder, tf.saved_model.VARIABLES_FILENAME)
+    if not tf.io.gfile.exists(prefix + ".index"):
+        return None
+    checkpoint = Checkpoint(prefix)
+    saved = {name: checkpoint.table(name) for name in checkpoint.table_names}
+    if not saved:
+        return None
+    graphs = [ServingGraph(meta, saved, options) for meta in meta_graphs]
+
+    staging = os.path.join(folder, "serving_temp")
+    tf.io.gfile.makedirs(staging)
+    file_bytes = max(_LEAST_FILE_BYTES, checkpoint.bundle.data_bytes // _MOST_FILES)
+    output = pieces.Writer(os.path.join(staging, tf.saved_model.VARIABLES_FILENAME), file_bytes)
+    layouts, partitions = {}, {}
+    for number, (name, table) in enumerate(saved.items()):
+        writer = TableWriter(output, table, number)
+        if any(name in graph.read_whole for graph in graphs):
+            with _as_one_tensor(table):
+                partitions[name] = writer.write_partitions()
+        if any(name in graph.static for graph in graphs):
+            with _as_one_tensor(table):
+                to_static.add_table(table, None, output)
+        if dtypes := [graph.looked_up[name] for graph in graphs if name in graph.looked_up]:
+            layouts[name] = writer.write_rows(dtypes[0])
+
+    unused = {name for graph in graphs for name in graph.left_out}
+    unused -= {name for graph in graphs for name in graph.static}
+    for piece, value in pieces.static_pieces(checkpoint.bundle):
+        if piece.name not in unused:
+            output.add(piece, value)
+    output.finish()
+    results = [graph.finish(layouts, partitions) for graph in graphs]
+    _replace_checkpoint(folder, staging)
+    return results
+
+
+@contextlib.contextmanager
+def _as_one_tensor(table: SavedTable) -> Iterator[None]:
+    need = f"a meta graph needs all rows of '{table.name}' as one tensor, but"
+    # Even a key that is alone in its bucket would lend its row to the unseen keys there.
+    if table.wide and any(shard.header.rows[Level.OWN] for shard in table.shards):
+        raise ExportError(
+            f"{need} it was trained without hash buckets. keep_buckets=True keeps them"
+        )
+    try:
+        yield
+    except (tf.errors.FailedPreconditionError, tf.errors.ResourceExhaustedError) as error:
+        cause = error.message.rpartition(f"'{table.bundle.prefix}': ")[2]
+        raise ExportError(f"{need} {cause}") from None
+
+
+def _replace_checkpoint(folder: str, staging: str) -> None:
+    gfile, name = tf.io.gfile, tf.saved_model.VARIABLES_FILENAME
+    ours = (f"{name}.index", f"{name}.data-")
+    for entry in gfile.listdir(folder):
+        if entry.startswith(ours):
+            gfile.remove(os.path.join(folder, entry))
+    for entry in gfile.listdir(staging):
+        if entry.startswith(ours):
+            gfile.rename(os.path.join(staging, entry), os.path.join(folder, entry))
+    gfile.rmtree(staging)

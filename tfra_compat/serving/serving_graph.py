@@ -1,0 +1,218 @@
+"""Takes one meta graph from the user's ops to the export's.
+
+The checkpoint decides: exactly the variables that it holds as tables are lowered, with the keys
+that they were saved with. Whatever else touches a table is then pruned, or refused if a signature
+needs it.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import re
+from collections.abc import Collection, Mapping, Sequence
+
+import tensorflow.compat.v1 as tf
+
+from tfra_compat.checkpoints import SavedTable
+from tfra_compat.lowering import pipeline
+from tfra_compat.lowering.aliases import Aliases
+from tfra_compat.lowering.graph import Graph
+from tfra_compat.lowering.nodes import Node
+from tfra_compat.lowering.patterns import is_training_op
+from tfra_compat.lowering.tables import Discovery, Table
+from tfra_compat.options import Options
+from tfra_compat.serving import meta_graph, pruning, stock_ops
+from tfra_compat.serving.errors import ExportError
+from tfra_compat.serving.handles import column_of
+from tfra_compat.serving.layout import Array, Layout
+from tfra_compat.serving.saver import Saver
+
+_TRAIN_OP_KEYS = ("saved_model_train_op", "__saved_model_train_op")
+_READS = ("TfraCompatFind", "TfraCompatReadDeclaredRows")
+
+
+class ServingGraph:
+    """Raises ExportError for all that can be known before any row is written.
+
+    Attributes:
+      looked_up: By name in the checkpoint, the `export_dtype` of each table that it reads by row.
+      read_whole: The tables of the checkpoint whose declared rows it also needs all at once.
+      static: The tensors that it restores as stock TensorFlow does.
+      left_out: The tensors that it no longer restores.
+    """
+
+    def __init__(
+        self, meta: tf.MetaGraphDef, saved: Mapping[str, SavedTable], options: Options
+    ) -> None:
+        self._meta, self._saved = meta, saved
+        self._title = f"the meta graph tagged {list(meta.meta_info_def.tags)}"
+        if any(key in meta.collection_def or key in meta.signature_def for key in _TRAIN_OP_KEYS):
+            self._refuse_training()
+        self._graph = meta_graph.read(meta)
+        self._saver = Saver(self._graph, meta.saver_def)
+        aliases = Aliases(self._graph.fork())
+        self._saved_as = {
+            variable: entry.name
+            for entry in self._saver.entries
+            if (variable := aliases.variable_of(entry.tensor))
+        }
+        self._tables = {
+            table.name: table
+            for table in Discovery(aliases, options).tables
+            if self._saved_as.get(table.shards[0].name) in saved
+        }
+        columns = {name for table in self._tables.values() for name in table.columns}
+        slots = self._idle_slots(aliases) - columns
+        self.left_out = {self._saved_as[each] for each in columns | slots if each in self._saved_as}
+        obsolete = self._saver.leave_out(self._graph, self.left_out)
+        self.static = {entry.name for entry in self._saver.entries}
+        self._remove(obsolete)
+
+        self._graph = self._lower(options)
+        self._prune(slots)
+        self.looked_up = {
+            self._saved_name(table): table.options.export_dtype
+            for table in self._tables.values()
+            if table in self._read_by("TfraCompatFind")
+            or table not in self._read_by("TfraCompatReadDeclaredRows")
+        }
+        self.read_whole = set(map(self._saved_name, self._read_by("TfraCompatReadDeclaredRows")))
+
+    def finish(
+        self, layouts: Mapping[str, Layout], partitions: Mapping[str, Sequence[Array]]
+    ) -> tf.MetaGraphDef:
+        """Takes what was written for `looked_up` and for `read_whole`."""
+        graph = self._graph
+        names = {name: self._saved_name(table) for name, table in self._tables.items()}
+        arrays = stock_ops.replace_all(
+            graph,
+            {name: layouts[saved] for name, saved in names.items() if saved in layouts},
+            {name: partitions[saved] for name, saved in names.items() if saved in partitions},
+        )
+        self._saver.add(graph, arrays)
+        # Their values are no longer the stock ones, so they must not be found by name.
+        hidden = {tensor.node for tensor in graph.unfetchable} - self._signature_nodes()
+        return meta_graph.write(self._meta, graph, arrays, hidden)
+
+    def _saved_name(self, table: Table) -> str:
+        return self._saved_as[table.shards[0].name]
+
+    def _read_by(self, op: str) -> set[Table]:
+        columns = (column_of(self._graph, node.inputs[0]) for node in self._graph.of_type(op))
+        return {self._tables[stock_ops.table_of(column)] for column in columns}
+
+    # What must stay
+
+    def _signature_nodes(self) -> set[str]:
+        signatures = self._meta.signature_def.values()
+        infos = [info for s in signatures for info in (*s.inputs.values(), *s.outputs.values())]
+        return {tensor.node for tensor in meta_graph.tensors_in(infos)}
+
+    def _roots(self) -> set[str]:
+        meta = self._meta
+        others = (*meta_graph.start_up_ops(meta), *meta_graph.asset_nodes(meta))
+        return {*self._signature_nodes(), *others}
+
+    def _idle_slots(self, aliases: Aliases) -> set[str]:
+        """The optimizer slots of the static variables."""
+        graph, needed = aliases.graph, pruning.ancestors(self._graph, self._roots())
+        slots = {
+            variable.name
+            for variable in aliases.variables.values()
+            for use in variable.uses
+            if use.direct and use.position > 0 and is_training_op(graph[use.node])
+        }
+        return slots - needed
+
+    # Lowering
+
+    def _lower(self, options: Options) -> Graph:
+        choices = {}
+        for name, table in self._tables.items():
+            saved = self._saved[self._saved_name(table)]
+            declared = (tf.as_dtype(table.dtype).name, table.rows, *table.row_shape)
+            if declared != (saved.dtype.name, *saved.shape):
+                raise ExportError(
+                    f"{self._title} declares '{name}' as {declared}, but it was saved as "
+                    f"{(saved.dtype.name, *saved.shape)}"
+                )
+            # With other shards, the lookups say how to route. The export goes by key anyway.
+            alike = len(table.shards) == saved.geometry.shards > 1
+            strategy = saved.geometry.strategy if alike else ""
+            choices[name] = pipeline.Choice(strategy, saved.wide, frozenset(table.columns))
+        include = tuple(re.compile(rf"\A{re.escape(name)}\Z") for name in choices)
+        options = dataclasses.replace(options, include=include, exclude=())
+        graph = pipeline.lower(self._graph, options, pipeline.Settled(tables=choices)).graph
+        pruning.forget_dead_bodies(graph)
+        return graph
+
+    # Pruning
+
+    def _prune(self, slots: Collection[str]) -> None:
+        graph = self._graph
+        self._check_signatures()
+        needed = pruning.ancestors(graph, self._roots())
+        if tf.saved_model.TRAINING in self._meta.meta_info_def.tags and graph.of_type(
+            "TfraCompatUpdate"
+        ):
+            self._refuse_training()
+        unwanted = list(slots)
+        for node in graph.nodes.values():
+            is_needed = pruning.outermost(node.name) in needed
+            if reason := self._why_unservable(node):
+                if is_needed:
+                    raise ExportError(f"{self._title} needs {graph.describe(node.name)}, {reason}")
+                unwanted.append(node.name)
+            elif node.op == "TfraCompatReadDeclaredRows" and not is_needed:
+                unwanted.append(node.name)
+        self._remove(unwanted)
+
+    def _remove(self, names: Collection[str]) -> None:
+        graph = self._graph
+        keep = {*self._roots(), *self._saver.roots}
+        doomed = pruning.dependents(graph, names)
+        if lost := sorted(doomed & keep):
+            raise ExportError(f"{graph.describe(lost[0])} depends on how a table was saved")
+        pruning.remove(graph, doomed, keep)
+
+    def _why_unservable(self, node: Node) -> str | None:
+        if node.op in _READS:
+            return self._why_unreadable(node)
+        if not node.op.startswith("TfraCompat") or stock_ops.can_replace(node):
+            return None
+        if node.op == "TfraCompatRefuse":
+            return f"which the saved table cannot serve: {node.attr('message').s.decode()}"
+        return (
+            "which writes to a table or lists its rows. An exported table can only be looked up. "
+            "Leave that op out of the signatures and of the main op"
+        )
+
+    def _why_unreadable(self, node: Node) -> str | None:
+        column = column_of(self._graph, node.inputs[0])
+        table = self._tables[stock_ops.table_of(column)]
+        shard = table.shards[column.attr("shard").i]
+        if column.attr("shared_name").s.decode() != shard.shared_name:
+            return f"which reads an optimizer slot of '{table.name}'. An export holds no slots"
+        if self._saved_as.get(shard.name) != self._saved_name(table):
+            return f"which reads '{shard.name}', and the Saver leaves that partition out"
+        own, saved = stock_ops.geometry_of(column), self._saved[self._saved_name(table)].geometry
+        alike = own == saved or own.shards == saved.shards == 1
+        if node.op == "TfraCompatReadDeclaredRows" and not alike:
+            return f"which reads all of '{table.name}' in other partitions than it was saved with"
+        return None
+
+    def _check_signatures(self) -> None:
+        graph = self._graph
+        for key, signature in self._meta.signature_def.items():
+            for verb, infos, reasons in (
+                ("feeds", signature.inputs, graph.unfeedable),
+                ("fetches", signature.outputs, graph.unfetchable),
+            ):
+                for tensor in filter(reasons.get, meta_graph.tensors_in(infos.values())):
+                    raise ExportError(f"the signature '{key}' {verb} {tensor}: {reasons[tensor]}")
+
+    def _refuse_training(self) -> None:
+        raise ExportError(
+            f"{self._title} is a training graph, and an exported table is read-only. Export the "
+            "graph that predicts or evaluates, and resume training from a checkpoint"
+        )

@@ -1,0 +1,156 @@
+"""Replaces the table ops that a pruned graph still has with stock ops."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+
+import tensorflow.compat.v1 as tf
+
+from tfra_compat.checkpoints import Geometry
+from tfra_compat.lowering import functions
+from tfra_compat.lowering.graph import Graph
+from tfra_compat.lowering.nodes import INT32, Node, Tensor
+from tfra_compat.serving import lookup, stitching
+from tfra_compat.serving.handles import BYTES, Handles, column_of
+from tfra_compat.serving.layout import Array, Layout
+from tfra_compat.serving.splicing import HOST, Splicer
+
+
+def geometry_of(node: Node) -> Geometry:
+    return Geometry(
+        node.attr("declared_rows").i, node.attr("shards").i, node.attr("strategy").s.decode()
+    )
+
+
+def table_of(column: Node) -> str:
+    return str(column.attr("table_name").s.decode())
+
+
+def can_replace(node: Node) -> bool:
+    return node.op in _REPLACERS or node.op == "TfraCompatColumn"
+
+
+def replace_all(
+    graph: Graph, layouts: Mapping[str, Layout], partitions: Mapping[str, Sequence[Array]]
+) -> list[Array]:
+    """Takes what was written for each table, by its name. Returns the arrays that are now read."""
+    replacer = _Replacer(graph, layouts, partitions)
+    for stitch in list(stitching.stitches(graph)):
+        replacer.stitch(stitch)
+    for node in graph.of_type(*_REPLACERS):
+        _REPLACERS[node.op](replacer, node)
+    for column in graph.of_type("TfraCompatColumn"):
+        replacer.column(column)
+    functions.collapse(graph, set())
+    return list(replacer.handles.arrays)
+
+
+class _Replacer:
+    def __init__(
+        self, graph: Graph, layouts: Mapping[str, Layout], partitions: Mapping[str, Sequence[Array]]
+    ) -> None:
+        self._graph, self._layouts, self._partitions = graph, layouts, partitions
+        self._splicer = Splicer(graph)
+        self.handles = Handles(graph)
+
+    def stitch(self, stitch: stitching.Stitch) -> None:
+        graph = self._graph
+        waits = [each for name in stitch.replaced for each in graph[name].controls]
+        if stitch.route.op == "TfraCompatRouteConcatenated":
+            waits.append(stitch.route.name)  # It checks the range of the ids.
+        node = graph[stitch.node.name]
+        node = node.with_controls(each for each in waits if each not in stitch.replaced)
+        self._read(node, stitch.finds[0].inputs[0], stitch.route.inputs[0], are_keys=True)
+        for name in stitch.replaced:
+            graph.move_control_edges(name, [node.name])
+        graph.remove(stitch.replaced)
+
+    def find(self, node: Node) -> None:
+        self._read(node, node.inputs[0], node.inputs[1], are_keys=False)
+
+    def _read(self, node: Node, handle: Tensor, ids: Tensor, are_keys: bool) -> None:
+        """The ids are either global keys, to be read as one list, or indices within a shard."""
+        column = column_of(self._graph, handle)
+        layout = self._layouts[table_of(column)]
+        arrays, nd = layout.arrays(), node.attr("nd").b
+
+        def build(ids: tf.Tensor, *handles: tf.Tensor) -> tf.Tensor:
+            ids = tf.cast(ids, tf.int64)
+            keys = ids[..., :1] if nd else ids
+            checks = []
+            if not column.attr("negative_ids").b:
+                message = f"table {table_of(column)}: an id is negative"
+                checks.append(lookup.require(keys >= 0, message))
+            if not are_keys:
+                keys = lookup.keys_at(geometry_of(column), column.attr("shard").i, keys)
+            elif keys.shape.rank != 1:
+                keys = tf.reshape(keys, [-1])
+            reader = lookup.Reader(layout, dict(zip(arrays, handles)))
+            rows = reader.find_nd(tf.concat([keys, ids[..., 1:]], -1)) if nd else reader.find(keys)
+            with tf.control_dependencies(checks):
+                return tf.identity(rows) if checks else rows
+
+        handles = [self.handles.beside(handle, array) for array in arrays]
+        self._splicer.replace(node, [ids, *handles], build)
+
+    def declared_rows(self, node: Node) -> None:
+        column = column_of(self._graph, node.inputs[0])
+        array = self._partitions[table_of(column)][column.attr("shard").i]
+
+        def build(handle: tf.Tensor) -> tf.Tensor:
+            return tf.bitcast(tf.raw_ops.ReadVariableOp(resource=handle, dtype=BYTES), array.dtype)
+
+        self._splicer.replace(node, [self.handles.beside(node.inputs[0], array)], build)
+
+    def route(self, node: Node) -> None:
+        def build(ids: tf.Tensor) -> list[tf.Tensor]:
+            shards, indices = lookup.route(geometry_of(node), tf.cast(ids, tf.int64))
+            return [tf.cast(shards, tf.int32), tf.cast(indices, ids.dtype)]
+
+        self._splicer.replace(node, node.inputs, build)
+
+    def route_concatenated(self, node: Node) -> None:
+        sizes = list(node.attr("part_rows").list.i)
+        message = f"table {table_of(node)}: an id is not in [0, {sum(sizes)})"
+
+        def build(ids: tf.Tensor) -> list[tf.Tensor]:
+            wide = tf.cast(ids, tf.int64)
+            with tf.control_dependencies(
+                [lookup.require((wide >= 0) & (wide < sum(sizes)), message)]
+            ):
+                parts, indices = lookup.route_concatenated(sizes, wide)
+            return [parts, tf.cast(indices, ids.dtype)]
+
+        self._splicer.replace(node, node.inputs, build)
+
+    def sorted_unique(self, node: Node) -> None:
+        # The order matters only to an update.
+        self._graph.replace(node, "Unique", *node.inputs, out_idx=INT32)
+
+    def is_initialized(self, node: Node) -> None:
+        self._graph.replace(node._replace(device=HOST), "VarIsInitializedOp", *node.inputs)
+
+    def restore_tensors(self, node: Node) -> None:
+        self._graph.replace(node, "RestoreV2", *node.inputs, dtypes=node.attr("dtypes").list.type)
+
+    def column(self, column: Node) -> None:
+        """Calls and loops still pass its handle along, so another takes its place."""
+        graph, table = self._graph, table_of(column)
+        if graph.users(column.name):
+            layout = self._layouts.get(table)
+            stand_in = self.handles.declare(layout.rows if layout else self._partitions[table][0])
+            for user, position in graph.consumers(column.name):
+                graph.rewire(user.name, position, stand_in)
+            graph.move_control_edges(column.name, [stand_in.node])
+        graph.remove([column.name])
+
+
+_REPLACERS = {
+    "TfraCompatFind": _Replacer.find,
+    "TfraCompatIsInitialized": _Replacer.is_initialized,
+    "TfraCompatReadDeclaredRows": _Replacer.declared_rows,
+    "TfraCompatRestoreTensors": _Replacer.restore_tensors,
+    "TfraCompatRoute": _Replacer.route,
+    "TfraCompatRouteConcatenated": _Replacer.route_concatenated,
+    "TfraCompatSortedUnique": _Replacer.sorted_unique,
+}

@@ -1,0 +1,160 @@
+"""Streams saved tables into the arrays of an export.
+
+Rows keep the order in which the checkpoint gives them, so only their keys are ever all in memory.
+"""
+
+from __future__ import annotations
+
+import re
+from typing import Any
+
+import numpy as np
+import tensorflow.compat.v1 as tf
+
+from tfra_compat.checkpoints import Level, SavedTable, pieces, static_form
+from tfra_compat.serving import perfect_hash
+from tfra_compat.serving.errors import ExportError
+from tfra_compat.serving.layout import NO_ROW, Array, Index, Layout, Pools
+from tfra_compat.serving.quantize import quantize
+
+# A loader holds one slice beside the whole array, and compares every slice with every other.
+_LEAST_SLICE_BYTES = 4 << 20
+_MOST_SLICES = 1024
+
+
+class _ArrayWriter:
+    """Takes the rows of an array in order, and writes them as slices of one tensor."""
+
+    def __init__(self, output: pieces.Writer, array: Array) -> None:
+        self.array, self._output = array, output
+        least = _LEAST_SLICE_BYTES // array.row_bytes
+        self._slice_rows = max(least, array.shape[0] // _MOST_SLICES, 1)
+        self._start = self._filled = 0
+
+    def append(self, values: np.ndarray) -> None:
+        array = self.array
+        data = np.ascontiguousarray(values, array.dtype.as_numpy_dtype).reshape(-1).view(np.uint8)
+        data = data.reshape(len(values), *array.stored_shape[1:])
+        while len(data):
+            if self._filled == 0:
+                count = min(self._slice_rows, array.shape[0] - self._start)
+                self._slice = np.empty((count, *data.shape[1:]), np.uint8)
+            if not len(self._slice):
+                raise ValueError("it has more rows than its header says")
+            taken, data = np.split(data, [len(self._slice) - self._filled])
+            self._slice[self._filled : self._filled + len(taken)] = taken
+            self._filled += len(taken)
+            if self._filled == len(self._slice):
+                self._flush()
+
+    def _flush(self) -> None:
+        shape = self.array.stored_shape
+        spans = ":".join([f"{self._start},{self._filled}", *("-" for _ in shape[1:])])
+        spec = "" if self._filled == shape[0] else " ".join([*map(str, shape), spans])
+        value = self._slice.view(tf.quint8.as_numpy_dtype)
+        self._output.add(pieces.Piece(self.array.name, spec, tf.quint8), value)
+        self._start, self._filled = self._start + self._filled, 0
+
+
+class TableWriter:
+    """Writes the arrays of one table."""
+
+    def __init__(self, output: pieces.Writer, table: SavedTable, number: int) -> None:
+        """`number` tells apart the tables whose names are not valid in a graph."""
+        self._output, self._table = output, table
+        is_valid = re.fullmatch(r"[A-Za-z0-9.][\w./-]*", table.name, re.ASCII)
+        self._prefix = f"{table.name if is_valid else f'table.{number}'}/.SERVING"
+
+    def write_rows(self, export_dtype: str | None) -> Layout:
+        try:
+            return self._write_rows(tf.as_dtype(export_dtype or self._table.dtype))
+        except (OverflowError, ValueError) as error:
+            raise ExportError(f"the table '{self._table.name}': {error}") from None
+
+    def write_partitions(self) -> list[Array]:
+        """The static partitions, for the ops that read all declared rows."""
+        arrays = []
+        for number, shard in enumerate(self._table.shards):
+            partition = static_form.allocate(self._table, self._table.geometry.rows_in(number))
+            static_form.fill_partition(self._table, shard, partition, merge=None)
+            arrays.append(self._write(f"declared_{number}", partition))
+        return arrays
+
+    def _open(self, role: str, dtype: Any, shape: tuple[int, ...]) -> _ArrayWriter:
+        return _ArrayWriter(self._output, Array(f"{self._prefix}/{role}", dtype, shape))
+
+    def _write(self, role: str, values: np.ndarray) -> Array:
+        writer = self._open(role, tf.as_dtype(values.dtype), values.shape)
+        writer.append(values)
+        return writer.array
+
+    def _write_rows(self, dtype: Any) -> Layout:
+        table = self._table
+        counts = {level: sum(each.header.rows[level] for each in table.shards) for level in Level}
+        total = 1 + sum(counts.values())
+        position_dtype = np.int32 if total < 2**31 else np.int64
+        rows = self._open("rows", dtype, (total, *table.row_shape))
+        scales = self._open("scales", tf.float32, (total, *(1 for _ in table.row_shape)))
+
+        def append(values: np.ndarray) -> None:
+            narrow, factors = quantize(values, dtype)
+            rows.append(narrow)
+            if factors is not None:
+                scales.append(factors)
+
+        pools, constant = self._write_pools()
+        append(np.full((1, *table.row_shape), constant, table.dtype.as_numpy_dtype))
+        indexes, first = {}, NO_ROW + 1
+        for level in filter(counts.get, Level):
+            keys, filled = np.empty(counts[level], np.int64), 0
+            for shard in table.shards:
+                for some_keys, values in shard.chunks(level):
+                    keys[filled : filled + len(some_keys)] = some_keys
+                    filled += len(some_keys)
+                    append(values)
+            indexes[level] = self._write_index(level, keys, first, position_dtype)
+            first += filled
+        return Layout(
+            table.geometry,
+            table.dtype,
+            rows.array,
+            scales.array if dtype == tf.int8 else None,
+            indexes.get(Level.OWN),
+            indexes.get(Level.LEGACY),
+            pools,
+        )
+
+    def _write_index(self, level: Level, keys: np.ndarray, first: int, dtype: type) -> Index:
+        if level is Level.LEGACY and len(keys) == self._table.geometry.declared_rows:
+            positions: np.ndarray = np.full(len(keys), NO_ROW, dtype)
+            positions[keys] = np.arange(first, first + len(keys), dtype=dtype)
+            if (positions == NO_ROW).any():
+                raise ValueError("it holds a legacy row twice")
+            return Index(self._write(f"{level.value}_positions", positions))
+        pilots, stored_keys, positions = perfect_hash.build(keys, dtype)
+        positions += first
+        return Index(
+            self._write(f"{level.value}_positions", positions),
+            self._write(f"{level.value}_pilots", pilots),
+            self._write(f"{level.value}_keys", stored_keys),
+        )
+
+    def _write_pools(self) -> tuple[Pools | None, Any]:
+        """The pools, or else the one value that every unwritten row holds."""
+        distinct: dict[bytes, tuple[int, np.ndarray]] = {}
+        by_shard: list[tuple[int, np.ndarray] | None] = []
+        for shard in self._table.shards:
+            if shard.header.has_every_legacy_row:
+                by_shard.append(None)
+                continue
+            pool, start = shard.pool(), sum(each.size for _, each in distinct.values())
+            by_shard.append(distinct.setdefault(pool.tobytes(), (start, pool)))
+        if not distinct:
+            return None, 0
+        samples = np.concatenate([pool for _, pool in distinct.values()])
+        if samples.size == 1:
+            return None, samples[0]
+        chosen = [each or next(iter(distinct.values())) for each in by_shard]
+        starts = tuple(start for start, _ in chosen)
+        bits = tuple(pool.size.bit_length() - 1 for _, pool in chosen)
+        return Pools(self._write("pool", samples), starts, bits), 0
