@@ -58,7 +58,7 @@ def _place(
     keys: np.ndarray, buckets: int, stretch: float, order_dtype: type, rng: np.random.Generator
 ) -> tuple[np.ndarray, np.ndarray] | None:
     bucket_of = keys % buckets
-    sizes = np.bincount(bucket_of, minlength=buckets).astype(order_dtype)
+    sizes: np.ndarray = np.bincount(bucket_of, minlength=buckets).astype(order_dtype)
     census = np.bincount(sizes)
     # Random keys give 2.5 times their number.
     if census @ np.arange(len(census)) ** 2 > 4 * len(keys) + 16:
@@ -66,7 +66,7 @@ def _place(
     by_bucket = np.argsort(bucket_of)
     del bucket_of
     by_bucket = by_bucket.astype(order_dtype)
-    ends = np.cumsum(sizes, dtype=order_dtype)
+    ends: np.ndarray = np.cumsum(sizes, dtype=order_dtype)
 
     searched = len(keys) - census[1]
     slots = _prime_from(int(max(len(keys), searched / _SEARCH_LOAD) * stretch))

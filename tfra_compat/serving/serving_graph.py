@@ -1,8 +1,8 @@
 """Takes one meta graph from the user's ops to the export's.
 
-The checkpoint decides: exactly the variables that it holds as tables are lowered, with the keys
+The checkpoint decides: the looked-up variables that it holds as tables are lowered, with the keys
 that they were saved with. Whatever else touches a table is then pruned, or refused if a signature
-needs it.
+needs it. A variable that this graph never reads by row stays static, and gets the declared rows.
 """
 
 from __future__ import annotations
@@ -49,6 +49,7 @@ class ServingGraph:
         if any(key in meta.collection_def or key in meta.signature_def for key in _TRAIN_OP_KEYS):
             self._refuse_training()
         self._graph = meta_graph.read(meta)
+        needed = pruning.ancestors(self._graph, self._roots())
         self._saver = Saver(self._graph, meta.saver_def)
         aliases = Aliases(self._graph.fork())
         self._saved_as = {
@@ -60,15 +61,16 @@ class ServingGraph:
             table.name: table
             for table in Discovery(aliases, options).tables
             if self._saved_as.get(table.shards[0].name) in saved
+            and needed.isdisjoint(pruning.outermost(each.node or "") for each in table.obstacles)
         }
         columns = {name for table in self._tables.values() for name in table.columns}
-        slots = self._idle_slots(aliases) - columns
+        slots = _static_slots(aliases) - columns - needed
         self.left_out = {self._saved_as[each] for each in columns | slots if each in self._saved_as}
         obsolete = self._saver.leave_out(self._graph, self.left_out)
         self.static = {entry.name for entry in self._saver.entries}
         self._remove(obsolete)
 
-        self._graph = self._lower(options)
+        self._source, self._graph = self._graph, self._lower(options)
         self._prune(slots)
         self.looked_up = {
             self._saved_name(table): table.options.export_dtype
@@ -113,17 +115,6 @@ class ServingGraph:
         others = (*meta_graph.start_up_ops(meta), *meta_graph.asset_nodes(meta))
         return {*self._signature_nodes(), *others}
 
-    def _idle_slots(self, aliases: Aliases) -> set[str]:
-        """The optimizer slots of the static variables."""
-        graph, needed = aliases.graph, pruning.ancestors(self._graph, self._roots())
-        slots = {
-            variable.name
-            for variable in aliases.variables.values()
-            for use in variable.uses
-            if use.direct and use.position > 0 and is_training_op(graph[use.node])
-        }
-        return slots - needed
-
     # Lowering
 
     def _lower(self, options: Options) -> Graph:
@@ -161,7 +152,8 @@ class ServingGraph:
             is_needed = pruning.outermost(node.name) in needed
             if reason := self._why_unservable(node):
                 if is_needed:
-                    raise ExportError(f"{self._title} needs {graph.describe(node.name)}, {reason}")
+                    where = self._source.describe(pruning.outermost(node.name))
+                    raise ExportError(f"{self._title} needs {where}, {reason}")
                 unwanted.append(node.name)
             elif node.op == "TfraCompatReadDeclaredRows" and not is_needed:
                 unwanted.append(node.name)
@@ -216,3 +208,13 @@ class ServingGraph:
             f"{self._title} is a training graph, and an exported table is read-only. Export the "
             "graph that predicts or evaluates, and resume training from a checkpoint"
         )
+
+
+def _static_slots(aliases: Aliases) -> set[str]:
+    """The variables that an optimizer's op takes beside the weights."""
+    return {
+        variable.name
+        for variable in aliases.variables.values()
+        for use in variable.uses
+        if use.direct and use.position > 0 and is_training_op(aliases.graph[use.node])
+    }
