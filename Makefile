@@ -2,6 +2,7 @@
 #
 #   make demo       MovieLens with and without the swap, side by side
 #   make test       the hash table's C++ tests, then pytest (PYTEST_ARGS=...)
+#   make test-c-api exports against TensorFlow's C library (needs micromamba, or LIBTENSORFLOW=...)
 #   make sanitize   the C++ tests under the address, undefined-behaviour and thread sanitizers
 #   make lint       ruff, mypy and clang-format; `make format` fixes the layout
 #   make bench      stock TensorFlow, TFRA and this package on the same work (BENCH_ARGS=...)
@@ -16,7 +17,7 @@ BIN := $(VENV)/bin
 OPS := tfra_compat/native/_ops.so
 
 .DELETE_ON_ERROR:
-.PHONY: help demo test test-table test-python sanitize lint format bench install clean
+.PHONY: help demo test test-table test-python test-c-api sanitize lint format bench install clean
 
 help:
 	@sed -n '/^$$/q; s/^# \{0,1\}//p' Makefile
@@ -32,6 +33,7 @@ test-python: install
 bench: install $(TFRA_VENV)/.has-tfra
 	$(BIN)/python -m benchmarks.speed --tfra-python $(TFRA_VENV)/bin/python $(BENCH_ARGS)
 	$(BIN)/python -m benchmarks.memory
+	$(BIN)/python -m benchmarks.serving
 
 install: $(VENV)/.has-dev $(OPS)
 
@@ -102,9 +104,30 @@ sanitize: build/table/address/tests build/table/thread/tests
 	$(FIXED_ADDRESSES) build/table/address/tests
 	$(FIXED_ADDRESSES) build/table/thread/tests
 
+# A C program serves exports, as TensorFlow Serving and Triton do. LIBTENSORFLOW is a folder with
+# TensorFlow's C library in lib/ and include/. By default it is fetched from conda-forge.
+
+LIBTENSORFLOW ?= .venv-libtensorflow
+C_LIBRARY = $(abspath $(LIBTENSORFLOW))
+
+$(LIBTENSORFLOW)/lib/libtensorflow.so:
+	@command -v micromamba >/dev/null || { \
+	  echo "There is no $@. Install micromamba, or set LIBTENSORFLOW." >&2; exit 1; }
+	micromamba create --yes --quiet --prefix $(C_LIBRARY) --override-channels --channel conda-forge \
+	  'libtensorflow=2.15.*=cpu*'
+
+# The library brings its own C++ runtime, which may be newer than the linker's.
+build/serve: tests/serving/c_api/serve.c | $(LIBTENSORFLOW)/lib/libtensorflow.so
+	@mkdir -p $(@D)
+	$(CC) -std=c11 -Wall -Wextra -isystem $(C_LIBRARY)/include $< -o $@ -L$(C_LIBRARY)/lib \
+	  -Wl,-rpath,$(C_LIBRARY)/lib,--allow-shlib-undefined -ltensorflow -ltensorflow_framework
+
+test-c-api: install build/serve
+	$(BIN)/python -m pytest tests/serving/c_api/check_answers.py
+
 # Static checks
 
-CXX_FILES = $(shell find kernels -name '*.cc' -o -name '*.h')
+CXX_FILES = $(shell find kernels tests -name '*.cc' -o -name '*.h' -o -name '*.c')
 LINKS := build/typecheck/tfra_compat
 
 # patches/ is installed as tfra_compat.patches, so mypy is shown a tree of links in that shape.
