@@ -12,13 +12,11 @@ from collections.abc import Callable
 from typing import Any
 
 import tensorflow.compat.v1 as tf
-from tensorflow.core.framework import types_pb2
-from tensorflow.python.training import checkpoint_utils, py_checkpoint_reader
-from tensorflow.python.util._pywrap_checkpoint_reader import CheckpointReader
 
 from tfra_compat.checkpoints import Checkpoint, SavedTable, static_form, tfra_names
 from tfra_compat.checkpoints.format import MARKER
 from tfra_compat.checkpoints.tfra_names import TfraNames
+from tfra_compat.internals import CheckpointReader, DataType, checkpoint_utils, py_checkpoint_reader
 from tfra_compat.patches.ledger import Set, Wrap
 
 
@@ -125,7 +123,7 @@ class _Reader(CheckpointReader):
             return super().debug_string()
         dtypes = self.get_variable_to_dtype_map()
         return "".join(
-            f"{name} ({types_pb2.DataType.Name(dtypes[name].as_datatype_enum)}) "
+            f"{name} ({DataType.Name(dtypes[name].as_datatype_enum)}) "
             f"[{','.join(map(str, shape))}]\n"
             for name, shape in sorted(self.get_variable_to_shape_map().items())
         ).encode()

@@ -5,7 +5,16 @@ from __future__ import annotations
 import tensorflow.compat.v1 as tf
 
 from tfra_compat.options import Options
-from tfra_compat.patches import export, ledger, lookups, report, session, slim
+from tfra_compat.patches import (
+    checkpoint_reader,
+    export,
+    ledger,
+    lookups,
+    report,
+    session,
+    slim,
+    warm_start,
+)
 from tfra_compat.patches.lowered_graph import LoweredGraph
 from tfra_compat.records import TableRecord
 
@@ -23,6 +32,8 @@ def install(options: Options) -> None:
                 *lookups.patches(lambda: _options),
                 *slim.patches(),
                 *export.patches(lambda: _options),
+                *checkpoint_reader.patches(),
+                *warm_start.patches(),
             ],
         )
         report.start()

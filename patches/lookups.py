@@ -46,7 +46,7 @@ def patches(options: Callable[[], Options]) -> list[Wrap | Set]:
     ]
 
 
-def _marking(name: str, value: AttrValue, ops: Collection[str]) -> Any:
+def marking(name: str, value: AttrValue, ops: Collection[str]) -> Any:
     if tf.executing_eagerly():
         return contextlib.nullcontext()
     graph = tf.get_default_graph()
@@ -58,7 +58,7 @@ def _mark_lookup(
 ) -> Any:
     arguments = inspect.signature(original).bind(*args, **kwargs).arguments
     strategy = "div" if arguments.get("partition_strategy") == "div" else "mod"
-    with _marking(marks.LOOKUP, AttrValue(s=strategy.encode()), ops):
+    with marking(marks.LOOKUP, AttrValue(s=strategy.encode()), ops):
         return original(*args, **kwargs)
 
 
@@ -70,7 +70,7 @@ def _mark_sparse_lookup(
     may_widen = options().may_remove_buckets() and not tf.executing_eagerly()
     if may_widen and len(call.arguments["params"]) > 1 and _is_computed_constant(ids):
         # TensorFlow would count the distinct buckets now, and build that number into gradients.
-        with _marking(marks.HIDES_CONSTANT_IDS, AttrValue(b=True), ["PlaceholderWithDefault"]):
+        with marking(marks.HIDES_CONSTANT_IDS, AttrValue(b=True), ["PlaceholderWithDefault"]):
             call.arguments["ids"] = tf.placeholder_with_default(ids, ids.shape, "tfra_compat_ids")
     return _mark_lookup(marks.SEGMENT_OPS, original, *call.args, **call.kwargs)
 
@@ -83,5 +83,5 @@ def _is_computed_constant(ids: Any) -> bool:
 
 
 def _mark_pruning(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    with _marking(marks.DROPS_NEGATIVE_IDS, AttrValue(b=True), ["GreaterEqual"]):
+    with marking(marks.DROPS_NEGATIVE_IDS, AttrValue(b=True), ["GreaterEqual"]):
         return original(*args, **kwargs)

@@ -27,6 +27,7 @@ def install(
     lazy_adam: bool = False,
     regularize: str = "all",
     tables: Mapping[str, TableOptions] | None = None,
+    incremental_saves: bool = False,
 ) -> None:
     """Swaps embeddings for hash tables in every Session opened from now on.
 
@@ -41,8 +42,12 @@ def install(
       lazy_adam: The default for `TableOptions.lazy_adam`.
       regularize: The default for `TableOptions.regularize`.
       tables: Options per table, by regex. The first that matches applies.
+      incremental_saves: Write only the rows changed or removed since the last full save, which
+        is kept in a folder beside the checkpoints.
     """
-    options = _Options.create(include, exclude, strict, keep_buckets, lazy_adam, regularize, tables)
+    options = _Options.create(
+        include, exclude, strict, keep_buckets, lazy_adam, regularize, tables, incremental_saves
+    )
     from tfra_compat.patches import installation
 
     installation.install(options)

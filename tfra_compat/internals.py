@@ -3,6 +3,7 @@
 from tensorflow.core.framework.attr_value_pb2 import AttrValue
 from tensorflow.core.framework.function_pb2 import FunctionDef
 from tensorflow.core.framework.op_def_pb2 import OpDef
+from tensorflow.core.framework.types_pb2 import DataType
 from tensorflow.core.framework.variable_pb2 import VariableDef
 from tensorflow.python.client import pywrap_tf_session as c_api
 from tensorflow.python.client.session import BaseSession
@@ -13,10 +14,14 @@ from tensorflow.python.framework.tensor_util import try_evaluate_constant
 from tensorflow.python.ops import embedding_ops
 from tensorflow.python.ops.variables import PartitionedVariable, Variable
 from tensorflow.python.saved_model import builder_impl
+from tensorflow.python.training import checkpoint_utils, py_checkpoint_reader, warm_starting_util
+from tensorflow.python.util._pywrap_checkpoint_reader import CheckpointReader
 
 __all__ = [
     "AttrValue",
     "BaseSession",
+    "CheckpointReader",
+    "DataType",
     "FunctionDef",
     "OpDef",
     "PartitionedVariable",
@@ -25,10 +30,13 @@ __all__ = [
     "builder_impl",
     "c_api",
     "c_api_util",
+    "checkpoint_utils",
     "convert_to_constants",
     "embedding_ops",
     "get_collection_proto_type",
     "op_def_registry",
+    "py_checkpoint_reader",
     "stripped_op_list_for_graph",
     "try_evaluate_constant",
+    "warm_starting_util",
 ]

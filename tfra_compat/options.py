@@ -100,6 +100,7 @@ class Options:
     strict: bool
     defaults: TableOptions
     tables: tuple[tuple[re.Pattern[str], TableOptions], ...]
+    incremental_saves: bool
 
     @classmethod
     def create(
@@ -111,9 +112,11 @@ class Options:
         lazy_adam: bool = False,
         regularize: str = "all",
         tables: Mapping[str, TableOptions] | None = None,
+        incremental_saves: bool = False,
     ) -> Options:
         """Raises TypeError or ValueError that names the option at fault."""
         _check_flag("strict", strict)
+        _check_flag("incremental_saves", incremental_saves)
         _check_flag("lazy_adam", lazy_adam)
         _check_regularize(regularize)
         if tables is not None and not isinstance(tables, Mapping):
@@ -129,6 +132,7 @@ class Options:
                 keep_buckets=keep_buckets, lazy_adam=lazy_adam, regularize=regularize
             ),
             tables=tuple((_compile("tables", key), value) for key, value in (tables or {}).items()),
+            incremental_saves=incremental_saves,
         )
 
     def why_not_selected(self, name: str) -> str | None:

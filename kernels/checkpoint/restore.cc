@@ -43,7 +43,8 @@ LoadPlan& TableRestore::AddColumn(const RestoreTarget& target, LoadPlan::Column 
 
 void TableRestore::PlanStatic(const std::string& name, std::vector<RestoreTarget>& targets) {
   const Geometry& geometry = spec_.geometry;
-  const StaticTable saved(file_, name, spec_.type, shape_, geometry);
+  const StaticTable saved(file_, name, spec_.type, shape_, geometry,
+                          targets.front().reshape && geometry.shards() == 1);
   const std::vector<RowRange>& ranges = saved.ranges();
   const Geometry& layout = saved.layout();
   const bool offsets_agree = layout.RoutesLike(geometry) || geometry.strategy() == Strategy::kDiv;

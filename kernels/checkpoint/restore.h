@@ -22,6 +22,8 @@ struct RestoreTarget {
   ColumnId column;
   // The pool of the variable's own initializer. A static checkpoint brings none.
   std::optional<Pool> pool;
+  // As Saver(reshape=True), which reshapes only a static variable into one partition.
+  bool reshape = false;
 };
 
 class TableRestore {

@@ -5,10 +5,16 @@
 namespace tfra_compat {
 
 StaticTable::StaticTable(TensorReader& file, std::string name, ValueType type, const Shape& shape,
-                         const Geometry& reader)
+                         const Geometry& reader, bool reshape)
     : file_(file), name_(std::move(name)), row_bytes_(RowBytes(type, shape)), layout_(reader) {
   const std::optional<TensorInfo> info = file.Find(name_);
   if (!info) Fail(ErrorCode::kNotFound, "Key ", name_, " not found in checkpoint");
+  if (reshape && info->dtype == NameOf(type) && info->shape != shape && !info->shape.empty() &&
+      info->shape[0] * RowBytes(type, info->shape) == shape[0] * row_bytes_) {
+    saved_row_bytes_ = RowBytes(type, info->shape);
+    ranges_ = {{0, shape[0]}};
+    return;
+  }
   if (info->dtype != NameOf(type) || info->shape != shape) {
     Fail(ErrorCode::kInvalidArgument, name_, " was saved as ", Describe(*info),
          ", but the variable is ", Describe({NameOf(type), shape}));
@@ -23,6 +29,7 @@ StaticTable::StaticTable(TensorReader& file, std::string name, ValueType type, c
 }
 
 void StaticTable::Stream(RowRange range, const RowSink& sink) const {
+  if (saved_row_bytes_ > 0) return StreamReshaped(sink);
   std::vector<int64_t> keys;
   file_.Stream(name_, range, RowsPerChunk(row_bytes_), [&](RowRange chunk, const char* values) {
     keys.resize(chunk.count);
@@ -33,6 +40,24 @@ void StaticTable::Stream(RowRange range, const RowSink& sink) const {
     }
     sink({keys.data(), keys.size()}, {values});
   });
+}
+
+void StaticTable::StreamReshaped(const RowSink& sink) const {
+  std::string pending;
+  int64_t next = 0;
+  const auto visit = [&](RowRange chunk, const char* values) {
+    pending.append(values, chunk.count * saved_row_bytes_);
+    std::vector<int64_t> keys(pending.size() / row_bytes_);
+    for (int64_t& key : keys) key = next++;
+    sink({keys.data(), keys.size()}, {pending.data()});
+    pending.erase(0, keys.size() * row_bytes_);
+  };
+  for (const RowRange range : file_.StoredRanges(name_)) {
+    file_.Stream(name_, range, RowsPerChunk(saved_row_bytes_), visit);
+  }
+  if (next != ranges_.front().count) {
+    Fail(ErrorCode::kDataLoss, "partitions of ", name_, " are missing");
+  }
 }
 
 }  // namespace tfra_compat

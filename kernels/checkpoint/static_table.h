@@ -13,9 +13,10 @@ namespace tfra_compat {
 class StaticTable {
  public:
   // Throws unless the variable has this type and shape. The file does not say whether its
-  // partitions are `mod` or `div`, so that is taken from `reader`.
+  // partitions are `mod` or `div`, so that is taken from `reader`. With `reshape`, any shape of
+  // as many elements will do.
   StaticTable(TensorReader& file, std::string name, ValueType type, const Shape& shape,
-              const Geometry& reader);
+              const Geometry& reader, bool reshape = false);
 
   // Which id each row of the saved tensor belongs to.
   const Geometry& layout() const { return layout_; }
@@ -25,11 +26,14 @@ class StaticTable {
   void Stream(RowRange range, const RowSink& sink) const;
 
  private:
+  void StreamReshaped(const RowSink& sink) const;
+
   TensorReader& file_;
   const std::string name_;
   size_t row_bytes_;
   std::vector<RowRange> ranges_;
   Geometry layout_;
+  size_t saved_row_bytes_ = 0;  // Set if the saved shape is another.
 };
 
 }  // namespace tfra_compat

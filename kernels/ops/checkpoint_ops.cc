@@ -124,7 +124,7 @@ class SaveKernel : public Kernel {
 class RestoreKernel : public Kernel {
  public:
   explicit RestoreKernel(tf::OpKernelConstruction* c)
-      : Kernel(c), names_(Attr<Names>(c, "column_names")) {
+      : Kernel(c), names_(Attr<Names>(c, "column_names")), reshape_(Attr<bool>(c, "reshape")) {
     RequireInputs(c, names_.size() == static_cast<size_t>(Attr<int>(c, "N")) &&
                          static_cast<size_t>(num_inputs()) == 1 + 2 * names_.size());
   }
@@ -139,7 +139,8 @@ class RestoreKernel : public Kernel {
       const tf::Tensor& samples = context->input(1 + names_.size() + c);
       std::optional<Pool> pool;
       if (samples.NumElements() > 0) pool = column.PoolFrom(samples);
-      targets[subject.table].push_back({names_[c], &column.storage(), column.id, std::move(pool)});
+      targets[subject.table].push_back(
+          {names_[c], &column.storage(), column.id, std::move(pool), reshape_});
       shards[subject.table].push_back(column.shard);
     }
 
@@ -160,6 +161,7 @@ class RestoreKernel : public Kernel {
   }
 
   const Names names_;
+  const bool reshape_;
 };
 
 class RestoreTensorsKernel : public tf::OpKernel {

@@ -253,6 +253,7 @@ REGISTER_OP("TfraCompatRestore")
     .Attr("N: int >= 1")
     .Attr("dtypes: list(type)")
     .Attr("column_names: list(string)")
+    .Attr("reshape: bool = false")
     .SetShapeFn(NoOutputs);
 
 // RestoreV2 that also reads tables, as tensors. For each tensor, `mod_shards` is the number of

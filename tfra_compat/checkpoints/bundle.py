@@ -11,10 +11,9 @@ from typing import Any
 
 import numpy as np
 import tensorflow.compat.v1 as tf
-from tensorflow.python.training.py_checkpoint_reader import error_translator
-from tensorflow.python.util._pywrap_checkpoint_reader import CheckpointReader
 
 from tfra_compat.checkpoints.format import FormatError
+from tfra_compat.internals import CheckpointReader, py_checkpoint_reader
 
 
 class Bundle:
@@ -22,7 +21,7 @@ class Bundle:
         try:
             self._reader = CheckpointReader(tf.compat.as_bytes(prefix))
         except RuntimeError as error:
-            error_translator(error)
+            py_checkpoint_reader.error_translator(error)
         self.prefix = prefix
         self.shapes: dict[str, list[int]] = self._reader.get_variable_to_shape_map()
         self.dtypes: dict[str, Any] = self._reader.get_variable_to_dtype_map()

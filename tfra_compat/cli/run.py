@@ -54,6 +54,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         choices=REGULARIZE_MODES,
         help="'touched' applies a whole-table L1 or L2 penalty to the rows in the batch",
     )
+    add(
+        "--incremental-saves",
+        action="store_true",
+        default=None,
+        help="save only the rows that changed since the last full save",
+    )
 
 
 def execute(arguments: argparse.Namespace) -> NoReturn:

@@ -16,6 +16,8 @@ DROPS_NEGATIVE_IDS = "_tfra_compat_drops_negative_ids"
 HIDES_CONSTANT_IDS = "_tfra_compat_hides_constant_ids"
 # On the variables that hold an exported table, which are not to be swapped in their turn.
 EXPORTED = "_tfra_compat_exported"
+# On the assignments of a warm start with a new vocabulary: the same value for one whole variable.
+VOCABULARY = "_tfra_compat_vocabulary"
 
 SEGMENT_OPS = frozenset(
     f"SparseSegment{combiner}{suffix}"

@@ -25,6 +25,7 @@ from tfra_compat.lowering import (
     summaries,
     table_calls,
     updates,
+    vocabularies,
 )
 from tfra_compat.lowering.aliases import Aliases, Use
 from tfra_compat.lowering.columns import Columns, Rewrite
@@ -41,6 +42,7 @@ _PLANNERS = (
     table_calls.plan,
     saving.plan,
     restoring.plan,
+    vocabularies.plan,
     adam.plan,
     updates.plan,
     initializers.plan,
@@ -106,8 +108,9 @@ class _Pipeline:
                 rewrite.apply()
         self._refuse(refusals)
         table_calls.lower(columns, self.looked_up)
-        saving.lower(columns)
+        saving.lower(columns, self.options.incremental_saves)
         restoring.lower(columns, self.looked_up)
+        vocabularies.lower(columns, self.tables)
         columns.lower_values()
         lookups.lift_range_checks(graph, columns.source)
         fusion.sum_in_updates(graph)

@@ -111,6 +111,7 @@ def _split(
             [_pool(columns, each) for each in group],
             device=host,
             column_names=[specs[each.tensor.port][0] for each in group],
+            reshape=any(link.op == "Reshape" for each in group for link in each.between),
         ).node
         restores.append(restore)
         graph.wait_for(restore, [*node.controls, *([rest] if rest else [])])

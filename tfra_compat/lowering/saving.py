@@ -57,20 +57,24 @@ def plan(columns: Columns, table: Table, uses: list[Use]) -> Iterator[Rewrite]:
                 yield Rewrite([use], lambda: None)
 
 
-def lower(columns: Columns) -> None:
+def lower(columns: Columns, incremental: bool) -> None:
     for node in columns.source.of_type("SaveV2"):
-        by_host = collections.defaultdict(list)
-        others = []
+        saved, others = [], []
         specs = names_and_slices(columns.source, node) or []
         for (name, slice_spec), tensor in zip(specs, node.inputs[_FIRST_TENSOR:]):
             variable = columns.aliases.variable_of(tensor) or ""
             table = columns.tables.get(variable)
             if table and is_whole_shard(table, variable, slice_spec):
-                by_host[host_of(columns.device(variable))].append((name, columns.handle(tensor)))
+                is_slot = variable != table.shards[table.columns[variable]].name
+                saved.append((is_slot, name, variable, tensor))
             else:
                 others.append((name, slice_spec, tensor))
+        by_host = collections.defaultdict(list)
+        # The first variable of a shard holds its keys, and readers take that for the weights.
+        for _, name, variable, tensor in sorted(saved):
+            by_host[host_of(columns.device(variable))].append((name, columns.handle(tensor)))
         if by_host:
-            _lower_save(columns.graph, node, by_host, others)
+            _lower_save(columns.graph, node, by_host, others, incremental)
 
 
 def _lower_save(
@@ -78,6 +82,7 @@ def _lower_save(
     node: Node,
     by_host: dict[str, list[tuple[bytes, Tensor]]],
     others: list[tuple[bytes, bytes, Tensor]],
+    incremental: bool,
 ) -> None:
     def save(
         name: str, prefix: Tensor, host: str, tensors: list[tuple[bytes, bytes, Tensor]]
@@ -90,6 +95,7 @@ def _lower_save(
             column_names=[column for column, _ in by_host[host]],
             tensor_names=[each[0] for each in tensors],
             shape_and_slices=[each[1] for each in tensors],
+            incremental=incremental,
         ).with_controls(node.controls)
 
     prefix = node.inputs[0]
