@@ -20,7 +20,11 @@ from tfra_compat.patches.ledger import Set, Wrap
 
 
 def patches() -> list[Wrap | Set]:
-    return [*moved_names(), Wrap(tf.train, "NewCheckpointReader", ["filepattern"], _open_reader)]
+    return [
+        *moved_names(),
+        Wrap(tf.train, "NewCheckpointReader", ["filepattern"], _open_reader),
+        Wrap(tf.train.Saver, "__init__", ["self"], _make_saver),
+    ]
 
 
 def moved_names() -> list[Set]:
@@ -40,12 +44,22 @@ def moved_names() -> list[Set]:
     ]
 
 
+def _is_called_by(function: str) -> bool:
+    caller = sys._getframe(3)  # After this frame come the wrapper's and the ledger's.
+    name = caller.f_globals.get("__name__"), caller.f_code.co_name
+    return name == ("tf_slim.ops.variables", function)
+
+
+def _make_saver(original: Callable[..., Any], *args: Any, **kwargs: Any) -> None:
+    """This Saver only restores, but a save op in the V1 format would make tables keep buckets."""
+    if _is_called_by("assign_from_checkpoint_fn"):
+        kwargs["write_version"] = tf.train.SaverDef.V2
+    original(*args, **kwargs)
+
+
 def _open_reader(original: Callable[..., Any], filepattern: Any) -> Any:
     reader = original(filepattern)
-    caller = sys._getframe(2)  # Frame 1 is the ledger's.
-    function = caller.f_globals.get("__name__"), caller.f_code.co_name
-    is_slim = function == ("tf_slim.ops.variables", "assign_from_checkpoint")
-    return _SlimReader(reader, filepattern) if is_slim else reader
+    return _SlimReader(reader, filepattern) if _is_called_by("assign_from_checkpoint") else reader
 
 
 class _SlimReader:

@@ -103,6 +103,10 @@ const SavedShard& SavedTable::Shard(int number) {
   SavedShard shard{
       name_, ReadHeader(file_, prefix), ReadVector(file_, prefix + "keys_from", "uint8", 1 << 16),
       Pool(type_, ReadVector(file_, prefix + "pool", NameOf(type_), 1 << Pool::kMaxBits)), ""};
+  // Without repeating the name, which Python could not show unless it is UTF-8.
+  if (!IsSavedAsTable(file_, shard.keys_from)) {
+    Fail(ErrorCode::kDataLoss, prefix, "keys_from names no table of this file");
+  }
   const ShardHeader& header = shard.header;
   if (header.shard != number || !header.geometry.RoutesLike(geometry()) || header.wide != wide() ||
       header.row_shape != first_.row_shape ||

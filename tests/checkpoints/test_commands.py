@@ -8,8 +8,6 @@ import sys
 import numpy as np
 import pytest
 import tensorflow.compat.v1 as tf
-from harness import DIM, ROWS, make_table
-
 from checkpoints.jobs import (
     BEYOND,
     DATA,
@@ -21,6 +19,8 @@ from checkpoints.jobs import (
     swapped,
     trained_checkpoint,
 )
+from harness import DIM, ROWS, make_table
+
 from tfra_compat.checkpoints import to_static
 from tfra_compat.cli import main
 

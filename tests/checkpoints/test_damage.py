@@ -6,8 +6,6 @@ from pathlib import Path
 import numpy as np
 import pytest
 import tensorflow.compat.v1 as tf
-from harness import DIM, ROWS
-
 from checkpoints.jobs import (
     DECLARED,
     running,
@@ -16,6 +14,8 @@ from checkpoints.jobs import (
     trained_checkpoint,
     write_tensors,
 )
+from harness import DIM, ROWS
+
 from tfra_compat.checkpoints import Checkpoint, static_form
 from tfra_compat.cli import main
 

@@ -11,10 +11,10 @@ from pathlib import Path
 import numpy as np
 import pytest
 import tensorflow.compat.v1 as tf
-from harness import DIM, fresh_graph, initialized_session
-
 from checkpoints.crashing_trainer import KEYS, Counter
 from checkpoints.jobs import files_in, swapped
+from harness import DIM, fresh_graph, initialized_session
+
 from tfra_compat.checkpoints import Checkpoint, Level
 from tfra_compat.cli import main
 

@@ -5,10 +5,10 @@ import shutil
 import numpy as np
 import pytest
 import tensorflow.compat.v1 as tf
+from checkpoints.jobs import assert_same_future, files_in, stock, swapped
 from harness import DIM
 
 import tfra_compat
-from checkpoints.jobs import assert_same_future, files_in, stock, swapped
 from tfra_compat.cli import main
 
 ON = {"incremental_saves": True}
@@ -81,7 +81,8 @@ def test_a_checkpoint_that_the_state_file_has_forgotten_keeps_its_base(tmp_path)
         job.restore(first).train(IDS).save(tmp_path, saver)
         np.testing.assert_array_equal(job.restore(first).read(IDS), expected)
         tf.train.remove_checkpoint(first)
-        job.train([1]).save(tmp_path, saver)
+        for _ in range(2):
+            job.train([1]).save(tmp_path, saver)
     assert len(bases_in(tmp_path)) == 1
 
 
@@ -101,7 +102,7 @@ def test_a_missing_base_is_an_error_and_is_not_built_on(tmp_path, capsys):
         prefix = job.initialize().train(IDS).save(tmp_path)
         expected = job.train([1]).read(IDS)
         shutil.rmtree(tmp_path / "tfra_compat_bases")
-        with pytest.raises(tf.errors.DataLossError, match="table 'table'.*its base .* is missing"):
+        with pytest.raises(tf.errors.DataLossError, match=r"table 'table'.*its base .* is missing"):
             job.restore(prefix)
         assert main(["inspect", prefix]) == 1 and "its base" in capsys.readouterr().err
         np.testing.assert_array_equal(job.restore(job.save(tmp_path)).read(IDS), expected)

@@ -6,11 +6,13 @@ import shutil
 import numpy as np
 import pytest
 import tensorflow.compat.v1 as tf
+from checkpoints.data.tf115 import make_fixtures as tf115
+from checkpoints.data.version_1 import make_fixture as golden
+from checkpoints.jobs import DATA, write_tensors
 from harness import assert_close, assert_decisions, fresh_graph, make_table
 
 import tfra_compat
-from checkpoints.data.tf115 import make_fixtures as tf115
-from checkpoints.jobs import DATA, write_tensors
+from tfra_compat.cli import main
 
 
 def expected_in(folder):
@@ -37,6 +39,28 @@ def test_tensorflow_1_15_goes_on_with_its_recorded_outputs(case, monkeypatch):
     assert records and all(record.dynamic for record in records), records
     for actual, wanted in zip(results, [expected["outputs"], expected["resume"]["outputs"]]):
         assert_close(actual, {key: np.array(wanted[key], actual[key].dtype) for key in wanted})
+
+
+@pytest.mark.parametrize("shards", [1, 3])
+def test_format_version_1_still_gives_its_recorded_rows(shards):
+    folder = DATA / "version_1"
+    expected = expected_in(folder)
+    with fresh_graph(golden.OPTIONS), tf.Session() as session:
+        model = golden.Model(shards)
+        tf.train.Saver().restore(session, tf.train.latest_checkpoint(folder))
+        assert_decisions(["adopted", "small", "sparse"], collision_free=["hashed"])
+        assert model.read(session) == expected["rows"]
+        model.train(session, golden.IDS)
+        for name, rows in model.read(session).items():
+            assert_close(np.float32(rows), np.float32(expected["rows_after_step"][name]))
+
+
+def test_format_version_1_still_reads_in_python():
+    folder = DATA / "version_1"
+    assert main(["inspect", str(folder)]) == 0
+    with fresh_graph({}):
+        whole = tf.train.load_variable(folder, "adopted")
+    assert whole[golden.DECLARED_IDS].tolist() == expected_in(folder)["rows"]["adopted"]
 
 
 TFRA_CASES = {

@@ -3,9 +3,9 @@
 import numpy as np
 import pytest
 import tensorflow.compat.v1 as tf
+from checkpoints.jobs import BEYOND, DECLARED, WORDS, stock, swapped, trained_checkpoint
 from harness import DIM, assert_close, fresh_graph, loss_of, make_table, minimize
 
-from checkpoints.jobs import BEYOND, DECLARED, WORDS, stock, swapped, trained_checkpoint
 from tfra_compat.checkpoints import Checkpoint, Level, draw_rows
 
 
@@ -55,7 +55,7 @@ def test_keys_rows_and_pool_give_every_row_of_a_huge_table(tmp_path):
         np.testing.assert_array_equal(values, job.read(keys))
         drawn = draw_rows(table.shards[0].pool(), unwritten % rows, table.row_shape)
         np.testing.assert_array_equal(drawn, job.read(unwritten))
-        with pytest.raises(tf.errors.ResourceExhaustedError, match="table 'table'.*--to npz"):
+        with pytest.raises(tf.errors.ResourceExhaustedError, match=r"table 'table'.*--to npz"):
             tf.train.load_variable(prefix, "table")
 
 
@@ -65,9 +65,9 @@ def test_keys_rows_and_pool_give_every_row_of_a_huge_table(tmp_path):
 )
 def test_the_reader_refuses_to_lose_keys(tmp_path, hashed, ids, message):
     prefix, _ = trained_checkpoint(tmp_path, swapped(hashed=hashed), ids)
-    with fresh_graph({}):
-        with pytest.raises(tf.errors.FailedPreconditionError, match=f"table 'table'.*{message}"):
-            tf.train.load_variable(prefix, "table")
+    refused = pytest.raises(tf.errors.FailedPreconditionError, match=f"table 'table'.*{message}")
+    with fresh_graph({}), refused:
+        tf.train.load_variable(prefix, "table")
 
 
 def test_an_estimator_gives_its_variables_by_name(tmp_path):

@@ -6,9 +6,6 @@ import types
 import numpy as np
 import pytest
 import tensorflow.compat.v1 as tf
-from harness import DIM, ROWS, assert_decisions, fresh_graph
-
-import tfra_compat
 from checkpoints.jobs import (
     BEYOND,
     DECLARED,
@@ -20,6 +17,9 @@ from checkpoints.jobs import (
     swapped,
     trained_checkpoint,
 )
+from harness import DIM, ROWS, assert_decisions, fresh_graph
+
+import tfra_compat
 
 OPTIMIZERS = {
     "mod": lambda: tf.train.AdamOptimizer(0.1),
@@ -76,14 +76,14 @@ def test_hashes_start_from_their_buckets_and_then_part(tmp_path, options):
         assert len(np.unique(job.train(WORDS).read(WORDS), axis=0)) == len(WORDS)
         prefix = job.save(tmp_path / "b")
     for options in ({"keep_buckets": True}, {"exclude": "table"}):
-        with swapped(options, hashed=True) as job:
-            with pytest.raises(tf.errors.FailedPreconditionError, match="table.*without hash"):
-                job.restore(prefix)
+        refused = pytest.raises(tf.errors.FailedPreconditionError, match=r"table.*without hash")
+        with swapped(options, hashed=True) as job, refused:
+            job.restore(prefix)
 
 
 def test_stock_tensorflow_fails_on_a_dynamic_checkpoint(tmp_path):
     prefix, _ = trained_checkpoint(tmp_path, swapped(), DECLARED)
-    with stock() as job, pytest.raises(tf.errors.NotFoundError, match="Key table.* not found"):
+    with stock() as job, pytest.raises(tf.errors.NotFoundError, match=r"Key table.* not found"):
         job.restore(prefix)
 
 
@@ -130,7 +130,7 @@ def test_the_v1_format_saves_declared_rows_and_refuses_to_drop_others(tmp_path):
         saver = tf.train.Saver(write_version=tf.train.SaverDef.V1)
         prefix = job.initialize().train([1, 2]).save(tmp_path, saver)
         expected = job.future(DECLARED)
-        with pytest.raises(tf.errors.OpError, match="table.*would drop"):
+        with pytest.raises(tf.errors.OpError, match=r"table.*would drop"):
             job.train(BEYOND).save(tmp_path, saver)
     with stock() as job:
         assert_same_future(job.restore(prefix).future(DECLARED), expected, exact=False)

@@ -4,9 +4,6 @@ import numpy as np
 import pytest
 import tensorflow.compat.v1 as tf
 import tf_slim
-from harness import DIM, ROWS, assert_decisions, fresh_graph, loss_of, make_table, minimize
-
-import tfra_compat
 from checkpoints.jobs import (
     DECLARED,
     WORDS,
@@ -16,6 +13,9 @@ from checkpoints.jobs import (
     swapped,
     trained_checkpoint,
 )
+from harness import DIM, ROWS, assert_decisions, fresh_graph, loss_of, make_table, minimize
+
+import tfra_compat
 
 
 def by_regex(job, prefix):
@@ -118,10 +118,10 @@ def test_words_keep_their_rows_when_the_vocabulary_changes(tmp_path, options, st
         (tmp_path / name).write_text("\n".join(words) + "\n")
     job = running(options, shape=(7, DIM), strategy=strategy)
     prefix, saved = trained_checkpoint(tmp_path, job, list(range(7)))
-    fresh = np.full(DIM, 9, np.float32)
-    expected = [saved["rows"][old.index(word)] if word in old else fresh for word in new + ["oov"]]
+    fresh = np.ones(DIM, np.float32)
+    expected = [saved["rows"][old.index(word)] if word in old else fresh for word in [*new, "oov"]]
     info = tf.train.VocabInfo(
-        str(tmp_path / "new"), 7, 1, str(tmp_path / "old"), -1, tf.constant_initializer(9)
+        str(tmp_path / "new"), 7, 1, str(tmp_path / "old"), -1, tf.ones_initializer()
     )
     for parts in (None, 2):
         with swapped(shape=(8, DIM), strategy=strategy, parts=parts) as job:
@@ -140,10 +140,10 @@ def test_a_static_variable_remaps_a_saved_table_as_stock_remaps_its_tensor(tmp_p
     values = []
     for options, prefix in [(None, start), ({}, dynamic)]:
         with fresh_graph(options), tf.Session() as session:
-            matrix = make_table(shape=(4, 4), parts=2)
+            matrix = make_table(shape=(4, 4), parts=2).as_tensor()
             tf.train.warm_start(prefix, var_name_to_vocab_info={"table": info})
             session.run(tf.global_variables_initializer())
-            values.append(session.run(matrix.as_tensor()))
+            values.append(session.run(matrix))
     np.testing.assert_array_equal(*values)
     assert np.count_nonzero(values[0]) == 12
 

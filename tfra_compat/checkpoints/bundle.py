@@ -22,6 +22,10 @@ class Bundle:
             self._reader = CheckpointReader(tf.compat.as_bytes(prefix))
         except RuntimeError as error:
             py_checkpoint_reader.error_translator(error)
+        except (IndexError, ValueError) as error:
+            raise tf.errors.DataLossError(
+                None, None, f"{prefix}.index is damaged: {error}"
+            ) from None
         self.prefix = prefix
         self.shapes: dict[str, list[int]] = self._reader.get_variable_to_shape_map()
         self.dtypes: dict[str, Any] = self._reader.get_variable_to_dtype_map()
