@@ -7,6 +7,7 @@ import tensorflow.compat.v1 as tf
 from tfra_compat.options import Options
 from tfra_compat.patches import (
     checkpoint_reader,
+    cluster,
     export,
     ledger,
     lookups,
@@ -34,6 +35,7 @@ def install(options: Options) -> None:
                 *export.patches(lambda: _options),
                 *checkpoint_reader.patches(),
                 *warm_start.patches(),
+                *cluster.patches(),
             ],
         )
         report.start()

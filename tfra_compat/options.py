@@ -54,6 +54,8 @@ class TableOptions:
       negative_ids: True makes a negative id an ordinary key. Otherwise it is an error.
       export_dtype: "float16", "bfloat16" or "int8" shrinks the rows in a SavedModel. None keeps
         them exact.
+      asynchronous: In a Horovod job, True lets each rank apply its own gradients to a table on
+        parameter servers, while the other weights stay all-reduced.
     """
 
     keep_buckets: bool | None
@@ -61,6 +63,7 @@ class TableOptions:
     regularize: str | None
     negative_ids: bool
     export_dtype: str | None
+    asynchronous: bool
 
     def __init__(
         self,
@@ -70,10 +73,12 @@ class TableOptions:
         regularize: str | None = None,
         negative_ids: bool = False,
         export_dtype: str | None = None,
+        asynchronous: bool = False,
     ) -> None:
         _check_flag("keep_buckets", keep_buckets, optional=True)
         _check_flag("lazy_adam", lazy_adam, optional=True)
         _check_flag("negative_ids", negative_ids)
+        _check_flag("asynchronous", asynchronous)
         if regularize is not None:
             _check_regularize(regularize)
         if export_dtype is not None and not (
@@ -88,6 +93,7 @@ class TableOptions:
             regularize=regularize,
             negative_ids=negative_ids,
             export_dtype=export_dtype,
+            asynchronous=asynchronous,
         )
 
 

@@ -42,9 +42,9 @@ class Columns:
             self._roots[name] = self.graph.replace(
                 node,
                 "TfraCompatColumn",
-                container=table.shards[shard].container,
+                container=table.weights_of(name).container,
                 shared_name=variable.shared_name,
-                shard_name=table.shards[shard].shared_name,
+                shard_name=table.weights_of(name).shared_name,
                 table_name=table.name,
                 dtype=table.dtype,
                 row_shape=table.row_shape,

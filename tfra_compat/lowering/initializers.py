@@ -41,16 +41,16 @@ _SELECTING = frozenset({"Reshape", "Slice", "Split", "SplitV", "StridedSlice", "
 
 
 def plan(columns: Columns, table: Table, uses: list[Use]) -> Iterator[Rewrite]:
-    # Partitions that are initialised alike share a pool, so a row does not depend on its shard.
+    # Partitions and mirrors that are initialised alike share a pool, so a row starts alike in all.
     pools: dict[Hashable, Tensor] = {}
     for use in uses:
         node = columns.source[use.node]
         if use.direct and node.op in ASSIGNS:
-            yield Rewrite([use], functools.partial(_lower, columns, table, node, pools))
+            yield Rewrite([use], functools.partial(lower, columns, table, node, pools))
 
 
 def _whole_name(variable: str) -> str:
-    return re.sub(r"/part_\d+(?=/|$)", "", variable)
+    return re.sub(r"/(part|replica)_\d+(?=/|$)", "", variable)
 
 
 def _selected_from(node: Node) -> Tensor:
@@ -77,7 +77,7 @@ class _Recipe:
             return None if value is None else value.tobytes()
         if node.op == "Fill":
             return self._scalar(node.inputs[1])
-        if node.op in _SELECTING:
+        if node.op in _SELECTING or node.op == "Identity":
             return self._parse(_selected_from(node))
         if node.op not in ELEMENTWISE or node.op == "Select":
             return None
@@ -100,7 +100,7 @@ class _Recipe:
         return tensor if value is None else value.tobytes()
 
 
-def _is_private(columns: Columns, recipe: _Recipe, variable: str) -> bool:
+def _is_private(columns: Columns, recipe: _Recipe, variable: str, ignored: str) -> bool:
     """Whether only this variable's partitions see the random values, which a pool changes."""
     graph = columns.source
 
@@ -112,6 +112,7 @@ def _is_private(columns: Columns, recipe: _Recipe, variable: str) -> bool:
         node.op in ASSIGNS
         and _whole_name(columns.aliases.variable_of(node.inputs[0]) or "") == _whole_name(variable)
         for node in filter(is_end, ends)
+        if node.name != ignored
     )
 
 
@@ -152,7 +153,14 @@ def _sample(
     return made[tensor]
 
 
-def _lower(columns: Columns, table: Table, assign: Node, pools: dict[Hashable, Tensor]) -> None:
+def lower(
+    columns: Columns,
+    table: Table,
+    assign: Node,
+    pools: dict[Hashable, Tensor],
+    also_read_by: str = "",
+) -> None:
+    """`also_read_by` names a reader of the value that the caller does away with."""
     graph = columns.graph
     target, value = assign.inputs
     handle, variable = columns.handle(target), columns.aliases.of[target].parts[0]
@@ -161,7 +169,7 @@ def _lower(columns: Columns, table: Table, assign: Node, pools: dict[Hashable, T
     if (
         recipe.signature is None
         or columns.source.shape(value) != shape
-        or not _is_private(columns, recipe, variable)
+        or not _is_private(columns, recipe, variable, also_read_by)
     ):
         columns.replace_effect(assign, "TfraCompatAssign", handle, value)
         return

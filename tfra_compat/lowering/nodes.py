@@ -9,6 +9,7 @@ import tensorflow.compat.v1 as tf
 
 from tfra_compat.internals import AttrValue, OpDef, op_def_registry
 
+BOOL: int = tf.bool.as_datatype_enum
 INT32: int = tf.int32.as_datatype_enum
 INT64: int = tf.int64.as_datatype_enum
 FLOAT: int = tf.float32.as_datatype_enum

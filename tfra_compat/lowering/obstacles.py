@@ -43,7 +43,7 @@ def of_declaration(table: Table, shared: set[str]) -> str | None:
         return f"it has more than {_MAX_ROWS} rows or {_MAX_SHARDS} partitions"
     if math.prod(table.row_shape) > _MAX_ROW_ELEMENTS:
         return f"a row has more than {_MAX_ROW_ELEMENTS} elements"
-    if len(table.columns) > _MAX_COLUMNS * len(table.shards):
+    if len(table.columns) - len(table.mirrors) > _MAX_COLUMNS * len(table.shards):
         return f"it has more than {_MAX_COLUMNS - 1} slots"
     if not shared.isdisjoint(table.columns):
         return "another variable of the graph has the same shared_name"

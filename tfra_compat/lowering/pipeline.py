@@ -11,8 +11,10 @@ from typing import NamedTuple
 
 from tfra_compat.lowering import (
     adam,
+    broadcasts,
     functions,
     fusion,
+    half_synchronous,
     initializers,
     lookups,
     negative_ids,
@@ -24,6 +26,7 @@ from tfra_compat.lowering import (
     saving,
     summaries,
     table_calls,
+    terms,
     updates,
     vocabularies,
 )
@@ -43,6 +46,7 @@ _PLANNERS = (
     saving.plan,
     restoring.plan,
     vocabularies.plan,
+    broadcasts.plan,
     adam.plan,
     updates.plan,
     initializers.plan,
@@ -125,6 +129,8 @@ class _Pipeline:
         )
         widening.lower()
         self._refuse(widening.refusals)
+        terms.enforce(columns, self.tables, widening.widened)
+        half_synchronous.lower(columns, self.tables)
         columns.stop_waiting_for_values()
         placement.keep_on_host(columns)
         functions.collapse(graph, set(columns.values()))

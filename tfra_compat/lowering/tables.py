@@ -8,7 +8,7 @@ import re
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from tfra_compat.lowering import marks
+from tfra_compat.lowering import marks, mirrors
 from tfra_compat.lowering.aliases import Aliases, Use, Variable
 from tfra_compat.lowering.graph import Graph
 from tfra_compat.lowering.nodes import Node, Tensor
@@ -37,6 +37,8 @@ class Table:
     strategy: str = "div"
     # The ops that read all its rows.
     whole_reads: list[str] = dataclasses.field(default_factory=list)
+    # For the columns of a distribution strategy's further copies, the weights of that copy.
+    mirrors: dict[str, Variable] = dataclasses.field(default_factory=dict)
 
     @property
     def dtype(self) -> int:
@@ -49,6 +51,10 @@ class Table:
     @property
     def row_shape(self) -> tuple[int, ...]:
         return self.shards[0].shape[1:]
+
+    def weights_of(self, column: str) -> Variable:
+        """The weights that the column is stored with."""
+        return self.mirrors.get(column, self.shards[self.columns[column]])
 
     def holds(self, use: Use) -> bool:
         return all(part in self.columns for part in use.parts)
@@ -72,15 +78,16 @@ class Discovery:
         obstacles = collections.defaultdict(list)
         for name, obstacle in (*self._indirect_lookups(), *self._one_hot_lookups()):
             obstacles[name].append(obstacle)
+        primaries = mirrors.primaries(aliases)
         looked_up = [
-            variable
+            primaries.get(variable.name, variable)
             for variable in aliases.variables.values()
             if marks.EXPORTED not in variable.node.attrs
             and (variable.name in obstacles or any(map(self._is_by_row, variable.uses)))
         ]
         groups = dict(map(self._partitions, looked_up))
         weights = {shard.name: shard for shards in groups.values() for shard in shards}
-        slots = self._slots(weights)
+        slots = {slot: of for slot, of in self._slots(weights).items() if slot not in primaries}
         self.tables: list[Table] = []
         for name, shards in groups.items():
             if shards[0].name in slots:
@@ -88,6 +95,8 @@ class Discovery:
             columns = {shard.name: number for number, shard in enumerate(shards)}
             columns.update({slot: columns[of] for slot, of in slots.items() if of in columns})
             table = Table(name, shards, options.for_table(name), columns)
+            table.mirrors = mirrors.weights_of_copies(aliases, primaries, shards, columns)
+            columns.update({copy: columns[primaries[copy].name] for copy in table.mirrors})
             table.obstacles += [each for column in columns for each in obstacles[column]]
             self.tables.append(table)
 

@@ -13,7 +13,7 @@ from __future__ import annotations
 
 import collections
 import dataclasses
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 
 from tfra_compat.lowering import key_flow
 from tfra_compat.lowering.columns import Columns
@@ -22,7 +22,6 @@ from tfra_compat.lowering.nodes import INT64, Node, Tensor
 from tfra_compat.lowering.tables import Obstacle, Table
 
 _STRING_HASHES = ("StringToHashBucket", "StringToHashBucketFast", "StringToHashBucketStrong")
-_SHAPE_OPS = ("Rank", "Shape", "Size")
 
 Access = tuple[Node, int]
 
@@ -41,6 +40,8 @@ class _Flow:
     buckets: set[str] = dataclasses.field(default_factory=set)
     # The inputs that read regrouped tensors without handing them on.
     ends: list[Access] = dataclasses.field(default_factory=list)
+    # The inputs by which ids enter the accumulators on the way.
+    feeders: list[Access] = dataclasses.field(default_factory=list)
 
 
 class Widening:
@@ -55,7 +56,7 @@ class Widening:
     ) -> None:
         """`settled` has the tables that a Session already runs, and `is_settled` its tensors."""
         self._columns, self._graph = columns, columns.graph
-        self._is_settled = is_settled
+        self._settled, self._is_settled = settled, is_settled
         self._accesses: dict[str, list[Access]] = collections.defaultdict(list)
         for node, position, name in key_flow.row_accesses(self._graph):
             self._accesses[name].append((node, position))
@@ -80,7 +81,7 @@ class Widening:
             pass
 
     @property
-    def widened(self) -> Iterable[str]:
+    def widened(self) -> Collection[str]:
         return self._flows.keys()
 
     @property
@@ -112,7 +113,7 @@ class Widening:
     def _follow_late(self, table: Table) -> _Flow:
         flow = _Flow()
         for node, position in self._accesses[table.name]:
-            trial = _Flow(dict(flow.tensors), set(flow.buckets))
+            trial = _Flow(dict(flow.tensors), set(flow.buckets), feeders=list(flow.feeders))
             try:
                 self._follow_access(table, trial, node, position)
                 flow = trial
@@ -132,10 +133,13 @@ class Widening:
             return flow.tensors[tensor]
         graph, node = self._graph, self._graph[tensor]
         positions = key_flow.sources(graph, tensor)
-        if positions:
+        feeders = key_flow.feeders(graph, tensor)
+        if positions or feeders:
             local = local and node.op != "TfraCompatRoute"
             inputs = [self._trace(table, flow, node.inputs[at], local) for at in positions]
-            regrouped = any(inputs) or node.op in key_flow.REGROUPING_OPS
+            for feeder in feeders:
+                self._trace_feeder(table, flow, feeder, local)
+            regrouped = any(inputs) or bool(feeders) or node.op in key_flow.REGROUPING_OPS
             if (
                 any(inputs)
                 and node.op == "TfraCompatRoute"
@@ -168,6 +172,16 @@ class Widening:
         )
         is_trained = any(node.op == "TfraCompatUpdate" for node, _ in self._accesses[table.name])
         return is_trained and any(graph.shape(each)[:1].is_fully_defined() for each in stitches)
+
+    def _trace_feeder(self, table: Table, flow: _Flow, feeder: Access, local: bool) -> None:
+        node, position = feeder
+        try:
+            self._trace(table, flow, node.inputs[position], local)
+            flow.feeders.append(feeder)
+        except _Narrow as narrow:
+            if not self._settled.get(table.name):
+                raise
+            self.refusals.append((table, narrow.obstacle._replace(node=node.name)))
 
     def _is_padding(self, table: Table, node: Node) -> bool:
         value = self._graph.uniform_value(node)
@@ -220,10 +234,14 @@ class Widening:
 
     def _drop_a_shared_table(self, settled: dict[str, bool]) -> bool:
         """Finds a table whose regrouped ids also go to something that needs buckets."""
-        served = {(node.name, at) for name in self._flows for node, at in self._accesses[name]}
+        served = {
+            (node.name, at)
+            for name, flow in self._flows.items()
+            for node, at in (*self._accesses[name], *flow.feeders)
+        }
         for name, flow in self._flows.items():
             for node, position in list(flow.ends):
-                harmless = node.op in _SHAPE_OPS or node.name in self._graph.retired
+                harmless = node.op in key_flow.SHAPE_OPS or node.name in self._graph.retired
                 if harmless or (node.name, position) in served:
                     continue
                 reason = f"{self._graph.describe(node.name)} needs the same ids as buckets"
@@ -244,7 +262,7 @@ class Widening:
             table = self._tables[name]
             for tensor in flow.tensors:
                 self._widen(table, flow, tensor)
-            for node, position in (*self._accesses[name], *flow.ends):
+            for node, position in (*self._accesses[name], *flow.feeders, *flow.ends):
                 if node.name in graph.retired:
                     graph.refuse(graph[node.name], _no_buckets(table))
                 elif node.name not in refused:
@@ -270,6 +288,8 @@ class Widening:
                 source = self._widen(table, flow, node.inputs[at])
                 clone = key_flow.with_int64_input(graph, clone, at, source)
             wide = Tensor(graph.put(clone).node, tensor.port)
+        elif key_flow.feeders(graph, tensor):
+            wide = tensor
         else:
             return graph.add(node, "wide", "Cast", tensor, DstT=INT64)
         graph.unfeedable[tensor] = _no_buckets(table)

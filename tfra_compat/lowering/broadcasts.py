@@ -1,0 +1,160 @@
+"""Copies a table from one task to the others, where stock broadcasts a whole variable.
+
+Horovod assigns each variable its own broadcast value. MultiWorkerMirroredStrategy broadcasts the
+chief's initial value. Either way the column is packed, its size is sent, and then its words.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Iterable, Iterator
+
+from tfra_compat.lowering import initializers
+from tfra_compat.lowering.aliases import Use
+from tfra_compat.lowering.columns import Columns, Rewrite
+from tfra_compat.lowering.graph import Graph, derived_name
+from tfra_compat.lowering.nodes import BOOL, INT32, INT64, Node, Tensor
+from tfra_compat.lowering.patterns import ASSIGNS, only_feeds
+from tfra_compat.lowering.tables import Table
+
+# TensorFlow counts instance keys up from 100, and each serves one shape. Ours lie far above.
+_KEY_OFFSETS = {"words": 1 << 29, "terms": 1 << 30}
+
+
+def plan(columns: Columns, table: Table, uses: list[Use]) -> Iterator[Rewrite]:
+    packed: dict[str, Tensor] = {}
+    for use, assign, broadcast in find(columns, table, uses):
+        if broadcast.op == "HorovodBroadcast":
+            claimed = [use, *(each for each in uses if each.node == broadcast.name)]
+            yield Rewrite(claimed, functools.partial(_from_root, columns, table, assign, broadcast))
+        else:
+            lower = functools.partial(_from_chief, columns, table, assign, broadcast, packed)
+            yield Rewrite([use], lower)
+
+
+def find(
+    columns: Columns, table: Table, uses: Iterable[Use] | None = None
+) -> Iterator[tuple[Use, Node, Node]]:
+    """The assignments outside any control flow that end a broadcast, each with the op for it."""
+    if uses is None:
+        uses = (use for name in table.columns for use in columns.aliases.variables[name].uses)
+    for use in uses:
+        node = columns.source[use.node]
+        if use.direct and node.op in ASSIGNS and node.inputs[0] == Tensor(use.parts[0]):
+            found = _horovod_op(columns, node) or _collective_op(columns, table, node)
+            if found:
+                yield use, node, found
+
+
+def _horovod_op(columns: Columns, assign: Node) -> Node | None:
+    """The inner op of `assign(x, hvd.broadcast(x))`."""
+    node = columns.source[assign.inputs[1]]
+    matches = (
+        node.op == "HorovodBroadcast"
+        and columns.aliases.variable_of(node.inputs[0]) == assign.inputs[0].node
+        and only_feeds(columns.source, [node.name], assign.name)
+    )
+    return node if matches else None
+
+
+def _collective_op(columns: Columns, table: Table, assign: Node) -> Node | None:
+    """The op that receives the assigned value, or that sends it while the assignment waits."""
+    graph = columns.source
+    value = graph[assign.inputs[1]]
+    while value.op == "Identity" and not value.controls:
+        value = graph[value.inputs[0]]
+    sends = (graph[name] for name in value.controls if graph[name].op == "CollectiveBcastSend")
+    found = next((send for send in sends if send.inputs == value.inputs), None)
+    if not found and value.op != "CollectiveBcastRecv":
+        return None
+    # Anything else that reads the value needs the stock broadcast.
+    readers = graph.descendants([value.name], stop=lambda node: node.op in ASSIGNS) - {value.name}
+    is_private = all(
+        node.op == "Identity" or (node.op in ASSIGNS and node.inputs[0].node in table.columns)
+        for node in map(graph.__getitem__, readers)
+    )
+    return (found or value) if is_private else None
+
+
+def is_rank(graph: Graph, near: Node, rank: int) -> Tensor:
+    """Whether this process has that Horovod rank."""
+    own = graph.add(near, "rank", "HorovodRank")
+    return graph.add(near, "is_rank", "Equal", own, graph.add_constant(near, "root", rank, INT32))
+
+
+def collective_like(graph: Graph, stock: Node, role: str, operand: Tensor) -> Tensor:
+    """Sends `operand` if `stock` sends, and otherwise receives an int64 tensor of that shape."""
+    key = stock.attr("instance_key").i + _KEY_OFFSETS[role]
+    numbers = {"size": stock.attr("group_size").i, "group": stock.attr("group_key").i, "key": key}
+    group = [graph.add_constant(stock, f"{role}/{name}", n, INT32) for name, n in numbers.items()]
+    attrs = {"T": INT64, "timeout_seconds": stock.attr("timeout_seconds").f}
+    if stock.op == "CollectiveBcastSend":
+        return graph.add(stock, role, "CollectiveBcastSendV2", operand, *group, **attrs)
+    return graph.add(stock, role, "CollectiveBcastRecvV2", *group, operand, **attrs)
+
+
+def _from_root(columns: Columns, table: Table, assign: Node, broadcast: Node) -> None:
+    graph, add = columns.graph, functools.partial(columns.graph.add, broadcast)
+    graph.retire([broadcast.name], _sent_as_rows(table))
+    if table.options.asynchronous:
+        columns.replace_effect(assign, "NoOp")
+        return
+    device = columns.device(columns.aliases.of[assign.inputs[0]].parts[0])
+    is_root = is_rank(graph, broadcast, broadcast.attr("root_rank").i)
+    graph.wait_for(is_root.node, broadcast.controls)
+
+    def send(role: str, value: Tensor) -> Tensor:
+        clone = broadcast.renamed(derived_name(broadcast.name, role))
+        return graph.put(clone.with_input(0, value).with_attrs(T=INT64))
+
+    handle = columns.handle(broadcast.inputs[0])
+    packed = add("packed", "TfraCompatPack", handle, is_root, device=device)
+    own_size = add("own_size", "Shape", packed, out_type=INT64)
+    # Every rank must offer a tensor of the root's shape.
+    missing = add("missing", "Sub", send("size", own_size), own_size)
+    room = add("room", "Fill", missing, graph.add_constant(broadcast, "zero", 0, INT64))
+    words = send("words", columns.join(broadcast, "offer", [packed, room], own_size))
+    receives = add("receives", "LogicalNot", is_root)
+    handle = columns.handle(assign.inputs[0])
+    columns.replace_effect(assign, "TfraCompatUnpack", handle, receives, words)
+
+
+def _from_chief(
+    columns: Columns, table: Table, assign: Node, collective: Node, packed: dict[str, Tensor]
+) -> None:
+    """The first copy on a task takes part in the broadcast, and its mirrors get the same words."""
+    graph = columns.graph
+    handle = columns.handle(assign.inputs[0])
+    yes = graph.add_constant(assign, "wanted", True, BOOL)
+    if collective.name not in packed and collective.op == "CollectiveBcastSend":
+        local = assign._replace(name=derived_name(assign.name, "local"))
+        local = local.with_input(1, collective.inputs[0])
+        graph.put(local)
+        initializers.lower(columns, table, local, {}, also_read_by=collective.name)
+        words = packed[collective.name] = graph.add(assign, "packed", "TfraCompatPack", handle, yes)
+        graph.wait_for(words.node, [local.name])
+        columns.replace_effect(assign.with_controls([_send(graph, collective, words)]), "NoOp")
+    else:
+        if collective.name not in packed:
+            size = graph.put(_size_op(collective))
+            packed[collective.name] = collective_like(graph, collective, "words", size)
+        columns.replace_effect(assign, "TfraCompatUnpack", handle, yes, packed[collective.name])
+    graph.unfeedable[assign.inputs[1]] = _sent_as_rows(table)
+    graph.retire([collective.name], _sent_as_rows(table))
+
+
+def _size_op(stock: Node) -> Node:
+    """It keeps the stock key, because tasks find each other by the keys of these ops in a step."""
+    return stock.renamed(derived_name(stock.name, "size")).with_attrs(T=INT64, shape=[1])
+
+
+def _send(graph: Graph, stock: Node, words: Tensor) -> str:
+    size = graph.add(stock, "own_size", "Shape", words, out_type=INT64)
+    announced = graph.put(_size_op(stock).with_input(0, size))
+    sent = collective_like(graph, stock, "words", words)
+    graph.wait_for(sent.node, [announced.node])
+    return sent.node
+
+
+def _sent_as_rows(table: Table) -> str:
+    return f"the swapped table '{table.name}' is sent as its rows"

@@ -1,0 +1,130 @@
+"""Lets the ranks of a Horovod job share a table on parameter servers, and update it on their own.
+
+The program is written for a copy on each rank. So the table's gradients are taken out of the
+all-gather, and only the root rank gives it a value. The others wait for that in the broadcast.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+
+from tfra_compat.lowering import broadcasts, functions, key_flow
+from tfra_compat.lowering.columns import Columns
+from tfra_compat.lowering.graph import Graph, derived_name
+from tfra_compat.lowering.nodes import BOOL, TABLE_DTYPES, Node, Tensor
+from tfra_compat.lowering.patterns import is_training_op
+from tfra_compat.lowering.placement import task_of
+from tfra_compat.lowering.tables import Table
+from tfra_compat.lowering.terms import probes
+
+_GATHERS = ("HorovodAllgather", "HorovodGroupedAllgather")
+_LOADS = ("TfraCompatAssign", "TfraCompatInitialize", "TfraCompatRestore")
+
+
+class _Unsupported(Exception):
+    """Completes the sentence "it has asynchronous=True, but ..."."""
+
+
+def lower(columns: Columns, tables: Iterable[Table]) -> None:
+    graph = columns.graph
+    chosen = [table for table in tables if table.options.asynchronous]
+    shared = {name for table in chosen for name in table.columns}
+    for table in chosen:
+        found = [(a, op) for _, a, op in broadcasts.find(columns, table) if "Horovod" in op.op]
+        exchanges = list(_exchanges(graph, table))
+        # The graphs that evaluate and export have neither.
+        if not found and not exchanges:
+            continue
+        try:
+            _check(columns, table, bool(found))
+            for exchange in exchanges:
+                _skip(columns, exchange, shared)
+        except _Unsupported as reason:
+            message = f"the table '{table.name}' has asynchronous=True, but {reason}"
+            for node in [assign for assign, _ in found] or exchanges:
+                columns.refuse(node, message)
+            continue
+        _leave_loading_to_root(columns, table, found[0][1])
+
+
+def _check(columns: Columns, table: Table, is_broadcast: bool) -> None:
+    if table.shards[0].name not in columns.tables:
+        raise _Unsupported(f"it stays static: {table.obstacles[0].reason}")
+    if any(task_of(shard.node.device)[0] != "ps" for shard in table.shards):
+        raise _Unsupported(
+            "each rank has its own copy, and they would drift apart. Place it on /job:ps"
+        )
+    if not is_broadcast:
+        raise _Unsupported(
+            "nothing makes the ranks wait until it is initialised. Add "
+            "hvd.BroadcastGlobalVariablesHook, or build the broadcast before the first run"
+        )
+
+
+def _exchanges(graph: Graph, table: Table) -> Iterator[Node]:
+    """The all-gathers, or the conditionals around them, that the ids of its updates come from."""
+    pending = [
+        node.inputs[position].node
+        for node, position, name in key_flow.row_accesses(graph)
+        if name == table.name and node.op != "TfraCompatFind"
+    ]
+    seen = set(pending)
+    while pending:
+        node = graph[pending.pop()]
+        bodies = functions.callees(graph, node) if functions.is_call(graph, node) else []
+        if any(each.op in _GATHERS for each in [node, *(n for f in bodies for n in f.node_def)]):
+            yield node
+            continue
+        sources = {tensor.node for tensor in node.inputs} - seen
+        pending += sorted(sources)
+        seen |= sources
+
+
+def _skip(columns: Columns, exchange: Node, shared: set[str]) -> None:
+    """Horovod guards each exchange with a constant, which is false in a job of one rank."""
+    graph = columns.source
+    guard = graph[exchange.name]
+    if guard.op in _GATHERS:
+        guard = graph[guard.inputs[0]]
+    position = {"Switch": 1, "If": 0, "StatelessIf": 0}.get(guard.op)
+    predicate = None if position is None else graph[graph.skip_identities(guard.inputs[position])]
+    where = graph.describe(exchange.name)
+    if predicate is None or predicate.op != "Const":
+        raise _Unsupported(
+            f"{where} gathers its gradients. Use hvd.DistributedOptimizer, with fixed ranks"
+        )
+    passed = graph.descendants([predicate.name], stop=lambda n: n.op not in ("Const", "Identity"))
+    inputs = {tensor for name in passed for tensor in graph[name].inputs}
+    if sum(graph.dtype(tensor) in TABLE_DTYPES for tensor in inputs) != 1:
+        raise _Unsupported(f"{where} sends its gradients with others. Leave out groups=")
+    for node in map(graph.__getitem__, sorted(graph.descendants(passed))):
+        if is_training_op(node) and columns.aliases.variable_of(node.inputs[0]) not in shared:
+            raise _Unsupported(
+                f"{graph.describe(node.name)} needs its gradient, which now differs by rank, as "
+                "clipping by the global norm does. Clip the tables' gradients on their own"
+            )
+    never = columns.graph.add_constant(predicate, "never", False, BOOL)
+    columns.graph.replace(predicate, "Identity", never)
+
+
+def _leave_loading_to_root(columns: Columns, table: Table, broadcast: Node) -> None:
+    graph = columns.graph
+    is_root = broadcasts.is_rank(graph, broadcast, broadcast.attr("root_rank").i)
+    is_other = graph.add(broadcast, "is_other_rank", "LogicalNot", is_root)
+    for name in table.columns:
+        for node in graph.users(columns.root(name).node):
+            if node.op in _LOADS and not node.name.endswith("/on_root"):
+                _only_if(graph, node, is_root)
+        # The root may be slower, and the other ranks check right after they have initialised.
+        for probe in probes(columns.source, name):
+            graph.replace(graph[probe.name], "LogicalOr", graph[probe.name].inputs[0], is_other)
+
+
+def _only_if(graph: Graph, node: Node, condition: Tensor) -> None:
+    skipped = graph.add(node, "switch", "Switch", condition, condition)
+    taken = graph.add(node, "taken", "Identity", Tensor(skipped.node, 1))
+    work = graph.put(node.renamed(derived_name(node.name, "on_root")).with_controls([taken.node]))
+    done = graph.add(node, "done", "Identity", taken)
+    graph.wait_for(done.node, [work.node])
+    either = graph.add(node, "either", "Merge", [done, skipped])
+    graph.replace(node.with_controls([either.node]), "NoOp")
