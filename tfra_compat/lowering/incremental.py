@@ -41,10 +41,13 @@ class IncrementalLowering:
     def news(self, lowered: pipeline.Lowered) -> tf.GraphDef:
         """The nodes and functions that are not settled yet."""
         graph, news = lowered.graph, tf.GraphDef()
+        names = [name for name in graph.nodes if name not in self._nodes and "|" not in name]
+        # Import takes the first node that is ready, so with ours first the user's keep their order.
+        # TensorFlow numbers conditionals in that order, and Horovod pairs ops by those numbers.
+        names.sort(key=self.has)
         news.node.extend(
-            node.to_proto() if name in graph.changed else self._protos[name]
-            for name, node in graph.nodes.items()
-            if name not in self._nodes and "|" not in name
+            graph[name].to_proto() if name in graph.changed else self._protos[name]
+            for name in names
         )
         news.library.function.extend(
             function for name, function in graph.functions.items() if name not in self._functions

@@ -82,9 +82,11 @@ class Lowered:
     regrouped: set[Tensor]
 
 
-def lower(graph: Graph, options: Options, settled: Settled | None = None) -> Lowered:
-    """Leaves `graph` as it is."""
-    return _Pipeline(graph, options, settled or Settled()).run()
+def lower(
+    graph: Graph, options: Options, settled: Settled | None = None, alone: bool = False
+) -> Lowered:
+    """Leaves `graph` as it is. With `alone`, it will meet no other task, whatever its devices."""
+    return _Pipeline(graph, options, settled or Settled()).run(alone)
 
 
 class _Pipeline:
@@ -96,7 +98,7 @@ class _Pipeline:
         self.tables = self.discovery.tables
         self.looked_up = {name: table for table in self.tables for name in table.columns}
 
-    def run(self) -> Lowered:
+    def run(self, alone: bool) -> Lowered:
         columns, graph, settled = self.columns, self.columns.graph, self.settled
         shared = obstacles.shared_variables(self.aliases)
         rewrites = {table: self._plan(table, shared) for table in self.tables}
@@ -129,8 +131,9 @@ class _Pipeline:
         )
         widening.lower()
         self._refuse(widening.refusals)
-        terms.enforce(columns, self.tables, widening.widened)
-        half_synchronous.lower(columns, self.tables)
+        if not alone:
+            terms.enforce(columns, self.tables, widening.widened)
+            half_synchronous.lower(columns, self.tables)
         columns.stop_waiting_for_values()
         placement.keep_on_host(columns)
         functions.collapse(graph, set(columns.values()))

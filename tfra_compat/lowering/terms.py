@@ -97,7 +97,7 @@ def _compare_copies(columns: Columns, terms: dict[Table, list[str]]) -> None:
         for _, assign, node in broadcasts.find(columns, table):
             groups[node.op, node.attr("process_set_id").i].append((table, assign, node))
     for group in groups.values():
-        own = sorted({f"'{table.name}': {', '.join(terms[table])}" for table, _, _ in group})
+        own = sorted({f"{table.name} ({', '.join(terms[table])})" for table, _, _ in group})
         first = group[0][2]
         check = _assert_same(graph, first, "; ".join(own))
         guarded = []
@@ -129,7 +129,8 @@ def _assert_same(graph: Graph, near: Node, terms: str) -> str:
     )
     equal = graph.add(near, "digest/equal", "Equal", own, others)
     same = graph.add(near, "same", "All", equal, graph.add_constant(near, "axis", 0, INT32))
-    text = graph.add_constant(near, "message", message, STRING)
+    # Assert would show each quote escaped.
+    text = graph.add_constant(near, "message", message.replace("'", ""), STRING)
     return graph.add(near, "check", "Assert", same, [text]).node
 
 

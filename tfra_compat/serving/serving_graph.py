@@ -133,7 +133,8 @@ class ServingGraph:
             choices[name] = pipeline.Choice(strategy, saved.wide, frozenset(table.columns))
         include = tuple(re.compile(rf"\A{re.escape(name)}\Z") for name in choices)
         options = dataclasses.replace(options, include=include, exclude=())
-        graph = pipeline.lower(self._graph, options, pipeline.Settled(tables=choices)).graph
+        settled = pipeline.Settled(tables=choices)
+        graph = pipeline.lower(self._graph, options, settled, alone=True).graph
         pruning.forget_dead_bodies(graph)
         return graph
 

@@ -1,0 +1,113 @@
+"""Two Horovod ranks. `make test-horovod` runs this file, and `make test` does not."""
+
+import contextlib
+import dataclasses
+
+import numpy as np
+import pytest
+from cluster import model
+from cluster.oracle import BUCKETS, WIDE, assert_copies_are_equal, assert_matches, assert_trained
+from cluster.tasks import TaskFailed, free_cluster
+from cluster.with_horovod.jobs import RANKS, Settings, count, environments, train
+
+from tfra_compat import TableOptions
+
+_ASYNCHRONOUS = {"tables": {"table": TableOptions(asynchronous=True)}}
+
+
+@pytest.fixture
+def launch(tasks):
+    with contextlib.ExitStack() as stack:
+
+        def launch(function, *arguments, install=None, installs=None):
+            ranks = zip(stack.enter_context(environments()), installs or [install] * RANKS)
+            return [
+                tasks.start(function, *arguments, install=options, environment=environment)
+                for environment, options in ranks
+            ]
+
+        yield launch
+
+
+def with_servers(tasks, settings):
+    cluster = free_cluster(ps=2, worker=RANKS)
+    tasks.serve(cluster, "ps", install={})
+    return dataclasses.replace(settings, cluster=cluster)
+
+
+@pytest.mark.parametrize(
+    ("changes", "keep_buckets"),
+    [
+        ({}, None),
+        ({"optimizer": "adam", "tf1": True}, None),
+        ({"optimizer": "sgd", "parts": None, "clips": True}, True),
+        ({"groups": 1}, None),
+    ],
+    ids=["adagrad", "adam in tf1", "clipped sgd with buckets", "groups"],
+)
+def test_matches_stock_from_a_static_checkpoint(launch, tmp_path, changes, keep_buckets):
+    jobs = []
+    for name, install in [("stock", None), ("swapped", {"keep_buckets": keep_buckets})]:
+        settings = Settings(str(tmp_path / name), **changes)
+        model.write_start(settings.folder, settings.optimizer, settings.parts)
+        jobs.append(launch(train, settings, install=install))
+    stock, swapped = ([rank.result() for rank in ranks] for ranks in jobs)
+    assert_copies_are_equal(swapped)
+    assert_matches(swapped[1], stock[1], BUCKETS if keep_buckets else WIDE)
+
+
+@pytest.mark.parametrize("optimizer", ["adagrad", "adam"])
+def test_ranks_stay_equal_from_a_random_start_and_after_a_restore(launch, tmp_path, optimizer):
+    settings = Settings(str(tmp_path), optimizer)
+    first, second = (
+        [rank.result() for rank in launch(train, settings, install={})] for _ in range(2)
+    )
+    for results in (first, second):
+        assert [result["decisions"] for result in results] == [WIDE] * RANKS
+        assert_copies_are_equal(results)
+        assert_trained(results[1])
+    np.testing.assert_array_equal(second[1]["start"]["rows"], first[0]["end"]["rows"])
+
+
+@pytest.mark.parametrize("options", [{"keep_buckets": True}, {"exclude": "table"}])
+def test_ranks_with_different_options_all_fail(launch, tmp_path, options):
+    for rank in launch(train, Settings(str(tmp_path)), installs=[{}, options]):
+        with pytest.raises(TaskFailed, match=r"same tfra_compat options\. This one has table \(a"):
+            rank.result()
+
+
+@pytest.mark.parametrize("tf1", [False, True])
+def test_half_synchronous(tasks, launch, tmp_path, tf1):
+    # The second job resumes on new servers, where only rank 0 has a checkpoint to load.
+    for steps_in_all in (20, 40):
+        settings = with_servers(tasks, Settings(str(tmp_path), tf1=tf1))
+        for rank in launch(count, settings, 20, install=_ASYNCHRONOUS):
+            (rows, dense), decisions = rank.result()
+            assert decisions == BUCKETS
+            np.testing.assert_array_equal(rows, (1 + 2) * steps_in_all)
+            assert dense == (1 + 2) / 2 * steps_in_all
+
+
+def test_half_synchronous_trains_whole_hashes(tasks, launch, tmp_path):
+    settings = with_servers(tasks, Settings(str(tmp_path)))
+    results = [rank.result() for rank in launch(train, settings, install=_ASYNCHRONOUS)]
+    assert [result["decisions"] for result in results] == [WIDE] * RANKS
+    np.testing.assert_array_equal(*(result["end"]["weights"] for result in results))
+    assert_trained(results[0])
+
+
+@pytest.mark.parametrize(
+    ("servers", "changes", "options", "remedy"),
+    [
+        (False, {}, {}, "Place it on /job:ps"),
+        (True, {"groups": 1}, {}, "Leave out groups="),
+        (True, {"clips": True}, {}, "Clip the tables' gradients on their own"),
+        (True, {}, {"exclude": "table"}, "it stays static: it matches exclude"),
+    ],
+)
+def test_half_synchronous_refuses(tasks, launch, tmp_path, servers, changes, options, remedy):
+    settings = Settings(str(tmp_path), **changes)
+    settings = with_servers(tasks, settings) if servers else settings
+    root, _ = launch(train, settings, install={**_ASYNCHRONOUS, **options})
+    with pytest.raises(TaskFailed, match=f"'table' has asynchronous=True, but .*{remedy}"):
+        root.result()
