@@ -123,6 +123,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rows", type=int, default=5_000_000)
     parser.add_argument("--folder", help="where to save; by default the temporary directory")
+    parser.add_argument("--no-static", action="store_true", help="it needs twice the memory")
     parser.add_argument("--trial", nargs=3, help=argparse.SUPPRESS)
     arguments = parser.parse_args()
     rows = arguments.rows
@@ -134,10 +135,11 @@ def main() -> None:
     payload = rows * _DIMENSION * 4 * 2
     print(f"\n{rows:,} rows of {_DIMENSION} in one shard, under Adagrad: {payload / 1e6:,.0f} MB")
     print("of floats. Sizes are multiples of that.", flush=True)
-    ours, stock = (_measure(name, rows, arguments.folder) for name in ("tfra_compat", "static"))
-    print(f"{'':22}{'static':>8}{'tfra_compat':>13}")
+    names = ["tfra_compat"] if arguments.no_static else ["static", "tfra_compat"]
+    *_, ours = columns = [_measure(name, rows, arguments.folder) for name in names]
+    print(" " * 22 + "".join(f"{name:>13}" for name in names))
     for figure in ours:
-        print(f"  {figure:20}{stock[figure]:8.2f}{ours[figure]:13.2f}")
+        print(f"  {figure:20}" + "".join(f"{column[figure]:13.2f}" for column in columns))
     with tempfile.TemporaryDirectory(prefix="tfra-compat-", dir=arguments.folder) as folder:
         changed = _in_process("tfra_compat", "incremental", rows, folder)
     size, seconds = changed["bytes"][0] / 1e6, statistics.median(changed["save seconds"][1:])

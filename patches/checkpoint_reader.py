@@ -87,17 +87,20 @@ class _Reader(CheckpointReader):
         self._prefix = tf.compat.as_str(filepattern)
 
     @functools.cached_property
-    def _checkpoint(self) -> Checkpoint:
-        return Checkpoint(self._prefix)
+    def _tables(self) -> dict[str, SavedTable]:
+        # A static checkpoint is not opened a second time.
+        if not any(MARKER in name for name in super().get_variable_to_shape_map()):
+            return {}
+        checkpoint = Checkpoint(self._prefix)
+        return {name: checkpoint.table(name) for name in checkpoint.table_names}
 
     @functools.cached_property
     def _tfra(self) -> TfraNames:
-        return tfra_names.in_checkpoint(self._prefix, self._checkpoint.static_names)
+        return tfra_names.in_checkpoint(self._prefix, super().get_variable_to_shape_map())
 
     def _by_variable(self, stored: dict[str, Any], of_table: Callable[[SavedTable], Any]) -> Any:
-        tables = map(self._checkpoint.table, self._checkpoint.table_names)
         static = {name: value for name, value in stored.items() if MARKER not in name}
-        return {**static, **{table.name: of_table(table) for table in tables}}
+        return {**static, **{name: of_table(table) for name, table in self._tables.items()}}
 
     def get_variable_to_shape_map(self) -> dict[str, list[int]]:
         shapes = self._by_variable(super().get_variable_to_shape_map(), lambda t: list(t.shape))
@@ -108,18 +111,16 @@ class _Reader(CheckpointReader):
 
     def has_tensor(self, tensor_str: str | bytes) -> bool:
         name = tf.compat.as_str(tensor_str)
-        return (
-            super().has_tensor(name) or name in self._checkpoint.table_names or name in self._tfra
-        )
+        return super().has_tensor(name) or name in self._tables or name in self._tfra
 
     def get_tensor(self, tensor_str: str | bytes) -> Any:
         name = tf.compat.as_str(tensor_str)
-        if not super().has_tensor(name) and name in self._checkpoint.table_names:
-            return static_form.read_whole(self._checkpoint.table(name))
+        if not super().has_tensor(name) and name in self._tables:
+            return static_form.read_whole(self._tables[name])
         return super().get_tensor(name)
 
     def debug_string(self) -> bytes:
-        if not self._checkpoint.table_names:
+        if not self._tables:
             return super().debug_string()
         dtypes = self.get_variable_to_dtype_map()
         return "".join(

@@ -40,7 +40,7 @@ class Job:
         **table_arguments,
     ):
         self._options, self._name, self._hashed, self._cluster = options, name, hashed, cluster
-        with tf.device(cluster and cluster.device_setter):
+        with tf.device(cluster and cluster.device_setter()):
             self.table = make_table(name, shape, **table_arguments)
             self.ids = ids = tf.placeholder(tf.int64, [None], "ids")
             if hashed:

@@ -119,6 +119,24 @@ def test_static_variables_keep_their_values_and_partitions(tmp_path, command):
     np.testing.assert_array_equal(rows, [expected[key % 4][key // 4] for key in DECLARED])
 
 
+def test_an_input_pipeline_keeps_its_position(tmp_path, command):
+    def numbers():
+        iterator = tf.data.make_one_shot_iterator(tf.data.Dataset.range(10))
+        saveable = tf.data.experimental.make_saveable_from_iterator(iterator)
+        tf.add_to_collection(tf.GraphKeys.SAVEABLE_OBJECTS, saveable)
+        return iterator.get_next()
+
+    with swapped() as job:
+        number = numbers()
+        assert [job.initialize().session.run(number) for _ in range(2)] == [0, 1]
+        job.save(tmp_path / "model")
+    command("inspect", tmp_path / "model")
+    command("convert", tmp_path / "model", tmp_path / "out", "--to", "static")
+    with stock() as job:
+        number = numbers()
+        assert job.restore(tf.train.latest_checkpoint(tmp_path / "out")).session.run(number) == 2
+
+
 def test_hashes_that_have_not_met_convert_without_a_rule(tmp_path, command):
     _, alone = np.unique(buckets_of(WORDS), return_index=True)
     _, expected = trained_checkpoint(tmp_path / "model", swapped(hashed=True), alone)

@@ -1,8 +1,5 @@
 """Saving and restoring: any layout into any other, and every way of using a Saver."""
 
-import socket
-import types
-
 import numpy as np
 import pytest
 import tensorflow.compat.v1 as tf
@@ -193,33 +190,3 @@ def test_a_table_far_larger_than_memory_trains_saves_and_resumes(tmp_path):
     assert sum(map(len, files_in(tmp_path).values())) < 2e6
     with swapped(parts=4, **model) as job:
         assert_same_future(job.restore(prefix).future(ids), expected)
-
-
-@pytest.fixture(scope="module")
-def servers():
-    """Two parameter servers and a worker, in this process."""
-    sockets = [socket.create_server(("localhost", 0)) for _ in range(3)]
-    addresses = [f"localhost:{each.getsockname()[1]}" for each in sockets]
-    for each in sockets:
-        each.close()
-    spec = tf.train.ClusterSpec({"ps": addresses[:2], "worker": addresses[2:]})
-    return spec, [tf.train.Server(spec, *task) for task in [("ps", 0), ("ps", 1), ("worker", 0)]]
-
-
-@pytest.mark.parametrize("sharded", [True, False])
-def test_parameter_servers_save_and_restore_their_own_shards(tmp_path, servers, sharded):
-    spec, (*_, worker) = servers
-
-    def cluster():
-        tf.Session.reset(worker.target)
-        setter = tf.train.replica_device_setter(cluster=spec)
-        return types.SimpleNamespace(target=worker.target, device_setter=setter)
-
-    with swapped(cluster=cluster(), hashed=True) as job:
-        saver = tf.train.Saver(sharded=sharded)
-        prefix = job.initialize().train(WORDS[::3]).save(tmp_path, saver)
-        expected = job.future(WORDS)
-    assert all(name.startswith(("checkpoint", "model.ckpt-1.")) for name in files_in(tmp_path))
-    with swapped(cluster=cluster(), hashed=True, parts=5) as job:
-        tf.train.Saver(sharded=sharded).restore(job.session, prefix)
-        assert_same_future(job.future(WORDS), expected)

@@ -21,6 +21,7 @@ def test_without_flags_install_keeps_its_own_defaults(project):
 
 def test_every_flag(project):
     flags = ["--include", "a", "--include=é\\d '$x", "--exclude=-b", "--strict", "--keep-buckets"]
+    flags.append("--incremental-saves")
     assert installed(project, *flags, "--lazy-adam", "--regularize", "touched") == {
         "include": ["a", "é\\d '$x"],
         "exclude": ["-b"],
@@ -28,6 +29,7 @@ def test_every_flag(project):
         "keep_buckets": True,
         "lazy_adam": True,
         "regularize": "touched",
+        "incremental_saves": True,
         "tables": {},
     }
 

@@ -33,7 +33,7 @@ def check_index(bundle: Bundle) -> list[tuple[str, str]]:
 
 
 def static_pieces(bundle: Bundle) -> Iterator[tuple[Piece, np.ndarray]]:
-    """All that is not a table, with its value."""
+    """All that is not a table, with its value. A variant, as of an iterator, comes serialized."""
     for name, spec in check_index(bundle):
         if MARKER in name:
             continue
@@ -45,18 +45,22 @@ def static_pieces(bundle: Bundle) -> Iterator[tuple[Piece, np.ndarray]]:
                 shape_and_slices=[spec],
                 dtypes=[piece.dtype],
             )
-            value = session.run(restore[0])
-        yield piece, np.asarray(value, piece.dtype.as_numpy_dtype)
+            fetch = tf.io.serialize_tensor(restore[0]) if piece.dtype == tf.variant else restore[0]
+            value = session.run(fetch)
+        yield piece, np.asarray(value, fetch.dtype.as_numpy_dtype)
 
 
 def write(prefix: str, values: dict[Piece, np.ndarray]) -> None:
     with _session() as session:
-        inputs = [tf.placeholder(piece.dtype) for piece in values]
+        inputs = [tf.placeholder(tf.string if x.dtype == tf.variant else x.dtype) for x in values]
         save = tf.raw_ops.SaveV2(
             prefix=prefix,
             tensor_names=[piece.name for piece in values],
             shape_and_slices=[piece.shape_and_slice for piece in values],
-            tensors=inputs,
+            tensors=[
+                tf.io.parse_tensor(fed, tf.variant) if piece.dtype == tf.variant else fed
+                for piece, fed in zip(values, inputs)
+            ],
         )
         session.run(save, dict(zip(inputs, values.values())))
 

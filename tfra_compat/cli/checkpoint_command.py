@@ -63,4 +63,9 @@ def _prefix_of(source: str) -> str:
 def _cause(message: str) -> str:
     """A Session puts the stack of the op before the cause, and the name of the op after it."""
     cause = re.split(r"^Node: '.*'\n", message, flags=re.MULTILINE)[-1]
-    return cause.partition("\n\t [[")[0].strip().removeprefix("tfra_compat: ")
+    return (
+        cause.partition("\n\t [[")[0]
+        .removeprefix("Graph execution error:")
+        .strip()
+        .removeprefix("tfra_compat: ")
+    )

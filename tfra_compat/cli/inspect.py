@@ -48,7 +48,7 @@ def _cells(table: TableSummary) -> list[str]:
         f"{table.shards} {table.strategy}" if table.shards > 1 else "1",
         f"{table.rows:,}" + (f" + {table.bucket_rows:,} buckets" if table.bucket_rows else ""),
         f"{table.bytes:,}",
-        ", ".join(slot.removeprefix(table.name + "/") for slot in table.slots) or "-",
+        ", ".join(slot.rpartition(table.name + "/")[2] for slot in table.slots) or "-",
     ]
 
 

@@ -1,0 +1,63 @@
+"""Tables on two parameter servers, which run in this process beside a worker."""
+
+import socket
+import types
+
+import numpy as np
+import pytest
+import tensorflow.compat.v1 as tf
+from harness import DIM
+
+from checkpoints.jobs import WORDS, assert_same_future, files_in, swapped, trained_checkpoint
+
+
+@pytest.fixture(scope="module")
+def servers():
+    sockets = [socket.create_server(("localhost", 0)) for _ in range(3)]
+    addresses = [f"localhost:{each.getsockname()[1]}" for each in sockets]
+    for each in sockets:
+        each.close()
+    spec = tf.train.ClusterSpec({"ps": addresses[:2], "worker": addresses[2:]})
+    return spec, [tf.train.Server(spec, *task) for task in [("ps", 0), ("ps", 1), ("worker", 0)]]
+
+
+@pytest.fixture
+def empty_cluster(servers):
+    spec, (*_, worker) = servers
+
+    def reset():
+        tf.Session.reset(worker.target)
+        return types.SimpleNamespace(
+            target=worker.target, device_setter=lambda: tf.train.replica_device_setter(cluster=spec)
+        )
+
+    return reset
+
+
+@pytest.mark.parametrize("sharded", [True, False])
+@pytest.mark.parametrize("incremental", [False, True])
+def test_each_saves_and_restores_its_own_shards(tmp_path, empty_cluster, sharded, incremental):
+    model, words = {"hashed": True, "shape": (1000, DIM)}, np.arange(9000)
+    with swapped({"incremental_saves": incremental}, cluster=empty_cluster(), **model) as job:
+        saver = tf.train.Saver(sharded=sharded, max_to_keep=1)
+        job.initialize().train(words).save(tmp_path, saver)
+        prefix = job.train(WORDS).save(tmp_path, saver)
+        expected = job.future(words)
+    others = [x for x in files_in(tmp_path) if not x.startswith(("checkpoint", "model.ckpt-2."))]
+    assert [name.split("/")[0] for name in others] == ["tfra_compat_bases"] * 6 * incremental
+    with swapped(cluster=empty_cluster(), parts=5, **model) as job:
+        tf.train.Saver(sharded=sharded).restore(job.session, prefix)
+        assert_same_future(job.future(words), expected)
+
+
+def test_a_late_worker_does_not_warm_start_again(tmp_path, empty_cluster):
+    prefix, start = trained_checkpoint(tmp_path, swapped(hashed=True), WORDS)
+    cluster = empty_cluster()
+    with swapped(cluster=cluster, hashed=True) as chief:
+        tf.train.warm_start(prefix)
+        np.testing.assert_array_equal(chief.initialize().read(WORDS), start["rows"])
+        trained = chief.train(WORDS).read(WORDS)
+    with swapped(cluster=cluster, hashed=True) as worker:
+        tf.train.warm_start(prefix)
+        with tf.train.MonitoredTrainingSession(cluster.target, is_chief=False) as session:
+            np.testing.assert_array_equal(session.run(worker.rows, {worker.ids: WORDS}), trained)
