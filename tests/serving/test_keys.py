@@ -26,6 +26,7 @@ from harness.exports import (
 
 import tfra_compat
 from tfra_compat import TableOptions
+from tfra_compat.serving import index_builder
 
 HUGE = 2_000_000_011
 LIMITS = [0, -1, -2, -(2**63), 2**63 - 1]
@@ -137,7 +138,7 @@ def test_all_three_levels_through_every_loader(consumer, tmp_path):
                     requests = [{"keys": each} for each in (words, words[:1], words[::7])]
                     expected = answers_of(session, *signature, requests)
     arrays = {name.rpartition("/")[2] for name in variables_of(folder)}
-    assert {"own_keys", "legacy_keys", "pool"} <= arrays
+    assert {"own_entries", "legacy_entries", "pool"} <= arrays
     for name in ("v1_loader", "v2_loader", "frozen", "threads", "saved_again", "saved_model_cli"):
         assert_identical(getattr(consumer, name)(folder, requests), expected)
 
@@ -171,6 +172,18 @@ def test_an_untrained_table(consumer, tmp_path):
         keys = tf.placeholder(tf.int64, [None])
         rows = tf.nn.embedding_lookup(make_table(shape=[HUGE, DIM]), keys)
         requests, expected = serve(tmp_path, keys, rows, [], [[3, 2**40]], dynamic=["table"])
+    assert_identical(consumer.v1_loader(tmp_path, requests), expected)
+
+
+@pytest.mark.parametrize("stride", [1, 7])
+def test_an_index_of_several_parts(stride, consumer, tmp_path, monkeypatch):
+    """There are 7 parts, so the second stride leaves all but one empty."""
+    monkeypatch.setattr(index_builder, "_KEYS_PER_PART", 100)
+    with fresh_graph({}):
+        keys = tf.placeholder(tf.int64, [None])
+        rows = tf.nn.embedding_lookup(make_table(shape=[HUGE, DIM]), keys)
+        trained, asked = np.arange(700) * stride, [range(6000)]
+        requests, expected = serve(tmp_path, keys, rows, trained, asked, dynamic=["table"])
     assert_identical(consumer.v1_loader(tmp_path, requests), expected)
 
 

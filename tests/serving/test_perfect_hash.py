@@ -20,15 +20,14 @@ KEYS = {
 
 def assert_finds_all(keys):
     index = perfect_hash.build(keys)
-    slots = (keys ^ index.pilots[keys % len(index.pilots)]) % len(index.keys)
+    slots = (keys ^ index.pilots[keys % len(index.pilots)]) % len(index.order)
     assert np.array_equal(index.order[slots], np.arange(len(keys)))
-    assert np.array_equal(index.keys, keys[index.order])
-    return sum(each.nbytes for each in index) / len(keys)
+    return len(index.order) / len(keys)
 
 
 @pytest.mark.parametrize("name", KEYS)
 def test_patterns(name):
-    assert assert_finds_all(KEYS[name]) < (18 if name == "random" else 25)
+    assert assert_finds_all(KEYS[name]) < (1.01 if name == "random" else 1.4)
 
 
 def test_every_small_size():

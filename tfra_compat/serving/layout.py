@@ -34,11 +34,20 @@ class Array(NamedTuple):
 
 
 class Index(NamedTuple):
-    """From keys to positions in `rows`. With no `pilots`, `positions` is indexed by the key."""
+    """A perfect hash for each part of the keys, one after the other. See perfect_hash.py."""
 
-    positions: Array
-    pilots: Array | None = None
-    keys: Array | None = None
+    pilots: Array
+    # By slot, a key and the position of its row.
+    entries: Array
+    # By part, how many pilots and how many entries it has.
+    buckets: tuple[int, ...]
+    slots: tuple[int, ...]
+
+
+class Run(NamedTuple):
+    """Every declared row, in the order of the saved partitions."""
+
+    first_position: int
 
 
 class Pools(NamedTuple):
@@ -57,11 +66,13 @@ class Layout:
     dtype: Any
     rows: Array
     scales: Array | None
-    own: Index | None
-    legacy: Index | None
+    own: Index | Run | None
+    legacy: Index | Run | None
     pools: Pools | None
 
     def arrays(self) -> list[Array]:
         """Those that a lookup reads."""
-        parts = [self.rows, self.scales, *(self.own or ()), *(self.legacy or ())]
-        return [each for each in (*parts, self.pools and self.pools.samples) if each]
+        indexes = [each for each in (self.own, self.legacy) if isinstance(each, Index)]
+        arrays = [self.rows, self.scales, self.pools.samples if self.pools else None]
+        arrays += [array for index in indexes for array in (index.pilots, index.entries)]
+        return [array for array in arrays if array]

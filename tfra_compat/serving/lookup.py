@@ -15,7 +15,7 @@ import tensorflow.compat.v1 as tf
 
 from tfra_compat.checkpoints import Geometry
 from tfra_compat.checkpoints.pool import MULTIPLIERS
-from tfra_compat.serving.layout import NO_ROW, Array, Index, Layout, Pools
+from tfra_compat.serving.layout import NO_ROW, Array, Index, Layout, Pools, Run
 
 
 class Reader:
@@ -40,13 +40,9 @@ class Reader:
 
     def _find(self, keys: tf.Tensor) -> tf.Tensor:
         layout = self._layout
-        positions = None
-        if layout.legacy:
-            positions = self._probe(layout.legacy, keys % layout.geometry.declared_rows, None)
-        if layout.own:
-            positions = self._probe(layout.own, keys, positions)
-        if positions is None:
-            positions = tf.fill(tf.shape(keys), NO_ROW)
+        positions, is_missing = self._locate(keys)
+        if is_missing is not None and not layout.pools:
+            positions = tf.where(is_missing, tf.fill(tf.shape(keys), _int64(NO_ROW)), positions)
         rows = self._gather(layout.rows, positions)
         if layout.scales:
             rows = tf.cast(rows, tf.float32) * self._gather(layout.scales, positions)
@@ -54,9 +50,19 @@ class Reader:
         if not layout.pools:
             return rows
         # Drawing costs by the element, so it is done only for the keys that have no row.
-        missing = tf.where(tf.equal(positions, NO_ROW))
+        missing = tf.where(is_missing)
         legacy_rows = tf.gather(keys, missing) % layout.geometry.declared_rows
         return tf.tensor_scatter_nd_update(rows, missing, self._draw(layout.pools, legacy_rows))
+
+    def _locate(self, keys: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor | None]:
+        """Each key's position in `rows`, and whether it has none. Then it gets any position."""
+        layout = self._layout
+        own = layout.own and self._probe(layout.own, keys)
+        legacy = layout.legacy and self._probe(layout.legacy, keys % layout.geometry.declared_rows)
+        if own and legacy:
+            is_missing = None if legacy[1] is None else own[1] & legacy[1]
+            return tf.where(own[1], legacy[0], own[0]), is_missing
+        return own or legacy or (tf.zeros_like(keys), tf.ones_like(keys, tf.bool))
 
     def _gather(self, array: Array, indices: tf.Tensor) -> tf.Tensor:
         data = tf.raw_ops.ResourceGather(
@@ -65,16 +71,21 @@ class Reader:
         data.set_shape(indices.shape.concatenate(array.stored_shape[1:]))
         return tf.bitcast(data, array.dtype)
 
-    def _probe(self, index: Index, keys: tf.Tensor, otherwise: tf.Tensor | None) -> tf.Tensor:
-        if index.pilots is None or index.keys is None:
-            return self._gather(index.positions, keys)
-        pilots = self._gather(index.pilots, keys % index.pilots.shape[0])
-        slots = tf.bitwise.bitwise_xor(keys, pilots) % index.keys.shape[0]
-        return tf.where_v2(
-            tf.equal(self._gather(index.keys, slots), keys),
-            self._gather(index.positions, slots),
-            tf.constant(NO_ROW, index.positions.dtype) if otherwise is None else otherwise,
-        )
+    def _probe(self, index: Index | Run, keys: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor | None]:
+        if isinstance(index, Run):
+            return _offset_of(self._layout.geometry, keys) + index.first_position, None
+        if len(index.slots) == 1:
+            pilots = self._gather(index.pilots, keys % index.buckets[0])
+            slots = tf.bitwise.bitwise_xor(keys, pilots) % index.slots[0]
+        else:
+            sizes = np.array([index.buckets, index.slots]).T
+            extents = np.concatenate([sizes, np.cumsum(sizes, axis=0) - sizes], axis=1)
+            by_key = tf.gather(_int64(extents), keys % len(extents))
+            bucket_count, slot_count, first_bucket, first_slot = tf.unstack(by_key, axis=1)
+            pilots = self._gather(index.pilots, first_bucket + keys % bucket_count)
+            slots = first_slot + tf.bitwise.bitwise_xor(keys, pilots) % slot_count
+        stored, positions = tf.unstack(self._gather(index.entries, slots), axis=1)
+        return positions, tf.not_equal(stored, keys)
 
     def _draw(self, pools: Pools, legacy_rows: tf.Tensor) -> tf.Tensor:
         """The twin of kernels/table/pool.h, for a column of legacy rows."""
@@ -111,6 +122,14 @@ def _shard_of(geometry: Geometry, legacy_rows: tf.Tensor) -> tf.Tensor:
         return legacy_rows % geometry.shards
     short, extra = divmod(geometry.declared_rows, geometry.shards)
     return tf.maximum(legacy_rows // (short + 1), (legacy_rows - extra) // short)
+
+
+def _offset_of(geometry: Geometry, legacy_rows: tf.Tensor) -> tf.Tensor:
+    """Where the rows are when the partitions follow one another."""
+    if geometry.strategy == "div" or geometry.shards == 1:
+        return legacy_rows
+    starts = _int64([*map(geometry.offset_of, range(geometry.shards))])
+    return tf.gather(starts, legacy_rows % geometry.shards) + legacy_rows // geometry.shards
 
 
 def route(geometry: Geometry, keys: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:

@@ -23,31 +23,30 @@ _FREE = -1
 
 
 class PerfectHash(NamedTuple):
-    """By slot, `keys` has the key and `order` its place among the keys that were given.
+    """`order` says for each slot which of the given keys it holds.
 
-    A spare slot repeats another's key, which is never looked for there.
+    A spare slot repeats the first key, which is never looked for there.
     """
 
     pilots: np.ndarray
-    keys: np.ndarray
     order: np.ndarray
 
 
-def build(keys: np.ndarray, order_dtype: type = np.int32) -> PerfectHash:
+def build(keys: np.ndarray) -> PerfectHash:
     """Takes one or more distinct int64 keys. The same keys always give the same index."""
     rng = np.random.default_rng(0)
     for attempt in range(_ATTEMPTS):
         # Regular ids can crowd into few buckets under one modulus, but not under many.
         stretch = 1 + rng.random() * attempt / 8
-        buckets = _prime_from(int(len(keys) / _KEYS_PER_BUCKET * stretch) + attempt)
-        if placed := _place(keys, buckets, stretch, order_dtype, rng):
+        buckets = prime_from(int(len(keys) / _KEYS_PER_BUCKET * stretch) + attempt)
+        if placed := _place(keys, buckets, stretch, rng):
             pilots, order = placed
-            np.maximum(order, 0, out=order)
-            return PerfectHash(pilots, keys[order], order)
+            return PerfectHash(pilots, np.maximum(order, 0))
     raise ValueError("its keys cannot be indexed, because they are not distinct")
 
 
-def _prime_from(least: int) -> int:
+def prime_from(least: int) -> int:
+    """The first odd prime that is no smaller."""
     number = max(least, 3) | 1
     while any(number % factor == 0 for factor in range(3, math.isqrt(number) + 1, 2)):
         number += 2
@@ -55,23 +54,20 @@ def _prime_from(least: int) -> int:
 
 
 def _place(
-    keys: np.ndarray, buckets: int, stretch: float, order_dtype: type, rng: np.random.Generator
+    keys: np.ndarray, buckets: int, stretch: float, rng: np.random.Generator
 ) -> tuple[np.ndarray, np.ndarray] | None:
     bucket_of = keys % buckets
-    sizes: np.ndarray = np.bincount(bucket_of, minlength=buckets).astype(order_dtype)
+    sizes = np.bincount(bucket_of, minlength=buckets)
     census = np.bincount(sizes)
     # Random keys give 2.5 times their number.
     if census @ np.arange(len(census)) ** 2 > 4 * len(keys) + 16:
         return None
-    by_bucket = np.argsort(bucket_of)
-    del bucket_of
-    by_bucket = by_bucket.astype(order_dtype)
-    ends: np.ndarray = np.cumsum(sizes, dtype=order_dtype)
+    by_bucket, ends = np.argsort(bucket_of), np.cumsum(sizes)
 
     searched = len(keys) - census[1]
-    slots = _prime_from(int(max(len(keys), searched / _SEARCH_LOAD) * stretch))
+    slots = prime_from(int(max(len(keys), searched / _SEARCH_LOAD) * stretch))
     pilots = np.zeros(buckets, np.int64)
-    order: np.ndarray = np.full(slots, _FREE, order_dtype)
+    order = np.full(slots, _FREE)
     for size in range(len(census) - 1, 1, -1):
         alike = np.flatnonzero(sizes == size)
         for start in range(0, len(alike), _BLOCK):

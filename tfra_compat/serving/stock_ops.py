@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 import tensorflow.compat.v1 as tf
 
 from tfra_compat.checkpoints import Geometry
-from tfra_compat.lowering import functions
+from tfra_compat.lowering import functions, key_flow
 from tfra_compat.lowering.graph import Graph
 from tfra_compat.lowering.nodes import INT32, Node, Tensor
 from tfra_compat.serving import lookup, stitching
@@ -45,6 +45,21 @@ def replace_all(
     return list(replacer.handles.arrays)
 
 
+def _are_hashes(graph: Graph, ids: Tensor) -> bool:
+    """Or else the zeros that pad them. Such ids are never negative."""
+    pending, seen = [ids], {ids}
+    while pending:
+        tensor = pending.pop()
+        node = graph[tensor]
+        sources = {node.inputs[at] for at in key_flow.sources(graph, tensor)}
+        is_zero = node.op == "ZerosLike" or (node.op == "Const" and graph.uniform_value(node) == 0)
+        if not (sources or is_zero or node.op.startswith("StringToHashBucket")):
+            return False
+        pending += sources - seen
+        seen |= sources
+    return True
+
+
 class _Replacer:
     def __init__(
         self, graph: Graph, layouts: Mapping[str, Layout], partitions: Mapping[str, Sequence[Array]]
@@ -73,12 +88,13 @@ class _Replacer:
         column = column_of(self._graph, handle)
         layout = self._layouts[table_of(column)]
         arrays, nd = layout.arrays(), node.attr("nd").b
+        is_checked = not column.attr("negative_ids").b and not _are_hashes(self._graph, ids)
 
         def build(ids: tf.Tensor, *handles: tf.Tensor) -> tf.Tensor:
             ids = tf.cast(ids, tf.int64)
             keys = ids[..., :1] if nd else ids
             checks = []
-            if not column.attr("negative_ids").b:
+            if is_checked:
                 message = f"table {table_of(column)}: an id is negative"
                 checks.append(lookup.require(keys >= 0, message))
             if not are_keys:

@@ -1,20 +1,22 @@
 """Streams saved tables into the arrays of an export.
 
-Rows keep the order in which the checkpoint gives them, so only their keys are ever all in memory.
+Rows keep the order in which the checkpoint gives them, so they need no sorting and no room.
 """
 
 from __future__ import annotations
 
 import re
+import tempfile
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 import tensorflow.compat.v1 as tf
 
 from tfra_compat.checkpoints import Level, SavedTable, pieces, static_form
-from tfra_compat.serving import perfect_hash
 from tfra_compat.serving.errors import ExportError
-from tfra_compat.serving.layout import NO_ROW, Array, Index, Layout, Pools
+from tfra_compat.serving.index_builder import IndexBuilder
+from tfra_compat.serving.layout import NO_ROW, Array, Index, Layout, Pools, Run
 from tfra_compat.serving.quantize import quantize
 
 # A loader holds one slice beside the whole array, and compares every slice with every other.
@@ -92,7 +94,6 @@ class TableWriter:
         table = self._table
         counts = {level: sum(each.header.rows[level] for each in table.shards) for level in Level}
         total = 1 + sum(counts.values())
-        position_dtype = np.int32 if total < 2**31 else np.int64
         rows = self._open("rows", dtype, (total, *table.row_shape))
         scales = self._open("scales", tf.float32, (total, *(1 for _ in table.row_shape)))
 
@@ -104,40 +105,39 @@ class TableWriter:
 
         pools, constant = self._write_pools()
         append(np.full((1, *table.row_shape), constant, table.dtype.as_numpy_dtype))
-        indexes, first = {}, NO_ROW + 1
-        for level in filter(counts.get, Level):
-            keys, filled = np.empty(counts[level], np.int64), 0
-            for shard in table.shards:
-                for some_keys, values in shard.chunks(level):
-                    keys[filled : filled + len(some_keys)] = some_keys
-                    filled += len(some_keys)
-                    append(values)
-            indexes[level] = self._write_index(level, keys, first, position_dtype)
-            first += filled
-        return Layout(
-            table.geometry,
-            table.dtype,
-            rows.array,
-            scales.array if dtype == tf.int8 else None,
-            indexes.get(Level.OWN),
-            indexes.get(Level.LEGACY),
-            pools,
-        )
+        first, legacy, own = NO_ROW + 1, None, None
+        if counts[Level.LEGACY]:
+            legacy = self._write_level(Level.LEGACY, counts[Level.LEGACY], first, append)
+        if counts[Level.OWN]:
+            own = self._write_level(Level.OWN, counts[Level.OWN], total - counts[Level.OWN], append)
+        factors = scales.array if dtype == tf.int8 else None
+        return Layout(table.geometry, table.dtype, rows.array, factors, own, legacy, pools)
 
-    def _write_index(self, level: Level, keys: np.ndarray, first: int, dtype: type) -> Index:
-        if level is Level.LEGACY and len(keys) == self._table.geometry.declared_rows:
-            positions: np.ndarray = np.full(len(keys), NO_ROW, dtype)
-            positions[keys] = np.arange(first, first + len(keys), dtype=dtype)
-            if (positions == NO_ROW).any():
-                raise ValueError("it holds a legacy row twice")
-            return Index(self._write(f"{level.value}_positions", positions))
-        pilots, stored_keys, positions = perfect_hash.build(keys, dtype)
-        positions += first
-        return Index(
-            self._write(f"{level.value}_positions", positions),
-            self._write(f"{level.value}_pilots", pilots),
-            self._write(f"{level.value}_keys", stored_keys),
-        )
+    def _write_level(
+        self, level: Level, count: int, first: int, append: Callable[[np.ndarray], None]
+    ) -> Index | Run:
+        geometry, position = self._table.geometry, first
+        is_run = level is Level.LEGACY and count == geometry.declared_rows
+        with tempfile.TemporaryDirectory(prefix="tfra-compat-export-") as folder:
+            builder = IndexBuilder(folder, count)
+            for number, shard in enumerate(self._table.shards):
+                for keys, values in shard.chunks(level):
+                    if is_run:
+                        local = position - first - geometry.offset_of(number) + np.arange(len(keys))
+                        is_run = np.array_equal(keys, geometry.legacy_rows(number, local))
+                    builder.add(keys, position)
+                    append(values)
+                    position += len(keys)
+            return Run(first) if is_run else self._write_index(level, builder)
+
+    def _write_index(self, level: Level, builder: IndexBuilder) -> Index:
+        buckets, slots = builder.build()
+        pilots = self._open(f"{level.value}_pilots", tf.int64, (sum(buckets),))
+        entries = self._open(f"{level.value}_entries", tf.int64, (sum(slots), 2))
+        for writer, parts in ((pilots, builder.pilots()), (entries, builder.entries())):
+            for part in parts:
+                writer.append(part)
+        return Index(pilots.array, entries.array, buckets, slots)
 
     def _write_pools(self) -> tuple[Pools | None, Any]:
         """The pools, or else the one value that every unwritten row holds."""
