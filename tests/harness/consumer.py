@@ -96,6 +96,18 @@ def frozen(folder, requests, signature=DEFAULT):
         ]
 
 
+def frozen_function(folder, requests, signature=DEFAULT):
+    from tensorflow.python.framework.convert_to_constants import convert_variables_to_constants_v2
+
+    model = tf.saved_model.load_v2(folder)
+    function = model.signatures[signature]
+    constant = convert_variables_to_constants_v2(function)
+    assert not constant.captured_inputs
+    results = (constant(*map(tf.constant, each.values())) for each in requests)
+    names = sorted(function.structured_outputs)
+    return [{name: value.numpy() for name, value in zip(names, each)} for each in results]
+
+
 def saved_again(folder, requests, signature=DEFAULT):
     """As a tool that loads an export, adds to it and writes it out."""
     with tempfile.TemporaryDirectory() as copy:

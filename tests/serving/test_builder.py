@@ -8,11 +8,13 @@ from harness import (
     ROWS,
     assert_close,
     assert_decisions,
+    distinct_rows,
     fresh_graph,
     initialized_session,
     loss_of,
     make_table,
     minimize,
+    table_of,
 )
 from harness.exports import (
     ServingError,
@@ -151,6 +153,20 @@ def test_lookup_tables_and_assets_are_kept(consumer, tmp_path):
         simple_save(session, tmp_path / "export", {"words": words}, {"rows": rows})
     (tmp_path / "words.txt").unlink()
     assert_identical(consumer.v1_loader(tmp_path / "export", [{"words": WORDS}]), expected)
+
+
+def test_neither_an_initial_value_nor_an_incremental_base_is_left(consumer, tmp_path):
+    values = distinct_rows(5000, 16)
+    with fresh_graph({"incremental_saves": True}, ref_variables=True):
+        ids = tf.placeholder(tf.int64, [None])
+        rows = tf.nn.embedding_lookup(table_of(values, parts=2), ids, "div")
+        minimize(loss_of(rows))
+        with initialized_session() as session:
+            assert_decisions(["table"])
+            simple_save(session, tmp_path, {"ids": ids}, {"rows": rows})
+    size = sum(each.stat().st_size for each in tmp_path.rglob("*") if each.is_file())
+    assert size < 1.3 * values.nbytes
+    assert_identical(consumer.v1_loader(tmp_path, [{"ids": range(5000)}]), [{"rows": values}])
 
 
 def test_an_export_with_no_table_is_stock_s(tmp_path):

@@ -40,6 +40,14 @@ def test_int8_is_within_half_a_step_of_each_row(consumer, tmp_path):
     assert (np.abs(answer["rows"] - VALUES) <= 0.5001 * step).all()
 
 
+@pytest.mark.parametrize("row_shape", [(), (5,), (3, 2)])
+def test_rows_that_end_within_a_word(row_shape, consumer, tmp_path):
+    values = distinct_rows(9, *row_shape)
+    export(tmp_path, values, "int8")
+    [answer] = consumer.v1_loader(tmp_path, [{"ids": range(9)}])
+    np.testing.assert_allclose(answer["rows"], values, rtol=0, atol=0.5001 / 127)
+
+
 @pytest.mark.parametrize(("dtype", "value"), [("float16", 1e5), ("int8", np.inf), ("int8", np.nan)])
 def test_a_value_that_would_be_lost_is_refused(dtype, value, tmp_path):
     values = VALUES.copy()

@@ -47,7 +47,7 @@ TABLES = {
     "pool": lambda: make_table(shape=[HUGE, DIM]),
     "pool_of_scalars": lambda: make_table(shape=[HUGE], parts=None),
     "pool_of_matrices": lambda: make_table(shape=[HUGE, 2, 3], dtype=tf.float64),
-    "half": lambda: make_table(shape=[HUGE, DIM], dtype=tf.float16),
+    "half": lambda: make_table(shape=[HUGE, 3, 3], dtype=tf.float16),
     "bfloat16": lambda: make_table(shape=[HUGE, DIM], dtype=tf.bfloat16),
     "constant": lambda: make_table(shape=[HUGE, DIM], initializer=tf.constant_initializer(0.3)),
     "small": make_table,
@@ -68,7 +68,7 @@ def test_trained_and_unseen_ids(name, consumer, tmp_path):
         asked = [trained, unseen, trained + unseen, []]
         requests, expected = serve(tmp_path, keys, rows, trained, asked, dynamic=["table"])
     assert_identical(consumer.v1_loader(tmp_path, requests), expected)
-    assert max(np.prod(shape) for shape in variables_of(tmp_path).values()) <= 8 << 16
+    assert max(np.prod(shape) for shape in variables_of(tmp_path).values()) <= 2 << 16
     assert not any("Adagrad" in each for each in variables_of(tmp_path))
 
 
@@ -139,7 +139,8 @@ def test_all_three_levels_through_every_loader(consumer, tmp_path):
                     expected = answers_of(session, *signature, requests)
     arrays = {name.rpartition("/")[2] for name in variables_of(folder)}
     assert {"own_entries", "legacy_entries", "pool"} <= arrays
-    for name in ("v1_loader", "v2_loader", "frozen", "threads", "saved_again", "saved_model_cli"):
+    routes = "v1_loader v2_loader frozen frozen_function threads saved_again saved_model_cli"
+    for name in routes.split():
         assert_identical(getattr(consumer, name)(folder, requests), expected)
 
 

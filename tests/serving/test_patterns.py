@@ -108,7 +108,7 @@ def test_control_flow(kind, parts, consumer, tmp_path):
         looped = in_cond_in_loop(table, ids) + with_ids_from_outside_the_loop(table, ids)
         return rows + looped, minimize(loss_of(rows))
 
-    routes = [consumer.v1_loader, *([consumer.v2_loader] if kind == "v2" else [])]
+    routes = [consumer.v1_loader, consumer.v2_loader if kind == "v2" else consumer.frozen]
     assert_export_matches_stock(model, tmp_path, routes, **KINDS[kind])
 
 

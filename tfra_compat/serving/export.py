@@ -9,6 +9,7 @@ from collections.abc import Iterator, Sequence
 import tensorflow.compat.v1 as tf
 
 from tfra_compat.checkpoints import Checkpoint, Level, SavedTable, pieces, to_static
+from tfra_compat.checkpoints.format import BASES_FOLDER
 from tfra_compat.options import Options
 from tfra_compat.serving.errors import ExportError
 from tfra_compat.serving.serving_graph import ServingGraph
@@ -87,3 +88,5 @@ def _replace_checkpoint(folder: str, staging: str) -> None:
         if entry.startswith(ours):
             gfile.rename(os.path.join(staging, entry), os.path.join(folder, entry))
     gfile.rmtree(staging)
+    if gfile.exists(bases := os.path.join(folder, BASES_FOLDER)):
+        gfile.rmtree(bases)

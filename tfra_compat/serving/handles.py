@@ -2,16 +2,12 @@
 
 from __future__ import annotations
 
-import tensorflow.compat.v1 as tf
-
 from tfra_compat.internals import AttrValue, VariableDef
 from tfra_compat.lowering import functions, marks
 from tfra_compat.lowering.graph import Graph, derived_name
-from tfra_compat.lowering.nodes import Node, Tensor
+from tfra_compat.lowering.nodes import INT32, Node, Tensor
 from tfra_compat.serving.layout import Array
 from tfra_compat.serving.splicing import HOST
-
-BYTES: int = tf.quint8.as_datatype_enum
 
 
 def _source(graph: Graph, handle: Tensor) -> Tensor:
@@ -54,10 +50,10 @@ class Handles:
         graph, handle = self._graph, Tensor(array.name)
         if array not in self.arrays:
             self.arrays[array] = len(self.arrays)
-            attrs = {"dtype": BYTES, "shape": array.stored_shape, "shared_name": array.name}
+            attrs = {"dtype": INT32, "shape": array.stored_shape, "shared_name": array.name}
             node = graph.make(array.name, "VarHandleOp", [], HOST, **attrs)
             graph.put(node._replace(attrs={**node.attrs, marks.EXPORTED: AttrValue(b=True)}))
-            graph.put(graph.make(read_name(array), "ReadVariableOp", [handle], HOST, dtype=BYTES))
+            graph.put(graph.make(read_name(array), "ReadVariableOp", [handle], HOST, dtype=INT32))
         return handle
 
     def beside(self, handle: Tensor, array: Array) -> Tensor:

@@ -10,13 +10,14 @@ from tfra_compat.checkpoints import Geometry
 
 # Where `rows` keeps what a key with no row reads: the pool's one value, if it has only one.
 NO_ROW = 0
+WORD_BYTES = 4
 
 
 class Array(NamedTuple):
     """A variable of the export, under the same name in the graph and in the checkpoint.
 
-    It holds its values as bytes, of type quint8. No accelerator has a kernel for such a variable,
-    so it stays in host memory even where a loader drops or ignores its device.
+    It holds the bits of its values in int32 words. No accelerator has a kernel for an int32
+    variable, so it stays in host memory even where a loader drops or ignores its device.
     """
 
     name: str
@@ -24,13 +25,15 @@ class Array(NamedTuple):
     shape: tuple[int, ...]
 
     @property
-    def stored_shape(self) -> tuple[int, ...]:
-        """As tf.bitcast expects it."""
-        return self.shape if self.dtype.size == 1 else (*self.shape, self.dtype.size)
+    def row_words(self) -> int:
+        return math.ceil(math.prod(self.shape[1:]) * self.dtype.size / WORD_BYTES)
 
     @property
-    def row_bytes(self) -> int:
-        return int(math.prod(self.shape[1:]) * self.dtype.size)
+    def stored_shape(self) -> tuple[int, ...]:
+        """As tf.bitcast expects it. A row of narrow values is flat, and padded to whole words."""
+        if self.dtype.size < WORD_BYTES:
+            return self.shape[0], self.row_words
+        return self.shape if self.dtype.size == WORD_BYTES else (*self.shape, 2)
 
 
 class Index(NamedTuple):

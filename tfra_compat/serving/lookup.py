@@ -15,7 +15,7 @@ import tensorflow.compat.v1 as tf
 
 from tfra_compat.checkpoints import Geometry
 from tfra_compat.checkpoints.pool import MULTIPLIERS
-from tfra_compat.serving.layout import NO_ROW, Array, Index, Layout, Pools, Run
+from tfra_compat.serving.layout import NO_ROW, WORD_BYTES, Array, Index, Layout, Pools, Run
 
 
 class Reader:
@@ -66,10 +66,10 @@ class Reader:
 
     def _gather(self, array: Array, indices: tf.Tensor) -> tf.Tensor:
         data = tf.raw_ops.ResourceGather(
-            resource=self._handles[array], indices=indices, dtype=tf.quint8
+            resource=self._handles[array], indices=indices, dtype=tf.int32
         )
         data.set_shape(indices.shape.concatenate(array.stored_shape[1:]))
-        return tf.bitcast(data, array.dtype)
+        return decode(array, data)
 
     def _probe(self, index: Index | Run, keys: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor | None]:
         if isinstance(index, Run):
@@ -111,6 +111,22 @@ class Reader:
             samples += by_shard(pools.starts)
         drawn = self._gather(pools.samples, samples)
         return drawn if len(row_shape) == 1 else tf.reshape(drawn, [-1, *row_shape])
+
+
+def decode(array: Array, words: tf.Tensor) -> tf.Tensor:
+    """The values of rows that were read from an array."""
+    values = tf.bitcast(words, array.dtype)
+    if array.dtype.size >= WORD_BYTES:
+        return values
+    row_shape, width = array.shape[1:], array.row_words * WORD_BYTES // array.dtype.size
+    values = tf.reshape(values, [-1, width])
+    if width > math.prod(row_shape):
+        values = values[:, : math.prod(row_shape)]
+    if words.shape.rank == 2:
+        return values if len(row_shape) == 1 else tf.reshape(values, [-1, *row_shape])
+    return tf.reshape(
+        values, tf.concat([tf.shape(words)[:-1], tf.constant(row_shape, tf.int32)], 0)
+    )
 
 
 def _int64(value: Any) -> tf.Tensor:

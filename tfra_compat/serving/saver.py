@@ -9,7 +9,7 @@ from collections.abc import Collection, Sequence
 from typing import Any, NamedTuple
 
 from tfra_compat.lowering.graph import Graph, derived_name
-from tfra_compat.lowering.nodes import STRING, Node, Tensor
+from tfra_compat.lowering.nodes import INT32, STRING, Node, Tensor
 from tfra_compat.lowering.patterns import ASSIGNS
 from tfra_compat.lowering.saving import names_and_slices
 from tfra_compat.serving import handles, pruning
@@ -64,9 +64,7 @@ class Saver:
     def add(self, graph: Graph, arrays: Sequence[Array]) -> None:
         added = [Entry(each.name, "", Tensor(handles.read_name(each))) for each in arrays]
         for array, entry in zip(arrays, added):
-            restore = self._io(
-                graph, array.name, "restore", "RestoreV2", [entry], dtypes=[handles.BYTES]
-            )
+            restore = self._io(graph, array.name, "restore", "RestoreV2", [entry], dtypes=[INT32])
             name, inputs = handles.assign_name(array), [Tensor(array.name), Tensor(restore)]
             graph.put(graph.make(name, "AssignVariableOp", inputs, HOST))
             graph.wait_for(self._restore, [name])

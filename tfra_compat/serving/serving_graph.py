@@ -184,7 +184,7 @@ class ServingGraph:
         column = column_of(self._graph, node.inputs[0])
         table = self._tables[stock_ops.table_of(column)]
         shard = table.shards[column.attr("shard").i]
-        if column.attr("shared_name").s.decode() != shard.shared_name:
+        if column.attr("shared_name") != column.attr("shard_name"):
             return f"which reads an optimizer slot of '{table.name}'. An export holds no slots"
         if self._saved_as.get(shard.name) != self._saved_name(table):
             return f"which reads '{shard.name}', and the Saver leaves that partition out"

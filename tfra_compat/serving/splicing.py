@@ -28,6 +28,8 @@ class Splicer:
         with tf.Graph().as_default() as scratch:
             arguments = [tf.placeholder(graph.dtype(each), graph.shape(each)) for each in inputs]
             results = build(*arguments)
+            if node.name in self._maybe_in_loop:
+                _add_axes(scratch)
         given = {argument.op.name: tensor for argument, tensor in zip(arguments, inputs)}
 
         def name_of(local: str) -> str:
@@ -58,3 +60,11 @@ class Splicer:
             last = graph.make(node.name, "IdentityN", [outputs], HOST)
         shapes = {key: node.attrs[key] for key in ["_output_shapes"] if key in node.attrs}
         graph.put(last._replace(attrs={**last.attrs, **shapes}))
+
+
+def _add_axes(scratch: tf.Graph) -> None:
+    """Freezing gives each gather an axis outside its loop, unless a node has that name already."""
+    for gather in scratch.get_operations():
+        if gather.type == "ResourceGather":
+            axis = tf.constant(0, gather.get_attr("Tindices"), name=f"{gather.name}/axis")
+            gather._add_control_input(axis.op)

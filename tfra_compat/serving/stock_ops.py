@@ -11,7 +11,7 @@ from tfra_compat.lowering import functions, key_flow
 from tfra_compat.lowering.graph import Graph
 from tfra_compat.lowering.nodes import INT32, Node, Tensor
 from tfra_compat.serving import lookup, stitching
-from tfra_compat.serving.handles import BYTES, Handles, column_of
+from tfra_compat.serving.handles import Handles, column_of
 from tfra_compat.serving.layout import Array, Layout
 from tfra_compat.serving.splicing import HOST, Splicer
 
@@ -114,7 +114,9 @@ class _Replacer:
         array = self._partitions[table_of(column)][column.attr("shard").i]
 
         def build(handle: tf.Tensor) -> tf.Tensor:
-            return tf.bitcast(tf.raw_ops.ReadVariableOp(resource=handle, dtype=BYTES), array.dtype)
+            words = tf.raw_ops.ReadVariableOp(resource=handle, dtype=tf.int32)
+            words.set_shape(array.stored_shape)
+            return lookup.decode(array, words)
 
         self._splicer.replace(node, [self.handles.beside(node.inputs[0], array)], build)
 

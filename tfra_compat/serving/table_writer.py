@@ -5,6 +5,7 @@ Rows keep the order in which the checkpoint gives them, so they need no sorting 
 
 from __future__ import annotations
 
+import math
 import re
 import tempfile
 from collections.abc import Callable
@@ -16,7 +17,7 @@ import tensorflow.compat.v1 as tf
 from tfra_compat.checkpoints import Level, SavedTable, pieces, static_form
 from tfra_compat.serving.errors import ExportError
 from tfra_compat.serving.index_builder import IndexBuilder
-from tfra_compat.serving.layout import NO_ROW, Array, Index, Layout, Pools, Run
+from tfra_compat.serving.layout import NO_ROW, WORD_BYTES, Array, Index, Layout, Pools, Run
 from tfra_compat.serving.quantize import quantize
 
 # A loader holds one slice beside the whole array, and compares every slice with every other.
@@ -29,18 +30,20 @@ class _ArrayWriter:
 
     def __init__(self, output: pieces.Writer, array: Array) -> None:
         self.array, self._output = array, output
-        least = _LEAST_SLICE_BYTES // array.row_bytes
+        least = _LEAST_SLICE_BYTES // (array.row_words * WORD_BYTES)
         self._slice_rows = max(least, array.shape[0] // _MOST_SLICES, 1)
         self._start = self._filled = 0
 
     def append(self, values: np.ndarray) -> None:
         array = self.array
-        data = np.ascontiguousarray(values, array.dtype.as_numpy_dtype).reshape(-1).view(np.uint8)
-        data = data.reshape(len(values), *array.stored_shape[1:])
+        flat = values.reshape(len(values), math.prod(array.shape[1:]))
+        padding = array.row_words * WORD_BYTES // array.dtype.size - flat.shape[1]
+        data = np.pad(flat, [(0, 0), (0, padding)]) if padding else np.ascontiguousarray(flat)
+        data = data.view(np.int32).reshape(len(values), *array.stored_shape[1:])
         while len(data):
             if self._filled == 0:
                 count = min(self._slice_rows, array.shape[0] - self._start)
-                self._slice = np.empty((count, *data.shape[1:]), np.uint8)
+                self._slice = np.empty((count, *data.shape[1:]), np.int32)
             if not len(self._slice):
                 raise ValueError("it has more rows than its header says")
             taken, data = np.split(data, [len(self._slice) - self._filled])
@@ -53,8 +56,7 @@ class _ArrayWriter:
         shape = self.array.stored_shape
         spans = ":".join([f"{self._start},{self._filled}", *("-" for _ in shape[1:])])
         spec = "" if self._filled == shape[0] else " ".join([*map(str, shape), spans])
-        value = self._slice.view(tf.quint8.as_numpy_dtype)
-        self._output.add(pieces.Piece(self.array.name, spec, tf.quint8), value)
+        self._output.add(pieces.Piece(self.array.name, spec, tf.int32), self._slice)
         self._start, self._filled = self._start + self._filled, 0
 
 
