@@ -1,4 +1,4 @@
-"""Trains the MovieLens demo once, and gives the size and AUC of its export for each export_dtype."""
+"""Trains the MovieLens demo once, and gives its size and AUC under each export_dtype."""
 
 from __future__ import annotations
 
