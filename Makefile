@@ -1,8 +1,10 @@
 # Every target does its own set-up. It needs Python 3.9 to 3.11, g++ and make.
 #
 #   make demo       MovieLens with and without the swap, side by side
+#   make demo-cluster  a chief, workers, parameter servers and an evaluator on this machine
 #   make test       the hash table's C++ tests, then pytest (PYTEST_ARGS=...)
 #   make test-c-api exports against TensorFlow's C library (needs micromamba, or LIBTENSORFLOW=...)
+#   make test-horovod  two Horovod ranks (the first run takes minutes to build Horovod)
 #   make sanitize   the C++ tests under the address, undefined-behaviour and thread sanitizers
 #   make lint       ruff, mypy and clang-format; `make format` fixes the layout
 #   make bench      stock TensorFlow, TFRA and this package on the same work (BENCH_ARGS=...)
@@ -12,11 +14,13 @@
 PYTHON ?= python3 python3.11 python3.10 python3.9 python
 VENV ?= .venv
 TFRA_VENV ?= .venv-tfra
+HOROVOD_VENV ?= .venv-horovod
 
 BIN := $(VENV)/bin
 OPS := tfra_compat/native/_ops.so
 
 .DELETE_ON_ERROR:
+.PHONY: demo-cluster test-horovod
 .PHONY: help demo test test-table test-python test-c-api sanitize lint format bench install clean
 
 help:
@@ -25,16 +29,23 @@ help:
 demo: $(VENV)/.has-demo $(OPS)
 	$(BIN)/python -m estimator_demos.movielens_demo
 
+demo-cluster: install
+	$(BIN)/python -m estimator_demos.cluster_demo
+
 test: test-table test-python
 
 test-python: install
 	$(BIN)/python -m pytest $(PYTEST_ARGS)
+
+test-horovod: $(HOROVOD_VENV)/.has-horovod $(OPS)
+	$(HOROVOD_VENV)/bin/python -m pytest tests/cluster/with_horovod/check_horovod.py $(PYTEST_ARGS)
 
 bench: install $(TFRA_VENV)/.has-tfra
 	$(BIN)/python -m benchmarks.speed --tfra-python $(TFRA_VENV)/bin/python $(BENCH_ARGS)
 	$(BIN)/python -m benchmarks.memory
 	$(BIN)/python -m benchmarks.serving
 	$(BIN)/python -m benchmarks.checkpoints
+	$(BIN)/python -m benchmarks.cluster
 
 install: $(VENV)/.has-dev $(OPS)
 
@@ -46,7 +57,7 @@ clean:
 IS_SUPPORTED := import ensurepip, sys; sys.exit(not (3, 9) <= sys.version_info < (3, 12))
 BUILD_REQUIRES := $(shell sed -n 's/^requires = \[\(.*\)\]/\1/p' pyproject.toml | tr -d ,)
 
-$(BIN)/pip $(TFRA_VENV)/bin/pip:
+$(BIN)/pip $(TFRA_VENV)/bin/pip $(HOROVOD_VENV)/bin/pip:
 	@for python in $(PYTHON); do \
 	  if "$$python" -c '$(IS_SUPPORTED)' 2>/dev/null; then \
 	    echo "Creating $(@:/bin/pip=) with $$("$$python" --version)"; \
@@ -66,6 +77,14 @@ $(VENV)/.has-dev $(VENV)/.has-demo: $(VENV)/.has-%: pyproject.toml setup.py | $(
 # TFRA patches TensorFlow when imported, so it gets an environment of its own.
 $(TFRA_VENV)/.has-tfra: benchmarks/requirements-tfra.txt | $(TFRA_VENV)/bin/pip
 	$(TFRA_VENV)/bin/python -m pip install -r $<
+	touch $@
+
+# Horovod compiles against the installed TensorFlow, and its build needs pkg_resources and CMake 3.
+$(HOROVOD_VENV)/.has-horovod: pyproject.toml setup.py | $(HOROVOD_VENV)/bin/pip $(OPS)
+	$(HOROVOD_VENV)/bin/python -m pip install $(BUILD_REQUIRES) 'setuptools<80' wheel 'cmake<4' pytest
+	PATH="$(abspath $(HOROVOD_VENV))/bin:$$PATH" \
+	  HOROVOD_WITH_TENSORFLOW=1 HOROVOD_WITH_GLOO=1 HOROVOD_WITHOUT_MPI=1 \
+	  $(HOROVOD_VENV)/bin/python -m pip install --no-build-isolation -e '.[horovod]'
 	touch $@
 
 # The folders are listed so that a deleted file counts as a change.
@@ -137,7 +156,7 @@ lint: $(VENV)/.has-dev
 	$(BIN)/ruff format --check .
 	rm -rf $(LINKS) && mkdir -p $(dir $(LINKS))
 	cp -rs "$$PWD/tfra_compat" $(LINKS) && cp -rs "$$PWD/patches" $(LINKS)/patches
-	$(BIN)/mypy $(LINKS) benchmarks estimator_demos/movielens_demo
+	$(BIN)/mypy $(LINKS) benchmarks estimator_demos/*_demo
 	$(BIN)/clang-format --dry-run --Werror $(CXX_FILES)
 
 format: $(VENV)/.has-dev

@@ -1,0 +1,1 @@
+"""Runs clicks.py on a cluster of local processes."""
