@@ -12,6 +12,7 @@ TableRestore::TableRestore(TensorReader& file, std::vector<RestoreTarget> target
     : file_(file),
       spec_(targets.front().storage->spec()),
       shape_(WithRows(spec_.geometry.declared_rows(), row_shape)) {
+  JoinSlotsSavedApart(targets);
   std::map<std::string, std::vector<RestoreTarget>> by_name;
   for (RestoreTarget& target : targets) by_name[target.name].push_back(std::move(target));
   for (auto& [name, of_name] : by_name) {
@@ -28,6 +29,32 @@ TableRestore::TableRestore(TensorReader& file, std::vector<RestoreTarget> target
   for (const auto& [unused, group] : groups_) PlanRows(group);
   std::stable_partition(pieces_.begin(), pieces_.end(),
                         [](const Piece& piece) { return piece.level != Level::kOwn; });
+}
+
+void TableRestore::JoinSlotsSavedApart(std::vector<RestoreTarget>& targets) {
+  std::multimap<const Storage*, std::string> names;
+  for (const RestoreTarget& target : targets) names.emplace(target.storage, target.name);
+  for (RestoreTarget& target : targets) {
+    for (auto [other, end] = names.equal_range(target.storage); other != end; ++other) {
+      const auto slot = SlotName::Parse(target.name, other->second, target.storage->spec().shard);
+      if (!slot || !IsSavedAsTable(file_, slot->Of(0))) continue;
+      target.name = slot->Of(0);
+      saved_apart_.try_emplace(target.name, *slot);
+      break;
+    }
+  }
+}
+
+const SavedShard& TableRestore::ShardOf(const std::string& name, int shard) {
+  const auto slot = saved_apart_.find(name);
+  const bool apart = slot != saved_apart_.end() && IsSavedAsTable(file_, slot->second.Of(shard));
+  const std::string stored = apart ? slot->second.Of(shard) : name;
+  goes_by_[stored] = name;
+  SavedTable& table = tables_.try_emplace(stored, file_, stored, spec_.type, shape_).first->second;
+  if (!table.geometry().RoutesLike(tables_.at(name).geometry())) {
+    Fail(ErrorCode::kDataLoss, stored, " is not partitioned like ", name);
+  }
+  return table.Shard(shard);
 }
 
 LoadPlan& TableRestore::AddColumn(const RestoreTarget& target, LoadPlan::Column column) {
@@ -77,6 +104,11 @@ void TableRestore::PlanStatic(const std::string& name, std::vector<RestoreTarget
 void TableRestore::PlanTfra(const std::string& name, std::shared_ptr<TfraTable> table,
                             std::vector<RestoreTarget>& targets) {
   for (RestoreTarget& target : targets) {
+    if (!target.pool && !target.storage->IsInitialized(target.column)) {
+      Fail(ErrorCode::kFailedPrecondition, "the keys that TFRA has not seen would have no initial ",
+           "value in ", name, ". Load it in one process with a random or constant initializer, ",
+           "save it, and start from that checkpoint");
+    }
     LoadPlan& plan = AddColumn(target, {target.column, std::move(target.pool), false, false});
     size_t& rows = spec_.wide ? plan.sparse_legacy_rows : plan.own_rows;
     rows = std::max<size_t>(rows, table->rows() / spec_.geometry.shards());
@@ -93,7 +125,7 @@ void TableRestore::PlanDynamic(const std::string& name, const std::vector<Restor
     std::vector<const SavedShard*> sources;
     for (int shard = 0; shard < table.geometry().shards(); ++shard) {
       if (resharded || shard == target.storage->spec().shard)
-        sources.push_back(&table.Shard(shard));
+        sources.push_back(&ShardOf(name, shard));
     }
     return sources;
   };
@@ -137,7 +169,7 @@ void TableRestore::PlanDynamic(const std::string& name, const std::vector<Restor
 
 void TableRestore::PlanRows(const KeyGroup& group) {
   std::vector<std::string> names;
-  for (const SavedShard* shard : group.shards) names.push_back(shard->name);
+  for (const SavedShard* shard : group.shards) names.push_back(goes_by_.at(shard->name));
   const ShardHeader& header = group.shards.front()->header;
   const auto legacy = [&group](const RowSink& sink) {
     group.table->Stream(group.shards, false, sink);

@@ -10,6 +10,7 @@
 #include <vector>
 
 #include "kernels/checkpoint/saved_table.h"
+#include "kernels/checkpoint/slot_name.h"
 #include "kernels/checkpoint/tensor_file.h"
 #include "kernels/checkpoint/tfra_table.h"
 #include "kernels/table/storage.h"
@@ -57,6 +58,8 @@ class TableRestore {
     std::vector<const SavedShard*> shards;
   };
 
+  void JoinSlotsSavedApart(std::vector<RestoreTarget>& targets);
+  const SavedShard& ShardOf(const std::string& name, int shard);
   void PlanStatic(const std::string& name, std::vector<RestoreTarget>& targets);
   void PlanDynamic(const std::string& name, const std::vector<RestoreTarget>& targets);
   void PlanTfra(const std::string& name, std::shared_ptr<TfraTable> table,
@@ -73,6 +76,9 @@ class TableRestore {
   const Shape shape_;
   std::map<int, ShardPlan> shards_;
   std::map<std::string, SavedTable> tables_;
+  // A slot that was saved apart goes by the name of its first partition.
+  std::map<std::string, SlotName> saved_apart_;
+  std::map<std::string, std::string> goes_by_;              // By the name in the file.
   std::map<std::pair<std::string, int>, KeyGroup> groups_;  // By keys_from and shard.
   std::vector<Piece> pieces_;
 };

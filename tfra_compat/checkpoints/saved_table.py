@@ -50,7 +50,8 @@ class SavedTable:
             if not parts:
                 raise FormatError("it is not there")
             first = f"{name}{format.MARKER}{parts[0].partition('/')[0]}/"
-            self.contract = _read_header(bundle, first).contract
+            self._first = _read_header(bundle, first)
+            self.contract = self._first.contract
             self.keys_from = _read_text(bundle, first + "keys_from")
             self.dtype = bundle.dtype_of(first + "pool")
             if self.dtype not in _DTYPES:
@@ -62,7 +63,22 @@ class SavedTable:
     @functools.cached_property
     def shards(self) -> list[SavedShard]:
         with self.naming_errors():
-            return [SavedShard(self, number) for number in range(self.geometry.shards)]
+            numbers = range(self.geometry.shards)
+            return [SavedShard(self, each) for each in numbers if not self._is_saved_apart(each)]
+
+    def _is_saved_apart(self, number: int) -> bool:
+        """Whether the shard is under a slot name of its own: see kernels/checkpoint/slot_name.h."""
+        weights = self.keys_from + "/"
+        own, other = (f"{weights}part_{each}/" for each in (self._first.shard, number))
+        names = (
+            weights + other[-length:] + self.name[len(weights) + length :]
+            for length in range(2, len(own) + 1)
+            if self.name.startswith(weights + own[-length:])
+        )
+        return any(
+            name != self.name and self.bundle.names_after(format.shard_prefix(name, number))
+            for name in names
+        )
 
     def error(self, kind: type[Exception], cause: object) -> Exception:
         """A `tf.errors` exception, worded as the ops word theirs."""

@@ -20,6 +20,10 @@ _WAYS_OUT = (
 
 def read_whole(table: SavedTable) -> np.ndarray:
     """The partitions one after the other, as TensorFlow saves them. Refuses to lose a key."""
+    if len(table.shards) < table.geometry.shards:
+        raise table.error(
+            tf.errors.InvalidArgumentError, "its other partitions were saved under other names"
+        )
     whole = allocate(table, table.geometry.declared_rows)
     for number, shard in enumerate(table.shards):
         start, end = map(table.geometry.offset_of, (number, number + 1))

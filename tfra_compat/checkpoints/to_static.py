@@ -50,14 +50,17 @@ def convert(
 def add_table(table: SavedTable, merge: str | None, output: pieces.Writer) -> int:
     """Keeps the partitions, because they are the only record of where `mod` put each id."""
     merged = 0
-    for number, shard in enumerate(table.shards):
+    for shard in table.shards:
+        number = shard.header.shard
         rows = table.geometry.rows_in(number)
         output.make_room(rows * table.row_bytes)
         partition = static_form.allocate(table, rows)
         merged += static_form.fill_partition(table, shard, partition, merge)
         spans = [f"{table.geometry.offset_of(number)},{rows}", *("-" for _ in table.row_shape)]
-        spec = " ".join([*map(str, table.shape), ":".join(spans)]) if len(table.shards) > 1 else ""
-        output.add(Piece(table.name, spec, table.dtype), partition)
+        spec = " ".join([*map(str, table.shape), ":".join(spans)])
+        output.add(
+            Piece(table.name, spec if table.geometry.shards > 1 else "", table.dtype), partition
+        )
         del partition
     return merged
 
