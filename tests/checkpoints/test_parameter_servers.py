@@ -6,9 +6,8 @@ import types
 import numpy as np
 import pytest
 import tensorflow.compat.v1 as tf
-from harness import DIM
-
 from checkpoints.jobs import WORDS, assert_same_future, files_in, swapped, trained_checkpoint
+from harness import DIM
 
 
 @pytest.fixture(scope="module")

@@ -131,6 +131,8 @@ def _from_chief(
         local = local.with_input(1, collective.inputs[0])
         graph.put(local)
         initializers.lower(columns, table, local, {}, also_read_by=collective.name)
+        # The other tasks have no pool to restore with, and all copies must read alike.
+        columns.pools.pop(assign.inputs[0].node, None)
         words = packed[collective.name] = graph.add(assign, "packed", "TfraCompatPack", handle, yes)
         graph.wait_for(words.node, [local.name])
         columns.replace_effect(assign.with_controls([_send(graph, collective, words)]), "NoOp")
