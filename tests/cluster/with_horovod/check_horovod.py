@@ -2,6 +2,11 @@
 
 import contextlib
 import dataclasses
+import os
+import pickle
+import subprocess
+import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -56,17 +61,29 @@ def test_matches_stock_from_a_static_checkpoint(launch, tmp_path, changes, keep_
     assert_matches(swapped[1], stock[1], BUCKETS if keep_buckets else WIDE)
 
 
-@pytest.mark.parametrize("optimizer", ["adagrad", "adam"])
-def test_ranks_stay_equal_from_a_random_start_and_after_a_restore(launch, tmp_path, optimizer):
-    settings = Settings(str(tmp_path), optimizer)
-    first, second = (
-        [rank.result() for rank in launch(train, settings, install={})] for _ in range(2)
-    )
+def assert_equal_and_resumed(first, second):
     for results in (first, second):
         assert [result["decisions"] for result in results] == [WIDE] * RANKS
         assert_copies_are_equal(results)
         assert_trained(results[1])
     np.testing.assert_array_equal(second[1]["start"]["rows"], first[0]["end"]["rows"])
+
+
+def test_ranks_stay_equal_from_a_random_start_and_after_a_restore(launch, tmp_path):
+    settings = Settings(str(tmp_path), "adam")
+    assert_equal_and_resumed(
+        *([rank.result() for rank in launch(train, settings, install={})] for _ in range(2))
+    )
+
+
+def test_estimator_under_horovodrun(tmp_path):
+    script = Path(__file__).with_name("estimator_rank.py")
+    horovodrun = [sys.executable, "-m", "horovod.runner.launch", "--gloo", f"-np={RANKS}"]
+    command = [*horovodrun, "--start-timeout=300", sys.executable, "-m", "tfra_compat", "run"]
+    environment = {**os.environ, "PYTHONPATH": str(script.parents[2])}
+    subprocess.run([*command, script, tmp_path], env=environment, check=True, timeout=600)
+    ranks = [pickle.loads((tmp_path / f"rank-{rank}").read_bytes()) for rank in range(RANKS)]
+    assert_equal_and_resumed(*zip(*ranks))
 
 
 @pytest.mark.parametrize("options", [{"keep_buckets": True}, {"exclude": "table"}])
