@@ -190,7 +190,7 @@ class MemoryTable final : public Storage {
   bool has_legacy_data_ = false;
   std::unique_ptr<ChangeLog> changes_;  // Replaced only under removal_ and an exclusive structure_.
 
-  std::mutex allocation_;
+  mutable std::mutex allocation_;
   std::array<std::unique_ptr<Column>, kMaxColumns> columns_;
   std::atomic<int> column_count_{0};
   size_t rows_issued_ = 0;

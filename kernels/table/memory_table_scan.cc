@@ -33,6 +33,8 @@ class MemoryTable::Scanner {
   }
 
  private:
+  static constexpr size_t kLeastWindow = 1 << 10;
+
   bool Skips(Row row) const {
     return mode_ == Mode::kChanged && !table_.changes_->written.As<bool>(row);
   }
@@ -40,54 +42,63 @@ class MemoryTable::Scanner {
   // These two return how many rows they skipped.
   size_t VisitLegacyRun(Level level) {
     size_t skipped = 0;
-    for (int64_t row = 0; row < table_.rows_;) {
-      if (keys_.size() == capacity_) Flush(level);
-      const int64_t end = std::min<int64_t>(row + capacity_, table_.rows_);
-      const std::shared_lock structure(table_.structure_);
-      std::array<std::shared_lock<SharedMutex>, kSegments> locks;
-      for (size_t s = 0; s < kSegments; ++s) locks[s] = std::shared_lock(table_.segments_[s].mutex);
-      for (; row < end && keys_.size() < capacity_; ++row) {
-        if (Skips(*table_.dense_start_ + row)) {
-          ++skipped;
-        } else {
-          Append(SegmentOf(row), row, *table_.dense_start_ + row);
-        }
+    const Row start = *table_.dense_start_;
+    VisitRows(level, start, table_.rows_, [&](size_t i) -> std::optional<int64_t> {
+      if (!Skips(start + i)) return i;
+      ++skipped;
+      return std::nullopt;
+    });
+    Flush(level);
+    return skipped;
+  }
+
+  // In the order of rows. That reads memory in sequence, and makes a table that was just restored
+  // save the same bytes again, so that Estimator's save over that checkpoint cannot tear it.
+  size_t VisitIndexed(Level level, KeyIndex Segment::* index) {
+    std::unique_lock allocation(table_.allocation_);
+    const size_t rows = table_.rows_issued_;
+    allocation.unlock();
+    // The keys of a window take 8 bytes a row, and each window a pass over the index.
+    const size_t window = std::min(rows, std::max<size_t>(rows / 4 + 1, kLeastWindow));
+    const std::unique_ptr<int64_t[]> keys(new int64_t[window]);
+    size_t skipped = 0;
+    for (size_t first = 0; first < rows; first += window) {
+      std::vector<bool> present(std::min(window, rows - first));
+      bool any = false;
+      for (const Segment& segment : table_.segments_) {
+        const std::shared_lock structure(table_.structure_);
+        const std::shared_lock lock(segment.mutex);
+        (segment.*index).ForEach([&](int64_t key, Row row) {
+          if (row - first >= present.size()) return;
+          if (Skips(row)) {
+            ++skipped;
+          } else {
+            keys[row - first] = key;
+            present[row - first] = any = true;
+          }
+        });
       }
+      if (!any) continue;
+      VisitRows(level, first, present.size(),
+                [&](size_t i) { return present[i] ? std::optional(keys[i]) : std::nullopt; });
     }
     Flush(level);
     return skipped;
   }
 
-  size_t VisitIndexed(Level level, KeyIndex Segment::* index) {
-    constexpr size_t kLookAhead = 16;
-    size_t skipped = 0;
-    std::vector<std::pair<int64_t, Row>> entries;
-    for (size_t s = 0; s < kSegments; ++s) {
-      const Segment& segment = table_.segments_[s];
-      {
-        // A copy, because the index can grow between chunks.
-        const std::shared_lock lock(segment.mutex);
-        entries.clear();
-        entries.reserve((segment.*index).size());
-        (segment.*index).ForEach([&](int64_t key, Row row) {
-          if (!Skips(row)) entries.emplace_back(key, row);
-        });
-        skipped += (segment.*index).size() - entries.size();
-      }
-      for (size_t i = 0; i < entries.size();) {
-        if (keys_.size() == capacity_) Flush(level);
-        const std::shared_lock structure(table_.structure_);
-        const std::shared_lock lock(segment.mutex);
-        for (; i < entries.size() && keys_.size() < capacity_; ++i) {
-          const Row ahead = entries[std::min(i + kLookAhead, entries.size() - 1)].second;
-          for (const Column* column : columns_)
-            Prefetch(column->cells.At(ahead), table_.row_bytes_);
-          Append(s, entries[i].first, entries[i].second);
-        }
+  // Copies row `first + i` wherever `key_at(i)` gives a key. Updates wait for one chunk at a time.
+  template <typename KeyAt>
+  void VisitRows(Level level, Row first, size_t count, KeyAt&& key_at) {
+    for (size_t i = 0; i < count;) {
+      if (keys_.size() == capacity_) Flush(level);
+      const size_t end = std::min(i + capacity_, count);
+      const std::shared_lock structure(table_.structure_);
+      std::array<std::shared_lock<SharedMutex>, kSegments> locks;
+      for (size_t s = 0; s < kSegments; ++s) locks[s] = std::shared_lock(table_.segments_[s].mutex);
+      for (; i < end && keys_.size() < capacity_; ++i) {
+        if (const std::optional<int64_t> key = key_at(i)) Append(*key, first + i);
       }
     }
-    Flush(level);
-    return skipped;
   }
 
   std::vector<Pool> CurrentPools() const {
@@ -104,7 +115,8 @@ class MemoryTable::Scanner {
     return pools;
   }
 
-  void Append(size_t segment, int64_t key, Row row) {
+  void Append(int64_t key, Row row) {
+    const size_t segment = SegmentOf(FloorMod(key, table_.rows_));
     const size_t offset = keys_.size() * table_.row_bytes_;
     for (size_t c = 0; c < columns_.size(); ++c) {
       table_.Read(*columns_[c], segment, key, row, buffers_[c].get() + offset);

@@ -56,6 +56,16 @@ def test_a_dynamic_checkpoint_restores_into_any_shard_count(tmp_path, model, ids
             assert_same_future(job.restore(prefix).future(ids), expected)
 
 
+@pytest.mark.parametrize("hashed", [False, True])
+def test_a_restored_table_saves_the_same_bytes(tmp_path, hashed):
+    """Estimator saves over the checkpoint that it resumes from, which a kill would then tear."""
+    prefix, _ = trained_checkpoint(tmp_path, swapped(hashed=hashed), np.arange(20_000))
+    before = files_in(tmp_path)
+    with swapped(hashed=hashed) as job:
+        assert job.restore(prefix).save(tmp_path) == prefix
+    assert files_in(tmp_path) == before
+
+
 def test_restoring_takes_back_all_that_was_learned_since(tmp_path):
     with swapped() as job:
         size = tfra_compat.table(job.table).size()
