@@ -87,12 +87,14 @@ class _Reader(CheckpointReader):
         self._prefix = tf.compat.as_str(filepattern)
 
     @functools.cached_property
-    def _tables(self) -> dict[str, SavedTable]:
-        # A static checkpoint is not opened a second time.
-        if not any(MARKER in name for name in super().get_variable_to_shape_map()):
-            return {}
-        checkpoint = Checkpoint(self._prefix)
-        return {name: checkpoint.table(name) for name in checkpoint.table_names}
+    def _table_names(self) -> set[str]:
+        stored = super().get_variable_to_shape_map()
+        return {name.partition(MARKER)[0] for name in stored if MARKER in name}
+
+    @functools.cached_property
+    def _checkpoint(self) -> Checkpoint:
+        """Opens the files a second time, so only a table may ask for it."""
+        return Checkpoint(self._prefix)
 
     @functools.cached_property
     def _tfra(self) -> TfraNames:
@@ -100,7 +102,8 @@ class _Reader(CheckpointReader):
 
     def _by_variable(self, stored: dict[str, Any], of_table: Callable[[SavedTable], Any]) -> Any:
         static = {name: value for name, value in stored.items() if MARKER not in name}
-        return {**static, **{name: of_table(table) for name, table in self._tables.items()}}
+        tables = {name: of_table(self._checkpoint.table(name)) for name in self._table_names}
+        return {**static, **tables}
 
     def get_variable_to_shape_map(self) -> dict[str, list[int]]:
         shapes = self._by_variable(super().get_variable_to_shape_map(), lambda t: list(t.shape))
@@ -111,16 +114,16 @@ class _Reader(CheckpointReader):
 
     def has_tensor(self, tensor_str: str | bytes) -> bool:
         name = tf.compat.as_str(tensor_str)
-        return super().has_tensor(name) or name in self._tables or name in self._tfra
+        return super().has_tensor(name) or name in self._table_names or name in self._tfra
 
     def get_tensor(self, tensor_str: str | bytes) -> Any:
         name = tf.compat.as_str(tensor_str)
-        if not super().has_tensor(name) and name in self._tables:
-            return static_form.read_whole(self._tables[name])
+        if not super().has_tensor(name) and name in self._table_names:
+            return static_form.read_whole(self._checkpoint.table(name))
         return super().get_tensor(name)
 
     def debug_string(self) -> bytes:
-        if not self._tables:
+        if not self._table_names:
             return super().debug_string()
         dtypes = self.get_variable_to_dtype_map()
         return "".join(
