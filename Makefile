@@ -42,6 +42,7 @@ test-horovod: $(HOROVOD_VENV)/.has-horovod $(OPS)
 
 bench: install $(TFRA_VENV)/.has-tfra
 	$(BIN)/python -m benchmarks.speed --tfra-python $(TFRA_VENV)/bin/python $(BENCH_ARGS)
+	$(BIN)/python -m benchmarks.scale
 	$(BIN)/python -m benchmarks.memory
 	$(BIN)/python -m benchmarks.serving
 	$(BIN)/python -m benchmarks.checkpoints

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+from collections.abc import Callable
 from typing import Any
 
 
@@ -12,12 +14,17 @@ def _initializer() -> Any:
 
 
 class Static:
-    """Stock TensorFlow's variables."""
+    """Stock TensorFlow's variables. A table has one partition on each parameter server."""
+
+    def __init__(self, servers: int = 0) -> None:
+        self._servers = servers
 
     def embed(self, name: str, shape: tuple[int, int], ids: Any) -> Any:
         import tensorflow.compat.v1 as tf
 
-        return tf.nn.embedding_lookup(tf.get_variable(name, shape, initializer=_initializer()), ids)
+        partitioner = tf.min_max_variable_partitioner(self._servers) if self._servers else None
+        table = tf.get_variable(name, shape, initializer=_initializer(), partitioner=partitioner)
+        return tf.nn.embedding_lookup(table, ids)
 
     def adapt(self, optimizer: Any) -> Any:
         return optimizer
@@ -29,10 +36,11 @@ class Static:
 class Swapped(Static):
     """The same model code as `Static`, under this package."""
 
-    def __init__(self) -> None:
+    def __init__(self, servers: int = 0, **options: Any) -> None:
         import tfra_compat
 
-        tfra_compat.install()
+        super().__init__(servers)
+        tfra_compat.install(**options)
 
     def check(self, graph: Any) -> None:
         import tfra_compat
@@ -45,17 +53,26 @@ class Swapped(Static):
 class Tfra(Static):
     """TensorFlow Recommenders Addons, with the model rewritten for its API."""
 
-    def __init__(self) -> None:
+    def __init__(self, servers: int = 0) -> None:
         from tensorflow_recommenders_addons import dynamic_embedding
 
         self._api = dynamic_embedding
+        self._devices = [f"/job:ps/replica:0/task:{task}/CPU:0" for task in range(servers)]
 
     def embed(self, name: str, shape: tuple[int, int], ids: Any) -> Any:
-        table = self._api.get_variable(name, dim=shape[1], initializer=_initializer())
+        table = self._api.get_variable(
+            name, dim=shape[1], initializer=_initializer(), devices=self._devices or None
+        )
         return self._api.embedding_lookup_unique(table, ids, name=f"{name}_lookup")
 
     def adapt(self, optimizer: Any) -> Any:
         return self._api.DynamicEmbeddingOptimizer(optimizer)
 
 
-CONTENDERS: dict[str, type[Static]] = {"static": Static, "tfra": Tfra, "tfra_compat": Swapped}
+CONTENDERS: dict[str, Callable[[int], Static]] = {
+    "static": Static,
+    "tfra": Tfra,
+    "tfra_compat": Swapped,
+    "tfra_compat_lazy": functools.partial(Swapped, lazy_adam=True),
+    "tfra_compat_unfused": functools.partial(Swapped, fuse=False),
+}

@@ -1,10 +1,16 @@
-"""Times one contender on one workload, in this process, and prints the seconds per step."""
+"""Times one contender on one workload, in this process, and prints the figures as JSON.
+
+With TF_CONFIG set, the process is that task of a cluster.
+"""
 
 from __future__ import annotations
 
 import argparse
+import json
+import os
 import statistics
 import time
+from typing import Any
 
 import numpy as np
 import tensorflow.compat.v1 as tf
@@ -13,42 +19,76 @@ from benchmarks.contenders import CONTENDERS, Static
 from benchmarks.workloads import WORKLOADS, Workload
 
 _TIMED_PASSES = 3
+# A contender whose steps take longer than this gets only a few batches.
+_SLOW_STEP_SECONDS, _FEW_BATCHES = 0.3, 2
 
 
-def seconds_per_step(workload: Workload, contender: Static) -> float:
-    """The median over passes of a pass's mean, so that an occasional slow step still counts."""
+def measure(
+    workload: Workload, contender: Static, server: Any, config: tf.ConfigProto
+) -> dict[str, float]:
+    """In seconds. A pass counts by its mean, so that an occasional slow step is not hidden."""
     batches = workload.batches(np.random.default_rng(0))
-    with tf.Graph().as_default() as graph:
+    cluster = server and server.server_def.cluster
+    start = time.perf_counter()
+    with (
+        tf.Graph().as_default() as graph,
+        tf.device(tf.train.replica_device_setter(cluster=cluster)),
+    ):
         tf.set_random_seed(0)
-        inputs = {key: tf.placeholder(each.dtype, each.shape) for key, each in batches[0].items()}
+        inputs = {
+            key: tf.placeholder(tf.as_dtype(each.dtype), each.shape)
+            for key, each in batches[0].items()
+        }
         feeds = [{inputs[key]: value for key, value in batch.items()} for batch in batches]
-        loss = workload.loss(contender.embed, inputs)
-        train = contender.adapt(tf.train.AdagradOptimizer(0.05)).minimize(loss)
+        loss, train = workload.model(contender, inputs)
+        initialize = tf.global_variables_initializer()
+    with tf.Session(server.target if server else "", graph, config) as session:
+
+        def step(feed: dict[Any, Any]) -> float:
+            start = time.perf_counter()
+            session.run(train, feed)
+            return time.perf_counter() - start
+
+        session.run(initialize)
+        step(feeds[0])
+        start_up = time.perf_counter() - start
         contender.check(graph)
-        with tf.Session() as session:
-            session.run(tf.global_variables_initializer())
-
-            def one_pass() -> float:
-                start = time.perf_counter()
-                for feed in feeds:
-                    session.run(train, feed)
-                return (time.perf_counter() - start) / len(feeds)
-
-            before = np.mean([session.run(loss, feed) for feed in feeds])
-            one_pass()
-            passes = [one_pass() for _ in range(_TIMED_PASSES)]
-            after = np.mean([session.run(loss, feed) for feed in feeds])
+        if min(step(feeds[0]) for _ in range(2)) > _SLOW_STEP_SECONDS:
+            feeds = feeds[: 1 + _FEW_BATCHES]
+        feeds = feeds[1:]
+        before = session.run(loss, feeds[-1])
+        first_pass = list(map(step, feeds))
+        passes = [statistics.mean(map(step, feeds)) for _ in range(_TIMED_PASSES)]
+        after = session.run(loss, feeds[-1])
     if not after < before:
         raise RuntimeError(f"the model did not learn: its loss went from {before} to {after}")
-    return statistics.median(passes)
+    return {
+        "step": statistics.median(passes),
+        "first pass": statistics.mean(first_pass),
+        "its slowest": max(first_pass),
+        "start-up": start_up,
+    }
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("workload", choices=WORKLOADS)
     parser.add_argument("contender", choices=CONTENDERS)
+    parser.add_argument("--threads", type=int, default=0)
     arguments = parser.parse_args()
-    print(seconds_per_step(WORKLOADS[arguments.workload], CONTENDERS[arguments.contender]()))
+    workload, threads = WORKLOADS[arguments.workload], arguments.threads
+    contender = CONTENDERS[arguments.contender](workload.servers)
+    config = tf.ConfigProto(
+        intra_op_parallelism_threads=threads, inter_op_parallelism_threads=threads
+    )
+    server = None
+    if workload.servers:
+        tf_config = json.loads(os.environ["TF_CONFIG"])
+        job, index = tf_config["task"]["type"], tf_config["task"]["index"]
+        server = tf.train.Server(tf_config["cluster"], job, index, config=config)
+        if job == "ps":
+            server.join()
+    print(json.dumps(measure(workload, contender, server, config)), flush=True)
 
 
 if __name__ == "__main__":

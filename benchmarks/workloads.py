@@ -6,68 +6,121 @@ Models import TensorFlow when they are built, so that the driver can read this f
 from __future__ import annotations
 
 import dataclasses
+import functools
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
 Batch = dict[str, np.ndarray]
-# embed(table name, (rows, dimension), ids) makes a table in the contender's way, and looks it up.
-Embed = Callable[[str, tuple[int, int], Any], Any]
 
 
 @dataclasses.dataclass(frozen=True)
 class Workload:
-    """`loss(embed, inputs)` builds the model on one placeholder for each key of a batch."""
+    """`model(contender, inputs)` gets a placeholder per key of a batch. It gives loss and step."""
 
     description: str
     batches: Callable[[np.random.Generator], list[Batch]]
-    loss: Callable[[Embed, dict[str, Any]], Any]
+    model: Callable[[Any, dict[str, Any]], tuple[Any, Any]]
+    contenders: tuple[str, ...] = ("static", "tfra", "tfra_compat")
+    servers: int = 0
 
 
 _BIG_SHAPE = (10_000_000, 32)
+_CTR_ROWS, _CTR_DIMENSION, _CTR_TABLES, _CTR_BATCH_SIZE = 1_000_000, 16, 26, 1024
+_RATE = 0.05
 
 
 def _big_batches(random: np.random.Generator) -> list[Batch]:
     return [{"ids": random.integers(_BIG_SHAPE[0], size=65_536)} for _ in range(30)]
 
 
-def _big_loss(embed: Embed, inputs: dict[str, Any]) -> Any:
+def _big(contender: Any, inputs: dict[str, Any]) -> tuple[Any, Any]:
     import tensorflow.compat.v1 as tf
 
-    return tf.reduce_sum(tf.square(embed("table", _BIG_SHAPE, inputs["ids"])))
+    loss = tf.reduce_sum(tf.square(contender.embed("table", _BIG_SHAPE, inputs["ids"])))
+    return loss, contender.adapt(tf.train.AdagradOptimizer(_RATE)).minimize(loss)
 
 
-_CTR_SHAPE = (1_000_000, 16)
-_CTR_TABLES = 26
-_CTR_BATCH_SIZE = 1024
-
-
-def _ctr_batches(random: np.random.Generator) -> list[Batch]:
-    rows = _CTR_SHAPE[0]
+def _ctr_batches(
+    random: np.random.Generator, tables: int = _CTR_TABLES, rows: int = _CTR_ROWS
+) -> list[Batch]:
     # Popular ids are not neighbours in real data, so they must not share cache lines here.
     row_of_rank = random.permutation(rows)
-    batches = row_of_rank[random.zipf(1.1, size=(100, _CTR_TABLES, _CTR_BATCH_SIZE)) % rows]
+    batches = row_of_rank[random.zipf(1.1, size=(100, tables, _CTR_BATCH_SIZE)) % rows]
     # The label follows from an id, so that a trial can tell whether the tables learn.
     return [{"ids": ids, "labels": (ids[0, :, None] % 2).astype(np.float32)} for ids in batches]
 
 
-def _ctr_loss(embed: Embed, inputs: dict[str, Any]) -> Any:
+def _ctr(
+    contender: Any, inputs: dict[str, Any], rows: int = _CTR_ROWS, adam: bool = False
+) -> tuple[Any, Any]:
     import tensorflow.compat.v1 as tf
 
     fields = enumerate(tf.unstack(inputs["ids"]))
-    features = tf.concat([embed(f"table_{i}", _CTR_SHAPE, ids) for i, ids in fields], axis=1)
-    hidden = tf.layers.dense(features, 64, tf.nn.relu)
-    return tf.losses.sigmoid_cross_entropy(inputs["labels"], tf.layers.dense(hidden, 1))
+    embedded = [contender.embed(f"table_{i}", (rows, _CTR_DIMENSION), ids) for i, ids in fields]
+    hidden = tf.layers.dense(tf.concat(embedded, axis=1), 64, tf.nn.relu)
+    loss = tf.losses.sigmoid_cross_entropy(inputs["labels"], tf.layers.dense(hidden, 1))
+    optimizer = tf.train.AdamOptimizer() if adam else tf.train.AdagradOptimizer(_RATE)
+    return loss, contender.adapt(optimizer).minimize(loss)
 
 
+def _word_batches(random: np.random.Generator) -> list[Batch]:
+    return [
+        {"words": batch["ids"].astype(bytes).astype(object), "labels": batch["labels"]}
+        for batch in _ctr_batches(random)
+    ]
+
+
+def _wide_and_deep(contender: Any, inputs: dict[str, Any], use_resource: bool) -> tuple[Any, Any]:
+    import tensorflow.compat.v1 as tf
+
+    features = {f"field_{i}": words for i, words in enumerate(tf.unstack(inputs["words"]))}
+    columns = [
+        tf.feature_column.categorical_column_with_hash_bucket(name, _CTR_ROWS) for name in features
+    ]
+    estimator = tf.estimator.DNNLinearCombinedClassifier(
+        model_dir="ram://unused",
+        linear_feature_columns=columns,
+        dnn_feature_columns=[
+            tf.feature_column.embedding_column(c, _CTR_DIMENSION) for c in columns
+        ],
+        dnn_hidden_units=[64],
+    )
+    (tf.enable_resource_variables if use_resource else tf.disable_resource_variables)()
+    tf.train.get_or_create_global_step()
+    spec = estimator.model_fn(features, inputs["labels"], "train", estimator.config)
+    return spec.loss, spec.train_op
+
+
+_CTR = "26 tables of 1M x 16, batches of 1,024 Zipf ids, one hidden layer of 64"
+_NO_TFRA = ("static", "tfra_compat")
 WORKLOADS = {
-    "big": Workload(
-        "one table of 10M x 32, batches of 65,536 uniform ids", _big_batches, _big_loss
+    "big": Workload("one table of 10M x 32, batches of 65,536 uniform ids", _big_batches, _big),
+    "ctr": Workload(_CTR, _ctr_batches, _ctr),
+    "ps": Workload("ctr in two partitions on two parameter servers", _ctr_batches, _ctr, servers=2),
+    "wide-deep": Workload(
+        "the canned estimator on 26 hashed string columns",
+        _word_batches,
+        functools.partial(_wide_and_deep, use_resource=True),
+        _NO_TFRA,
     ),
-    "ctr": Workload(
-        "26 tables of 1M x 16, batches of 1,024 Zipf ids, one hidden layer of 64",
+    "wide-deep-ref": Workload(
+        "wide-deep on ref variables, as TensorFlow 1.x makes them",
+        _word_batches,
+        functools.partial(_wide_and_deep, use_resource=False),
+        _NO_TFRA,
+    ),
+    "adam": Workload(
+        "ctr with Adam, which TFRA applies lazily",
         _ctr_batches,
-        _ctr_loss,
+        functools.partial(_ctr, adam=True),
+        ("static", "tfra", "tfra_compat", "tfra_compat_lazy"),
+    ),
+    "small": Workload(
+        "ctr with 100 tables of 1,000 x 16",
+        functools.partial(_ctr_batches, tables=100, rows=1000),
+        functools.partial(_ctr, rows=1000),
+        _NO_TFRA,
     ),
 }

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import functools
 import threading
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
+import numpy as np
 import tensorflow.compat.v1 as tf
 
 from tfra_compat.internals import c_api
@@ -27,6 +29,7 @@ class LoweredGraph:
         self._unfeedable: dict[str, str] = {}
         self._unfetchable: dict[str, str] = {}
         self._feed_aliases: dict[str, list[Tensor]] = {}
+        self._idle_gates = functools.lru_cache(256)(self._find_idle_gates)
 
     def explain(self) -> list[TableRecord]:
         with self._lock, self._user.graph._session_run_lock():
@@ -69,26 +72,61 @@ class LoweredGraph:
                 if name in reasons:
                     raise ValueError(f"tfra_compat: {name} cannot be {verb}: {reasons[name]}")
 
-    def prepare_run(self, feeds: dict[Any, Any], fetches: list[Any]) -> dict[Any, Any]:
+    def prepare_run(
+        self, feeds: dict[Any, Any], fetches: list[Any], targets: list[Any]
+    ) -> dict[Any, Any]:
         """Checks a run's C API tensors, and returns all that must be fed."""
-        names = list(map(_name_of, feeds))
-        self.check(names, map(_name_of, fetches))
-        aliased = {
+        fed, fetched = tuple(map(_name_of, feeds)), tuple(map(_name_of, fetches))
+        self.check(fed, fetched)
+        more = {
             self.private.output(alias): value
-            for name, value in zip(names, feeds.values())
+            for name, value in zip(fed, feeds.values())
             for alias in self._feed_aliases.get(name, ())
         }
-        return {**feeds, **aliased} if aliased else feeds
+        if self._user.lowering.has_messages:
+            idle = self._idle_gates(fed, (*fetched, *map(c_api.TF_OperationName, targets)))
+            more.update((self.private.output(gate), empty) for gate, empty in idle.items())
+        return {**feeds, **more} if more else feeds
 
-    def prepare_callable(self, options: Any) -> None:
-        feeds = [*options.feed, *(each.to_tensor for each in options.tensor_connection)]
-        names = [str(Tensor.parse(name)) for name in feeds]
-        self.check(names, (str(Tensor.parse(name)) for name in options.fetch))
-        for name in filter(self._feed_aliases.__contains__, names):
+    def prepare_partial_run(self, feeds: dict[Any, Any], fetches: list[Any]) -> None:
+        fetched = list(map(_name_of, fetches))
+        self._check_fixed_feeds(list(map(_name_of, feeds)), fetched)
+        if self._user.lowering.has_messages and self._user.lowering.gates([], fetched):
+            raise ValueError(
+                "tfra_compat: partial_run could wait for ever for lookups that travel to a "
+                "parameter server together. install(fuse=False) sends them apart"
+            )
+
+    def prepare_callable(self, options: Any) -> dict[Tensor, np.ndarray]:
+        """Checks a callable's options, and returns what else it must feed."""
+        links = options.tensor_connection
+        fed, fetched = (
+            tuple(str(Tensor.parse(name)) for name in names)
+            for names in (
+                [*options.feed, *(link.to_tensor for link in links)],
+                [*options.fetch, *(link.from_tensor for link in links)],
+            )
+        )
+        self._check_fixed_feeds(fed, fetched)
+        has_messages = self._user.lowering.has_messages
+        return self._idle_gates(fed, (*fetched, *options.target)) if has_messages else {}
+
+    def _check_fixed_feeds(self, feeds: Sequence[str], fetches: Iterable[str]) -> None:
+        self.check(feeds, fetches)
+        for name in filter(self._feed_aliases.__contains__, feeds):
             raise ValueError(
                 f"tfra_compat: {name} is the initial value of a swapped table. "
                 "Feed it through Session.run or Variable.load"
             )
+
+    def _find_idle_gates(
+        self, feeds: tuple[str, ...], wanted: tuple[str, ...]
+    ) -> dict[Tensor, np.ndarray]:
+        return {
+            gate.tensor: np.empty(0, tf.as_dtype(gate.dtype).as_numpy_dtype)
+            for gate in self._user.lowering.gates(feeds, wanted)
+            if not gate.is_needed
+        }
 
 
 def _by_name(by_tensor: dict[Tensor, Any]) -> dict[str, Any]:

@@ -6,6 +6,7 @@ instance, so that a Session keeps its tables after `uninstall`.
 
 from __future__ import annotations
 
+import copy
 import functools
 import weakref
 from collections.abc import Callable
@@ -70,9 +71,10 @@ def _run(
     options: Any,
     feeds: dict[Any, Any],
     fetches: list[Any],
+    targets: list[Any],
     *rest: Any,
 ) -> Any:
-    return stock(options, lowered.prepare_run(feeds, fetches), fetches, *rest)
+    return stock(options, lowered.prepare_run(feeds, fetches, targets), fetches, targets, *rest)
 
 
 def _run_partly(
@@ -82,18 +84,24 @@ def _run_partly(
     feeds: dict[Any, Any],
     fetches: list[Any],
 ) -> Any:
-    return stock(handle, lowered.prepare_run(feeds, fetches), fetches)
+    lowered.prepare_partial_run(feeds, fetches)
+    return stock(handle, feeds, fetches)
 
 
 def _make_callable(lowered: LoweredGraph, stock: Callable[..., Any], options: Any) -> Any:
     lowered.catch_up()
-    lowered.prepare_callable(options)
-    return stock(options)
+    more = lowered.prepare_callable(options)
+    if not more:
+        return stock(options)
+    options = copy.deepcopy(options)
+    options.feed.extend(map(str, more))
+    made = stock(options)
+    return lambda *values, **kwargs: made(*values, *more.values(), **kwargs)
 
 
 _METHODS: dict[str, tuple[list[str], Callable[..., Any]]] = {
     "_extend_graph": ([], _extend),
-    "_call_tf_sessionrun": (["options", "feed_dict", "fetch_list"], _run),
+    "_call_tf_sessionrun": (["options", "feed_dict", "fetch_list", "target_list"], _run),
     "_call_tf_sessionprun": (["handle", "feed_dict", "fetch_list"], _run_partly),
     "_make_callable_from_options": (["callable_options"], _make_callable),
 }

@@ -28,6 +28,7 @@ def install(
     regularize: str = "all",
     tables: Mapping[str, TableOptions] | None = None,
     incremental_saves: bool = False,
+    fuse: bool = True,
 ) -> None:
     """Swaps embeddings for hash tables in every Session opened from now on.
 
@@ -44,9 +45,19 @@ def install(
       tables: Options per table, by regex. The first that matches applies.
       incremental_saves: Write only the rows changed or removed since the last full save, which
         is kept in a folder beside the checkpoints.
+      fuse: Merge the small ops around lookups and updates, and their messages between tasks.
+        The numbers are the same either way.
     """
     options = _Options.create(
-        include, exclude, strict, keep_buckets, lazy_adam, regularize, tables, incremental_saves
+        include,
+        exclude,
+        strict,
+        keep_buckets,
+        lazy_adam,
+        regularize,
+        tables,
+        incremental_saves,
+        fuse,
     )
     from tfra_compat.patches import installation
 

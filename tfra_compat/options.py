@@ -107,6 +107,7 @@ class Options:
     defaults: TableOptions
     tables: tuple[tuple[re.Pattern[str], TableOptions], ...]
     incremental_saves: bool
+    fuse: bool
 
     @classmethod
     def create(
@@ -119,10 +120,12 @@ class Options:
         regularize: str = "all",
         tables: Mapping[str, TableOptions] | None = None,
         incremental_saves: bool = False,
+        fuse: bool = True,
     ) -> Options:
         """Raises TypeError or ValueError that names the option at fault."""
         _check_flag("strict", strict)
         _check_flag("incremental_saves", incremental_saves)
+        _check_flag("fuse", fuse)
         _check_flag("lazy_adam", lazy_adam)
         _check_regularize(regularize)
         if tables is not None and not isinstance(tables, Mapping):
@@ -139,6 +142,7 @@ class Options:
             ),
             tables=tuple((_compile("tables", key), value) for key, value in (tables or {}).items()),
             incremental_saves=incremental_saves,
+            fuse=fuse,
         )
 
     def why_not_selected(self, name: str) -> str | None:

@@ -21,7 +21,7 @@ def test_without_flags_install_keeps_its_own_defaults(project):
 
 def test_every_flag(project):
     flags = ["--include", "a", "--include=é\\d '$x", "--exclude=-b", "--strict", "--keep-buckets"]
-    flags.append("--incremental-saves")
+    flags += ["--incremental-saves", "--no-fuse"]
     assert installed(project, *flags, "--lazy-adam", "--regularize", "touched") == {
         "include": ["a", "é\\d '$x"],
         "exclude": ["-b"],
@@ -30,6 +30,7 @@ def test_every_flag(project):
         "lazy_adam": True,
         "regularize": "touched",
         "incremental_saves": True,
+        "fuse": False,
         "tables": {},
     }
 

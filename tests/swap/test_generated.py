@@ -71,8 +71,9 @@ class Case:
         )
 
 
+@pytest.mark.parametrize("fuse", [True, False], ids=["fused", "apart"])
 @pytest.mark.parametrize("seed", range(20))
-def test_generated_model(seed):
+def test_generated_model(seed, fuse):
     case = Case.draw(seed)
     print(case)
 
@@ -82,4 +83,4 @@ def test_generated_model(seed):
         outputs = [lookup(table, batch, case) for lookup in case.lookups]
         return train(*outputs, optimizer=OPTIMIZERS[case.optimizer]())
 
-    assert_matches_stock(model, dynamic=["table"], ref_variables=case.ref_variables)
+    assert_matches_stock(model, dynamic=["table"], ref_variables=case.ref_variables, fuse=fuse)

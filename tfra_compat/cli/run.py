@@ -55,6 +55,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="'touched' applies a whole-table L1 or L2 penalty to the rows in the batch",
     )
     add(
+        "--no-fuse",
+        dest="fuse",
+        action="store_false",
+        default=None,
+        help="keep the small ops around lookups and updates apart",
+    )
+    add(
         "--incremental-saves",
         action="store_true",
         default=None,

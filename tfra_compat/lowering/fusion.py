@@ -1,22 +1,41 @@
-"""Lets an update sum the gradients of repeated ids itself, which it does while it probes."""
+"""Replaces chains of small ops by one op each. The numbers stay, and so do the chains' names.
+
+A retired chain runs only if one of its tensors is fetched.
+"""
 
 from __future__ import annotations
 
-from tfra_compat.lowering.graph import Graph
-from tfra_compat.lowering.nodes import Node, Tensor
+from collections.abc import Container
+
+import numpy as np
+
+from tfra_compat.lowering.graph import Graph, derived_name
+from tfra_compat.lowering.nodes import INT32, INT64, Node, Tensor
 from tfra_compat.lowering.patterns import match
 
 _COUNT = ("StridedSlice", ("Shape", "ids"), 0, 1, 1)
 _SUM = ("UnsortedSegmentSum", "values", "positions", _COUNT)
+_KEPT = ("Reshape", ("Where", ("GreaterEqual", "compared", 0)), -1)
+_FILLED = (
+    "SparseFillEmptyRows",
+    ("GatherV2", "indices", _KEPT, 0),
+    ("GatherV2", "ids", _KEPT, 0),
+    "shape",
+    "default",
+)
+# Widened or not, their ids are never negative.
+_HASHES = ("SparseCross", "StringToHashBucket")
+_REASON = "its work was fused into a swapped table's ops. install(fuse=False) keeps it apart"
 
 
 def sum_in_updates(graph: Graph) -> None:
+    """Lets an update sum the gradients of repeated ids itself, which it does while it probes."""
     for name in list(graph.changed):
         if graph[name].op == "TfraCompatUpdate":
-            _fuse(graph, graph[name])
+            _sum_in_update(graph, graph[name])
 
 
-def _fuse(graph: Graph, update: Node) -> None:
+def _sum_in_update(graph: Graph, update: Node) -> None:
     at = update.attr("N").i
     ids, operands = update.inputs[at : at + 2]
     unique, found = graph[ids], match(graph, operands, _SUM)
@@ -29,6 +48,71 @@ def _fuse(graph: Graph, update: Node) -> None:
     if ids.port != 0 or readers - graph.retired - {update.name, *fused}:
         return
     update = update.with_input(at, unique.inputs[0]).with_input(at + 1, found["values"])
-    waits = (each for name in fused for each in graph[name].controls if each not in fused)
-    graph.put(update.with_attrs(sum_duplicates=True).with_controls(waits))
-    graph.retire(fused, "a swapped table sums its gradients itself")
+    graph.put(update.with_attrs(sum_duplicates=True).with_controls(_waits(graph, fused)))
+    graph.retire(fused, _REASON)
+
+
+def _waits(graph: Graph, names: list[str]) -> list[str]:
+    return [each for name in names for each in graph[name].controls if each not in names]
+
+
+def prepare_ids(graph: Graph, settled: Container[str]) -> None:
+    """Fuses the ops that bring a lookup's ids to its shards. It runs last, outside functions."""
+    for name in [name for name in graph.changed if name not in settled and "|" not in name]:
+        node = graph[name]
+        if node.op in ("TfraCompatFind", "TfraCompatRoute"):
+            ids = node.inputs[-1]
+            ids = graph[ids].inputs[0] if graph[ids].op == "Reshape" else ids
+            if graph[ids].op == "Unique" and ids.node not in settled:
+                _prepare_sparse(graph, graph[ids])
+        if node.op == "TfraCompatRoute":
+            _partition(graph, node)
+
+
+def _partition(graph: Graph, route: Node) -> None:
+    """Routing, and the two splits that follow it."""
+    ids, splits = route.inputs[0], graph.users(route.name)
+    by_kind = {split.inputs[0] == Tensor(route.name, 1): split for split in splits}
+    if len(splits) != 2 or len(by_kind) != 2 or graph[ids].op != "Reshape":
+        return
+    counted = match(graph, by_kind[False].inputs[0], ("Range", 0, ("Size", "ids"), 1))
+    if not counted or counted["ids"] != ids or graph.integer(graph[ids].inputs[1]) != -1:
+        return
+    shards = route.attr("shards").i
+    partition = graph.put(route._replace(name=f"{route.name}/all", op="TfraCompatPartition"))
+    outputs = graph.outputs(graph[partition])
+    graph.replace(by_kind[True], "IdentityN", outputs[:shards])
+    graph.replace(by_kind[False], "IdentityN", outputs[shards:])
+    graph.retire(counted.nodes, _REASON)
+
+
+def _prepare_sparse(graph: Graph, unique: Node) -> None:
+    """The pruning, filling and Unique of a safe sparse lookup."""
+    found = match(graph, unique.inputs[0], _FILLED)
+    if not found or (graph.dtype(found["ids"]), unique.attr("out_idx").type) != (INT64, INT32):
+        return
+    # A widened lookup has the chain twice, and takes only its ids from the clone.
+    filled = unique.inputs[0].node.removesuffix(derived_name("", "wide"))
+    sources = {graph.skip_identities(found[name]) for name in ("compared", "ids")}
+    if len(sources) > 1 and not all(graph[each].op.startswith(_HASHES) for each in sources):
+        return
+    inputs = (found[name] for name in ("indices", "ids", "shape", "default"))
+    prepared = graph.add(unique, "prepared", "TfraCompatPrepareSparse", *inputs).node
+    graph.wait_for(prepared, _waits(graph, found.nodes))
+    graph.replace(unique, "IdentityN", [Tensor(prepared, 0), Tensor(prepared, 1)])
+    for user, _ in graph.consumers(Tensor(filled, 0)):
+        if _takes_first_column(graph, user):
+            graph.replace(user, "Identity", Tensor(prepared, 2))
+    for user, position in graph.consumers(Tensor(filled, 2)):
+        graph.rewire(user.name, position, Tensor(prepared, 3))
+    for name in (*found.nodes, filled):
+        graph.bypass(name, _REASON)
+
+
+def _takes_first_column(graph: Graph, node: Node) -> bool:
+    if node.op != "StridedSlice":
+        return False
+    masks = [node.attr(f"{kind}_mask").i for kind in ("begin", "end", "shrink_axis")]
+    others = [node.attr(f"{kind}_mask").i for kind in ("ellipsis", "new_axis")]
+    bounds = [np.asarray(graph.constant(each)).tolist() for each in node.inputs[1:]]
+    return (masks, others, bounds) == ([1, 1, 2], [0, 0], [[0, 0], [0, 1], [1, 1]])

@@ -7,7 +7,7 @@ from collections.abc import Iterable
 import tensorflow.compat.v1 as tf
 
 from tfra_compat.internals import FunctionDef
-from tfra_compat.lowering import pipeline
+from tfra_compat.lowering import pipeline, transfers
 from tfra_compat.lowering.graph import Graph, Hints
 from tfra_compat.lowering.nodes import Node, Tensor
 from tfra_compat.options import Options
@@ -19,7 +19,9 @@ class IncrementalLowering:
         self._graph = Graph(hints)
         # The stock nodes that have not been handed out yet.
         self._protos: dict[str, tf.NodeDef] = {}
-        self._nodes: set[str] = set()
+        # As the Session has them.
+        self._nodes: dict[str, Node] = {}
+        self.has_messages = False
         self._functions: set[str] = set()
         self._tables: dict[str, pipeline.Choice] = {}
         self._regrouped: set[Tensor] = set()
@@ -56,8 +58,17 @@ class IncrementalLowering:
 
     def settle(self, lowered: pipeline.Lowered) -> None:
         """Records that a Session now runs `lowered`."""
-        self._nodes.update(lowered.graph.nodes)
+        for name, node in lowered.graph.nodes.items():
+            self._nodes.setdefault(name, node)
+        self.has_messages = self.has_messages or bool(
+            lowered.graph.of_type("TfraCompatUnpackMessage")
+        )
         self._functions.update(lowered.graph.functions)
         self._tables.update(lowered.tables)
         self._regrouped |= lowered.regrouped
         self._protos.clear()
+
+    def gates(self, feeds: Iterable[str], wanted: Iterable[str]) -> list[transfers.Gate]:
+        """The gates of the messages that a run sends. `wanted` names tensors and nodes."""
+        items = (Tensor.parse(name) if ":" in name else name for name in wanted)
+        return transfers.gates(self._nodes, set(map(Tensor.parse, feeds)), items)

@@ -27,6 +27,7 @@ from tfra_compat.lowering import (
     summaries,
     table_calls,
     terms,
+    transfers,
     updates,
     vocabularies,
 )
@@ -85,7 +86,7 @@ class Lowered:
 def lower(
     graph: Graph, options: Options, settled: Settled | None = None, alone: bool = False
 ) -> Lowered:
-    """Leaves `graph` as it is. With `alone`, it will meet no other task, whatever its devices."""
+    """Leaves `graph` as it is. With `alone`, no Session of ours will run it: it is exported."""
     return _Pipeline(graph, options, settled or Settled()).run(alone)
 
 
@@ -119,7 +120,8 @@ class _Pipeline:
         vocabularies.lower(columns, self.tables)
         columns.lower_values()
         lookups.lift_range_checks(graph, columns.source)
-        fusion.sum_in_updates(graph)
+        if self.options.fuse:
+            fusion.sum_in_updates(graph)
         signed = [table.name for table in swapped if table.options.negative_ids]
         negative_ids.keep_negative_ids(graph, signed)
 
@@ -137,6 +139,9 @@ class _Pipeline:
         columns.stop_waiting_for_values()
         placement.keep_on_host(columns)
         functions.collapse(graph, set(columns.values()))
+        if self.options.fuse and not alone:
+            fusion.prepare_ids(graph, settled.nodes)
+            transfers.pack(graph, settled.nodes)
 
         choices = {
             table.name: Choice(
