@@ -25,6 +25,7 @@ _FILLED = (
 )
 # Widened or not, their ids are never negative.
 _HASHES = ("SparseCross", "StringToHashBucket")
+_WIDE = derived_name("", "wide")
 _REASON = "its work was fused into a swapped table's ops. install(fuse=False) keeps it apart"
 
 
@@ -67,16 +68,31 @@ def prepare_ids(graph: Graph, settled: Container[str]) -> None:
                 _prepare_sparse(graph, graph[ids])
         if node.op == "TfraCompatRoute":
             _partition(graph, node)
+        elif node.op == "TfraCompatUpdate":
+            _skip_flattening(graph, node)
+
+
+def _skip_flattening(graph: Graph, update: Node) -> None:
+    """The gradient of a gather flattens its ids and rows, and an update takes any shape."""
+    at = update.attr("N").i
+    ids, operands = (graph[each] for each in update.inputs[at : at + 2])
+    scope, _, last = operands.name.rpartition("/")
+    is_pair = scope.endswith("_grad") and ids.name.removesuffix(_WIDE) == f"{scope}/Reshape_1"
+    if is_pair and last == "Reshape" and ids.op == operands.op == "Reshape":
+        update = update.with_input(at, ids.inputs[0]).with_input(at + 1, operands.inputs[0])
+        graph.put(update.with_controls(_waits(graph, [ids.name, operands.name])))
+        for node in (ids, operands):
+            graph.bypass(node.name, _REASON)
 
 
 def _partition(graph: Graph, route: Node) -> None:
     """Routing, and the two splits that follow it."""
-    ids, splits = route.inputs[0], graph.users(route.name)
+    splits = graph.users(route.name)
     by_kind = {split.inputs[0] == Tensor(route.name, 1): split for split in splits}
-    if len(splits) != 2 or len(by_kind) != 2 or graph[ids].op != "Reshape":
+    if len(splits) != 2 or len(by_kind) != 2:
         return
-    counted = match(graph, by_kind[False].inputs[0], ("Range", 0, ("Size", "ids"), 1))
-    if not counted or counted["ids"] != ids or graph.integer(graph[ids].inputs[1]) != -1:
+    counted = match(graph, by_kind[False].inputs[0], ("Range", 0, "count", 1))
+    if not counted:
         return
     shards = route.attr("shards").i
     partition = graph.put(route._replace(name=f"{route.name}/all", op="TfraCompatPartition"))
@@ -92,7 +108,7 @@ def _prepare_sparse(graph: Graph, unique: Node) -> None:
     if not found or (graph.dtype(found["ids"]), unique.attr("out_idx").type) != (INT64, INT32):
         return
     # A widened lookup has the chain twice, and takes only its ids from the clone.
-    filled = unique.inputs[0].node.removesuffix(derived_name("", "wide"))
+    filled = unique.inputs[0].node.removesuffix(_WIDE)
     sources = {graph.skip_identities(found[name]) for name in ("compared", "ids")}
     if len(sources) > 1 and not all(graph[each].op.startswith(_HASHES) for each in sources):
         return
