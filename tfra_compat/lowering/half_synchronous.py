@@ -50,7 +50,7 @@ def lower(columns: Columns, tables: Iterable[Table]) -> None:
 def _check(columns: Columns, table: Table, is_broadcast: bool) -> None:
     if table.shards[0].name not in columns.tables:
         raise _Unsupported(f"it stays static: {table.obstacles[0].reason}")
-    if any(task_of(shard.node.device)[0] != "ps" for shard in table.shards):
+    if not all(_is_on_server(columns, Tensor(shard.name)) for shard in table.shards):
         raise _Unsupported(
             "each rank has its own copy, and they would drift apart. Place it on /job:ps"
         )
@@ -59,6 +59,18 @@ def _check(columns: Columns, table: Table, is_broadcast: bool) -> None:
             "nothing makes the ranks wait until it is initialised. Add "
             "hvd.BroadcastGlobalVariablesHook, or build the broadcast before the first run"
         )
+    for node in columns.source.of_type("ApplyAdam", "ResourceApplyAdam"):
+        named = columns.source.named_inputs(node)
+        if _is_on_server(columns, named["beta1_power"]) > _is_on_server(columns, named["var"]):
+            raise _Unsupported(
+                f"{columns.source.describe(node.name)} counts its steps on a server, where the "
+                "ranks would race. Give the tables an optimizer of their own"
+            )
+
+
+def _is_on_server(columns: Columns, tensor: Tensor) -> bool:
+    variable = columns.aliases.variable_of(tensor)
+    return variable is not None and task_of(columns.device(variable))[0] == "ps"
 
 
 def _exchanges(graph: Graph, table: Table) -> Iterator[Node]:

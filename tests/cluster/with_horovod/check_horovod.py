@@ -119,6 +119,7 @@ def test_half_synchronous_trains_whole_hashes(tasks, launch, tmp_path):
         (False, {}, {}, "Place it on /job:ps"),
         (True, {"groups": 1}, {}, "Leave out groups="),
         (True, {"clips": True}, {}, "Clip the tables' gradients on their own"),
+        (True, {"optimizer": "adam"}, {}, "Give the tables an optimizer of their own"),
         (True, {}, {"exclude": "table"}, "it stays static: it matches exclude"),
     ],
 )
