@@ -1,16 +1,21 @@
-"""Adds the remedy to the errors that come from a server which is set up wrongly."""
+"""Marks what differs between replicas, and adds the remedy to the errors of a wrong server."""
 
 from __future__ import annotations
 
+import inspect
 import re
+import traceback
 from collections.abc import Callable
 from typing import Any
 
 import tensorflow.compat.v1 as tf
 
-from tfra_compat.internals import BaseSession
-from tfra_compat.patches.ledger import Set, Wrap
+from tfra_compat.internals import AttrValue, BaseSession, summary_op_util
+from tfra_compat.lowering import marks
+from tfra_compat.patches.ledger import Set, Wrap, require
 
+_SUMMARISED = {"histogram": "values", "scalar": "tensor"}
+_OWN_MODULES = (__name__, Wrap.__module__)
 _REMEDIES = {
     r"Op type not registered 'TfraCompat": (
         "a task of this cluster runs without this version of tfra_compat. Start every task, "
@@ -24,7 +29,24 @@ _REMEDIES = {
 
 
 def patches() -> list[Wrap | Set]:
-    return [Wrap(BaseSession, "_do_call", ["self", "fn"], _with_remedy)]
+    for name, parameter in _SUMMARISED.items():
+        require(tf.summary, name, ["name", parameter])
+    return [
+        Wrap(summary_op_util, "skip_summary", [], _mark_skipped),
+        Wrap(BaseSession, "_do_call", ["self", "fn"], _with_remedy),
+    ]
+
+
+def _mark_skipped(original: Callable[[], Any]) -> Any:
+    """Every spelling of a summary calls this, but with no argument: only its caller has that."""
+    skips = original()
+    if skips and not tf.executing_eagerly():
+        frames = (frame for frame, _ in traceback.walk_stack(inspect.currentframe()))
+        caller = next(each for each in frames if each.f_globals["__name__"] not in _OWN_MODULES)
+        tensor = caller.f_locals.get(_SUMMARISED.get(caller.f_code.co_name, ""))
+        if isinstance(tensor, tf.Tensor) and tensor.graph is tf.get_default_graph():
+            tensor.op._set_attr(marks.SUMMARY_SKIPPED, AttrValue(b=True))
+    return skips
 
 
 def _with_remedy(original: Callable[..., Any], session: Any, *args: Any) -> Any:

@@ -7,6 +7,7 @@ from tensorflow.core.framework.types_pb2 import DataType
 from tensorflow.core.framework.variable_pb2 import VariableDef
 from tensorflow.python.client import pywrap_tf_session as c_api
 from tensorflow.python.client.session import BaseSession
+from tensorflow.python.distribute import summary_op_util
 from tensorflow.python.framework import c_api_util, convert_to_constants, op_def_registry
 from tensorflow.python.framework.meta_graph import stripped_op_list_for_graph
 from tensorflow.python.framework.ops import get_collection_proto_type
@@ -37,6 +38,7 @@ __all__ = [
     "op_def_registry",
     "py_checkpoint_reader",
     "stripped_op_list_for_graph",
+    "summary_op_util",
     "try_evaluate_constant",
     "warm_starting_util",
 ]

@@ -32,6 +32,8 @@ def train(strategy, folder, optimizer, parts=None, steps=STEPS):
     def model_fn(features, mode):
         table = recorder.table = model.make_table(parts)
         loss = model.loss_of(table, features)
+        # As the canned linear model has. Only the first replica gets the summary op.
+        tf.summary.scalar("zeros", tf.nn.zero_fraction(table))
         train_op = model.OPTIMIZERS[optimizer]().minimize(loss, tf.train.get_global_step())
         return tf.estimator.EstimatorSpec(mode, loss=loss, train_op=train_op)
 

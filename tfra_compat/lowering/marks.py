@@ -18,6 +18,8 @@ HIDES_CONSTANT_IDS = "_tfra_compat_hides_constant_ids"
 EXPORTED = "_tfra_compat_exported"
 # On the assignments of a warm start with a new vocabulary: the same value for one whole variable.
 VOCABULARY = "_tfra_compat_vocabulary"
+# On the op whose summary TensorFlow left out, as it does on every replica but the first.
+SUMMARY_SKIPPED = "_tfra_compat_summary_skipped"
 
 SEGMENT_OPS = frozenset(
     f"SparseSegment{combiner}{suffix}"

@@ -6,9 +6,9 @@ The ops between the table and a summary are cloned, so their own names keep thei
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
-from tfra_compat.lowering import functions
+from tfra_compat.lowering import functions, marks
 from tfra_compat.lowering.aliases import Use
 from tfra_compat.lowering.columns import Columns, Rewrite
 from tfra_compat.lowering.graph import Graph, derived_name, enclosing_calls
@@ -33,9 +33,16 @@ def plan(columns: Columns, table: Table, uses: list[Use]) -> Iterator[Rewrite]:
     for use in reads:
         node = graph[use.node]
         downstream = graph.descendants([node.name], stop=_is_summary)
-        if not _ends_in_summaries(graph, downstream) or not model.isdisjoint(downstream):
+        skipped = _ends_in(graph, downstream, _is_skipped)
+        if not (skipped or _ends_in(graph, downstream, _is_summary)):
             continue
-        if fraction := _match_zero_fraction(columns, use):
+        if not model.isdisjoint(downstream):
+            continue
+        fraction = _match_zero_fraction(columns, use)
+        if skipped and (fraction or _suits_any_rows(columns, use, downstream)):
+            # Nothing runs it, and this replica must decide as the one that has the summary.
+            yield Rewrite([use], lambda: None)
+        elif fraction:
             yield Rewrite([use], functools.partial(_lower_zero_fraction, columns, *fraction))
         elif _suits_any_rows(columns, use, downstream):
             yield Rewrite([use], functools.partial(_lower_read, columns, node, use.position))
@@ -45,12 +52,16 @@ def _is_summary(node: Node) -> bool:
     return node.op in _SUMMARIES
 
 
-def _ends_in_summaries(graph: Graph, names: set[str]) -> bool:
+def _is_skipped(node: Node) -> bool:
+    return marks.SUMMARY_SKIPPED in node.attrs
+
+
+def _ends_in(graph: Graph, names: set[str], is_wanted: Callable[[Node], bool]) -> bool:
     ends = [graph[name] for name in names if not graph.consumers(name)]
     # Control flow leaves loose ends: unused results, and the pivots of a cond.
     loose = ("Identity", "_Retval")
-    return any(_is_summary(graph[name]) for name in names) and all(
-        _is_summary(node) or (node.op in loose and _is_loose(graph, node)) for node in ends
+    return any(is_wanted(graph[name]) for name in names) and all(
+        is_wanted(node) or (node.op in loose and _is_loose(graph, node)) for node in ends
     )
 
 
