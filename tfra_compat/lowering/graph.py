@@ -58,6 +58,7 @@ class Graph:
         self.nodes: dict[str, Node] = {}
         self.functions: dict[str, FunctionDef] = {}
         self._users: dict[str, dict[str, None]] = {}
+        self._output_ports: dict[str, tuple[Node, list[Port]]] = {}
         self._start_edits()
 
     def _start_edits(self) -> None:
@@ -134,7 +135,14 @@ class Graph:
         return ports(node, self.definition(node.op).input_arg)
 
     def output_ports(self, node: Node) -> list[Port]:
-        return ports(node, self.definition(node.op).output_arg)
+        # RestoreV2 has thousands of outputs, and is asked about each.
+        known = self._output_ports.get(node.name)
+        if known is None or known[0] is not node:
+            known = self._output_ports[node.name] = (
+                node,
+                ports(node, self.definition(node.op).output_arg),
+            )
+        return known[1]
 
     def outputs(self, node: Node) -> list[Tensor]:
         return [Tensor(node.name, port) for port in range(len(self.output_ports(node)))]
@@ -172,6 +180,10 @@ class Graph:
         if node.op != "Const":
             return None
         proto = node.attr("value").tensor
+        if not proto.tensor_shape.dim and len(proto.int_val or proto.int64_val) == 1:
+            # The common case, at a tenth of the cost.
+            dtype = tf.as_dtype(proto.dtype).as_numpy_dtype
+            return np.array((proto.int_val or proto.int64_val)[0], dtype)
         size = math.prod(dims_of(proto.tensor_shape) or ())
         return tf.make_ndarray(proto) if size <= _MAX_CONSTANT_SIZE else None
 
