@@ -21,7 +21,7 @@ from typing import Any
 
 import numpy as np
 
-from benchmarks.contenders import CONTENDERS
+from benchmarks.contenders import Static, Swapped
 
 _DIMENSION = 16
 _BATCH_SIZE = 50_000
@@ -49,11 +49,8 @@ def _measured(results: dict[str, list[float]], name: str) -> Iterator[None]:
 def _trial(contender_name: str, task: str, rows: int, folder: str) -> dict[str, list[float]]:
     import tensorflow.compat.v1 as tf
 
-    contender, static = CONTENDERS[contender_name](), contender_name == "static"
-    if task == "incremental":
-        import tfra_compat
-
-        tfra_compat.install(incremental_saves=True)
+    static = contender_name == "static"
+    contender = Static() if static else Swapped(incremental_saves=task == "incremental")
 
     def batch(first: int) -> np.ndarray:
         ids = np.arange(first, min(first + _BATCH_SIZE, rows))
