@@ -35,7 +35,7 @@ demo-cluster: install
 test: test-table test-python
 
 test-python: install
-	$(BIN)/python -m pytest $(PYTEST_ARGS)
+	$(BIN)/python -m pytest --numprocesses=auto --maxprocesses=4 --dist=loadfile $(PYTEST_ARGS)
 
 test-horovod: $(HOROVOD_VENV)/.has-horovod $(OPS)
 	$(HOROVOD_VENV)/bin/python -m pytest tests/cluster/with_horovod/check_horovod.py $(PYTEST_ARGS)
