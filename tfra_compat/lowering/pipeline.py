@@ -141,7 +141,9 @@ class _Pipeline:
         functions.collapse(graph, set(columns.values()))
         if self.options.fuse and not alone:
             fusion.prepare_ids(graph, settled.nodes)
-            transfers.pack(graph, settled.nodes)
+            # With packed transfers, half-synchronous ranks can wait for each other for ever.
+            if not graph.of_type("HorovodBroadcast"):
+                transfers.pack(graph, settled.nodes)
 
         choices = {
             table.name: Choice(
