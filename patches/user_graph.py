@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import sys
+import threading
 
 import tensorflow.compat.v1 as tf
 
@@ -47,7 +48,7 @@ class UserGraph:
         modules = [sys.modules[name] for name in (*_LIBRARIES, __package__) if name in sys.modules]
         folders = tuple(os.path.dirname(module.__file__ or "") + os.sep for module in modules)
         for frame in reversed(list((operation and operation.traceback) or ())):
-            if not frame.filename.startswith((*folders, "<frozen")):
+            if not frame.filename.startswith((*folders, "<frozen", threading.__file__)):
                 return f"{frame.filename}:{frame.lineno}"
         return None
 
