@@ -75,6 +75,9 @@ FIXED_TABLES = {
     ),
     "one_row_tiled": lambda: from_tensor(tf.zeros([ROWS, DIM]) + distinct_rows(DIM)),
     "constant": lambda: make_table(initializer=tf.constant_initializer(0.25)),
+    "two_halves_of_one_draw": lambda: from_tensor(
+        tf.subtract(*tf.split(tf.random_normal([50_000, 2 * DIM], seed=3), 2, axis=1))
+    ),
     "padding_row_then_seeded": lambda: from_tensor(
         tf.concat([tf.zeros([1, DIM]), tf.random_normal([50_000, DIM], seed=3)], 0)
     ),

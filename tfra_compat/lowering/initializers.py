@@ -66,6 +66,10 @@ class _Recipe:
         # Equal for expressions that give the same distribution. None if it is no recipe.
         self.signature = self._parse(value)
         self.generators = [node.name for node in self.nodes if node.op in _GENERATORS]
+        # Two slices of one draw are independent, and in a pool they would be the same values.
+        is_reused = len(set(self.generators)) < len(self.generators)
+        if is_reused and any(node.op in _SELECTING for node in self.nodes):
+            self.signature = None
 
     def _parse(self, tensor: Tensor) -> Hashable | None:
         graph, node = self.graph, self.graph[tensor]
