@@ -148,3 +148,12 @@ def test_init_from_checkpoint(target, tmp_path):
         return session, [session.run(step) for _ in range(2)]
 
     assert_script_matches_stock(script, dynamic=["table"])
+
+
+def test_trained_variable_that_is_named_like_a_slot_is_none():
+    def model(batch):
+        rows = tf.nn.embedding_lookup(make_table(parts=None), batch.ids())
+        context = tf.gather(make_table("table/context", parts=None), batch.ids())
+        return train(rows, context, optimizer=tf.train.AdagradOptimizer(0.1))
+
+    assert_matches_stock(model, dynamic=["table", "table/context"])

@@ -137,7 +137,11 @@ class Discovery:
         for node, use in nodes:
             if use.direct and use.position > 0 and is_training_op(node):
                 yield self._aliases.variable_of(node.inputs[0])
-        if any(marks.strategy_of(node) and use.position == 0 for node, use in nodes):
+        # What is looked up or optimised in its own right is no slot, whatever its name.
+        if any(
+            use.position == 0 and (marks.strategy_of(node) or (use.direct and "Apply" in node.op))
+            for node, use in nodes
+        ):
             return
         # Optimizers name a slot <any scope>/<its variable>/<its kind>, and colocate the two.
         words = variable.name.split("/")[:-1]
