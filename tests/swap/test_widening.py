@@ -176,6 +176,10 @@ def with_arithmetic_on_the_ids(table, ids, batch):
     return train(tf.nn.embedding_lookup(table, BUCKETS - 1 - ids))
 
 
+def with_one_constant_id(table, ids, batch):
+    return train(tf.nn.embedding_lookup(table, ids) * tf.nn.embedding_lookup(table, [3]))
+
+
 def with_gather(table, ids, batch):
     return train(tf.gather(table, ids))
 
@@ -192,6 +196,7 @@ def with_scatter_by_bucket(table, ids, batch):
         with_narrow_negatives,
         with_whole_table_read,
         with_arithmetic_on_the_ids,
+        with_one_constant_id,
         with_gather,
         with_scatter_by_bucket,
     ],
@@ -302,3 +307,61 @@ def test_rows_trained_on_ids_hashed_elsewhere_serve_a_graph_that_hashes(tmp_path
     with tf.Session() as session:
         tf.train.Saver().restore(session, path)
         np.testing.assert_array_equal(session.run(rows), expected)
+
+
+def sparse_rows(ids):
+    return tf.RaggedTensor.from_tensor(tf.reshape(ids, [2, -1])).to_sparse()
+
+
+REARRANGEMENTS = {
+    "broadcast": lambda ids: tf.broadcast_to(ids, [2, tf.size(ids)]),
+    "pad": lambda ids: tf.pad(ids, [[0, 1]], constant_values=-1)[:-1],
+    "reverse_sequence": lambda ids: tf.reverse_sequence(ids[None], [3], seq_axis=1),
+    "roll": lambda ids: tf.roll(ids, 1, 0),
+    "ragged_gather": lambda ids: (
+        tf.gather(tf.RaggedTensor.from_row_starts(ids, [0, 2]), [1]).values
+    ),
+    "sparse_concat": lambda ids: tf.sparse.concat(1, [sparse_rows(ids), sparse_rows(ids)]).values,
+    "sparse_split": lambda ids: (
+        tf.sparse.split(sp_input=sparse_rows(ids), num_split=2, axis=0)[1].values
+    ),
+}
+
+
+@pytest.mark.parametrize("name", REARRANGEMENTS)
+def test_rearranged_hashes_lose_their_buckets(name, tmp_path):
+    def lookup(table, to_ids, batch, strategy):
+        ids = REARRANGEMENTS[name](to_ids(batch.words(len(WORDS))))
+        return tf.nn.embedding_lookup(table, ids, strategy)
+
+    assert_learns_like_a_vocabulary(tmp_path, lookup=lookup)
+
+
+def hashed_in_a_dataset(words):
+    dataset = tf.data.Dataset.from_tensors(words).map(fast_hash)
+    return tf.data.make_initializable_iterator(dataset).get_next()
+
+
+@pytest.mark.parametrize(
+    ("to_ids", "reason"),
+    [
+        (hashed_in_a_dataset, "keeps its buckets: its ids come from IteratorGetNext"),
+        (lambda words: BUCKETS - 1 - fast_hash(words), "keeps its buckets: its ids come from Sub"),
+        (lambda words: tf.function(fast_hash)(words), "keeps its buckets: its ids come from Part"),
+        (lambda words: tf.range(tf.size(fast_hash(words))), "each id gets its own row"),
+    ],
+    ids=["dataset", "arithmetic", "function", "positions"],
+)
+def test_reason_tells_of_a_hash_that_is_out_of_reach(to_ids, reason):
+    tfra_compat.install()
+    tf.nn.embedding_lookup(bucket_table(), to_ids(Batch().words()))
+    assert tfra_compat.explain()[0].reason.startswith(reason)
+
+
+def test_reason_for_keeping_buckets_outlasts_the_first_run():
+    tfra_compat.install()
+    batch = Batch()
+    with_fed_ids(bucket_table(), fast_hash(batch.words()), batch)
+    before = tfra_compat.explain()
+    with initialized_session():
+        assert tfra_compat.explain() == before

@@ -15,10 +15,10 @@ import collections
 import dataclasses
 from collections.abc import Callable, Collection, Iterable
 
-from tfra_compat.lowering import key_flow
+from tfra_compat.lowering import functions, key_flow
 from tfra_compat.lowering.columns import Columns
 from tfra_compat.lowering.graph import Graph, derived_name
-from tfra_compat.lowering.nodes import INT64, Node, Tensor
+from tfra_compat.lowering.nodes import INT32, INT64, Node, Tensor
 from tfra_compat.lowering.tables import Obstacle, Table
 
 _STRING_HASHES = ("StringToHashBucket", "StringToHashBucketFast", "StringToHashBucketStrong")
@@ -100,7 +100,7 @@ class Widening:
                 failures.append(narrow)
         if not flow.buckets:
             hinted = [each.obstacle.reason for each in failures if each.obstacle.node is None]
-            raise _Narrow(hinted[0] if hinted else "")
+            raise _Narrow(hinted[0] if hinted else self._why_out_of_reach(table, failures))
         if table.options.keep_buckets:
             raise _Narrow("keep_buckets=True")
         if failures:
@@ -109,6 +109,14 @@ class Widening:
             raise _Narrow(f"{self._graph.describe(table.whole_reads[0])} reads all its buckets")
         self._follow_regrouped(table, flow)
         return flow
+
+    def _why_out_of_reach(self, table: Table, failures: list[_Narrow]) -> str:
+        """Empty if no hash is behind the ids, so that the table has no buckets to keep."""
+        graph = self._graph
+        for name in dict.fromkeys(filter(None, (each.obstacle.node for each in failures))):
+            if _follows_a_hash(graph, name, table.rows):
+                return f"its ids come from {graph.describe(name)}, not straight from their hash"
+        return ""
 
     def _follow_late(self, table: Table) -> _Flow:
         flow = _Flow()
@@ -125,7 +133,24 @@ class Widening:
     def _follow_access(self, table: Table, flow: _Flow, node: Node, position: int) -> None:
         if node.attr("nd").b:
             raise _Narrow(f"{self._graph.describe(node.name)} addresses buckets", node.name)
-        self._trace(table, flow, node.inputs[position], local=len(table.shards) > 1)
+        ids = node.inputs[position]
+        self._trace(table, flow, ids, local=len(table.shards) > 1)
+        # Among hashes a constant is padding. Alone it names a bucket, whose keys have moved out.
+        if not self._has_a_hash(flow, ids):
+            where = self._graph.describe(node.name)
+            raise _Narrow(f"{where} addresses a bucket by a constant", node.name)
+
+    def _has_a_hash(self, flow: _Flow, ids: Tensor) -> bool:
+        graph, seen, pending = self._graph, {ids}, [ids]
+        while pending:
+            tensor = pending.pop()
+            if tensor.node in flow.buckets:
+                return True
+            inputs = {graph[tensor].inputs[at] for at in key_flow.sources(graph, tensor)}
+            inputs |= {node.inputs[at] for node, at in key_flow.feeders(graph, tensor)}
+            pending += inputs - seen
+            seen |= inputs
+        return False
 
     def _trace(self, table: Table, flow: _Flow, tensor: Tensor, local: bool) -> bool:
         """Whether the tensor is regrouped. With `local`, it holds indices within a shard."""
@@ -150,7 +175,8 @@ class Widening:
                     f"into the gradient of {graph.describe(node.name)}. Feed them instead"
                 )
                 raise _Narrow(reason, node.name)
-            if regrouped and self._is_settled(tensor):
+            # A table that already runs with its buckets keeps them for its first reason.
+            if regrouped and self._settled.get(table.name, True) and self._is_settled(tensor):
                 raise _Narrow(
                     f"a Session was already running {graph.describe(node.name)}", node.name
                 )
@@ -304,6 +330,26 @@ def _no_buckets(table: Table) -> str:
         f"the table '{table.name}' gets whole hashes, no longer bucket ids. "
         "keep_buckets=True keeps the buckets"
     )
+
+
+def _follows_a_hash(graph: Graph, name: str, rows: int) -> bool:
+    seen, pending = {name}, [name]
+    while pending:
+        node = graph[pending.pop()]
+        if node.op in _STRING_HASHES:
+            return True
+        # The way into a body is not followed: a hash of the table's size there is sign enough.
+        if (node.op == "IteratorGetNext" or functions.is_call(graph, node)) and any(
+            each.op in _STRING_HASHES and each.attr["num_buckets"].i == rows
+            for function in graph.functions.values()
+            for each in function.node_def
+        ):
+            return True
+        if node.op not in key_flow.SHAPE_OPS:
+            sources = {each.node for each in node.inputs if graph.dtype(each) in (INT32, INT64)}
+            pending += sources - seen
+            seen |= sources
+    return False
 
 
 def _bucket_count(graph: Graph, tensor: Tensor) -> int | None:
