@@ -106,7 +106,9 @@ class _Reader(CheckpointReader):
         return {**static, **tables}
 
     def get_variable_to_shape_map(self) -> dict[str, list[int]]:
-        shapes = self._by_variable(super().get_variable_to_shape_map(), lambda t: list(t.shape))
+        shapes = self._by_variable(
+            super().get_variable_to_shape_map(), lambda t: list(t.static_shape)
+        )
         return _Shapes(shapes, self._tfra) if self._tfra else shapes
 
     def get_variable_to_dtype_map(self) -> dict[str, Any]:

@@ -68,7 +68,34 @@ LoadPlan& TableRestore::AddColumn(const RestoreTarget& target, LoadPlan::Column 
   return shard.plan;
 }
 
+// A static tensor that holds one partition and nothing else: see slot_name.h.
+bool TableRestore::PlanOwnVariable(const std::string& name, std::vector<RestoreTarget>& targets) {
+  RestoreTarget& target = targets.front();
+  const int shard = target.storage->spec().shard;
+  Shape shape = shape_;
+  shape[0] = spec_.geometry.RowsIn(shard);
+  const std::optional<TensorInfo> info = file_.Find(name);
+  if (targets.size() > 1 || shape == shape_ || !info || info->shape != shape ||
+      name.find("/part_" + std::to_string(shard) + "/") == std::string::npos) {
+    return false;
+  }
+  const StaticTable saved(file_, name, spec_.type, shape, Geometry(shape[0], 1, Strategy::kDiv),
+                          false);
+  if (saved.ranges().size() != 1 || saved.ranges().front().count != shape[0]) return false;
+  AddColumn(target, {target.column, std::move(target.pool), true, false}).has_legacy_data = true;
+  const auto stream = [this, saved, shard](const RowSink& sink) {
+    saved.Stream(saved.ranges().front(), [&](Keys rows, const std::vector<const char*>& values) {
+      std::vector<int64_t> keys;
+      for (const int64_t row : rows) keys.push_back(spec_.geometry.LegacyRow(shard, row));
+      sink({keys.data(), keys.size()}, values);
+    });
+  };
+  pieces_.push_back({Level::kLegacy, {name}, stream});
+  return true;
+}
+
 void TableRestore::PlanStatic(const std::string& name, std::vector<RestoreTarget>& targets) {
+  if (PlanOwnVariable(name, targets)) return;
   const Geometry& geometry = spec_.geometry;
   const StaticTable saved(file_, name, spec_.type, shape_, geometry,
                           targets.front().reshape && geometry.shards() == 1);

@@ -60,6 +60,7 @@ class TableRestore {
 
   void JoinSlotsSavedApart(std::vector<RestoreTarget>& targets);
   const SavedShard& ShardOf(const std::string& name, int shard);
+  bool PlanOwnVariable(const std::string& name, std::vector<RestoreTarget>& targets);
   void PlanStatic(const std::string& name, std::vector<RestoreTarget>& targets);
   void PlanDynamic(const std::string& name, const std::vector<RestoreTarget>& targets);
   void PlanTfra(const std::string& name, std::shared_ptr<TfraTable> table,

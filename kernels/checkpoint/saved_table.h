@@ -44,6 +44,7 @@ class SavedTable {
 
   // Checks that every chunk of the shard is in the file, without reading the rows.
   const SavedShard& Shard(int shard);
+  const SavedShard& FirstShard() { return Shard(first_.shard); }
 
   // The own or the legacy rows of shards that have the same keys_from and number.
   void Stream(const std::vector<const SavedShard*>& shards, bool own, const RowSink& sink) const;

@@ -230,6 +230,13 @@ class RestoreTensorsKernel : public tf::OpKernel {
     }
     std::optional<Geometry> layout;
     if (mod_shards_[i] > 0) layout.emplace(whole[0], mod_shards_[i], Strategy::kMod);
+    SavedTable table(file, name, ValueTypeOf(output_type(i)), whole);
+    const SavedShard& first = table.FirstShard();
+    if (slice.empty() && SlotName::IsOwnVariable(name, first.keys_from, first.header.shard)) {
+      start = table.geometry().OffsetOf(first.header.shard);
+      part[0] = table.geometry().RowsIn(first.header.shard);
+      layout.reset();
+    }
     ReadAsTensor(file, name, ValueTypeOf(output_type(i)), whole, layout, {start, part[0]},
                  BytesOf(Output(context, i, part)));
   }

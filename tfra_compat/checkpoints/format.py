@@ -95,3 +95,8 @@ class Header:
         if min(row_shape, default=1) < 1 or math.prod(row_shape) >= 1 << 32:
             raise FormatError("it has an impossible shape")
         return cls(geometry, shard, wide, initial, has_base, rows, chunks, row_shape)
+
+
+def is_own_variable(name: str, weights: str, shard: int) -> bool:
+    """Whether `name` is a slot of one partition of `weights`, and a whole variable in stock."""
+    return not name.startswith(f"{weights}/") and f"/{weights}/part_{shard}/" in name

@@ -58,6 +58,10 @@ class SavedTable:
                 raise FormatError(f"a table cannot hold {self.dtype.name}")
         self.geometry, self.wide, self.row_shape = self.contract
         self.shape = (self.geometry.declared_rows, *self.row_shape)
+        # A Keras optimizer's slot of one partition: see kernels/checkpoint/slot_name.h.
+        self.is_own_variable = format.is_own_variable(name, self.keys_from, self._first.shard)
+        rows = self.geometry.rows_in(self._first.shard)
+        self.static_shape = (rows, *self.row_shape) if self.is_own_variable else self.shape
         self.row_bytes = math.prod(self.row_shape) * self.dtype.size
 
     @functools.cached_property
@@ -68,6 +72,8 @@ class SavedTable:
 
     def _is_saved_apart(self, number: int) -> bool:
         """Whether the shard is under a slot name of its own: see kernels/checkpoint/slot_name.h."""
+        if self.is_own_variable:
+            return number != self._first.shard
         weights = self.keys_from + "/"
         own, other = (f"{weights}part_{each}/" for each in (self._first.shard, number))
         names = (

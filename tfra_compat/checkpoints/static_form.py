@@ -20,6 +20,10 @@ _WAYS_OUT = (
 
 def read_whole(table: SavedTable) -> np.ndarray:
     """The partitions one after the other, as TensorFlow saves them. Refuses to lose a key."""
+    if table.is_own_variable:
+        partition = allocate(table, table.static_shape[0])
+        fill_partition(table, table.shards[0], partition, merge=None)
+        return partition
     if len(table.shards) < table.geometry.shards:
         raise table.error(
             tf.errors.InvalidArgumentError, "its other partitions were saved under other names"

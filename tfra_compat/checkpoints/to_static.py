@@ -58,9 +58,8 @@ def add_table(table: SavedTable, merge: str | None, output: pieces.Writer) -> in
         merged += static_form.fill_partition(table, shard, partition, merge)
         spans = [f"{table.geometry.offset_of(number)},{rows}", *("-" for _ in table.row_shape)]
         spec = " ".join([*map(str, table.shape), ":".join(spans)])
-        output.add(
-            Piece(table.name, spec if table.geometry.shards > 1 else "", table.dtype), partition
-        )
+        is_slice = table.geometry.shards > 1 and not table.is_own_variable
+        output.add(Piece(table.name, spec if is_slice else "", table.dtype), partition)
         del partition
     return merged
 

@@ -41,7 +41,7 @@ def _trace(columns: Columns, assign: Node) -> _Restored | None:
 
 
 def _is_direct(table: Table, restored: _Restored, specs: list[tuple[bytes, bytes]] | None) -> bool:
-    return bool(specs and is_whole_shard(table, restored.variable, specs[restored.tensor.port][1]))
+    return bool(specs and is_whole_shard(table, restored.variable, *specs[restored.tensor.port]))
 
 
 def plan(columns: Columns, table: Table, uses: list[Use]) -> Iterator[Rewrite]:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import collections
 from collections.abc import Iterator
 
+from tfra_compat.checkpoints.format import is_own_variable
 from tfra_compat.lowering.aliases import Use
 from tfra_compat.lowering.columns import Columns, Rewrite
 from tfra_compat.lowering.graph import Graph, derived_name
@@ -24,11 +25,12 @@ def names_and_slices(graph: Graph, node: Node) -> list[tuple[bytes, bytes]] | No
     return list(zip(names.tolist(), slices.tolist()))
 
 
-def is_whole_shard(table: Table, variable: str, slice_spec: bytes) -> bool:
+def is_whole_shard(table: Table, variable: str, name: bytes, slice_spec: bytes) -> bool:
     """Whether a Saver's description of a partition says what the table says."""
-    if not slice_spec:
-        return len(table.shards) == 1
     shard = table.columns[variable]
+    if not slice_spec:
+        text = name.decode(errors="replace")
+        return len(table.shards) == 1 or is_own_variable(text, table.name, shard)
     start = sum(each.shape[0] for each in table.shards[:shard])
     shape = [table.rows, *table.row_shape]
     extents = [(start, table.shards[shard].shape[0]), *((0, size) for size in table.row_shape)]
@@ -53,7 +55,7 @@ def plan(columns: Columns, table: Table, uses: list[Use]) -> Iterator[Rewrite]:
             if node.name not in specs:
                 specs[node.name] = names_and_slices(columns.source, node)
             spec = specs[node.name]
-            if spec and is_whole_shard(table, use.parts[0], spec[use.position - _FIRST_TENSOR][1]):
+            if spec and is_whole_shard(table, use.parts[0], *spec[use.position - _FIRST_TENSOR]):
                 yield Rewrite([use], lambda: None)
 
 
@@ -64,7 +66,7 @@ def lower(columns: Columns, incremental: bool) -> None:
         for (name, slice_spec), tensor in zip(specs, node.inputs[_FIRST_TENSOR:]):
             variable = columns.aliases.variable_of(tensor) or ""
             table = columns.tables.get(variable)
-            if table and is_whole_shard(table, variable, slice_spec):
+            if table and is_whole_shard(table, variable, name, slice_spec):
                 is_slot = variable != table.shards[table.columns[variable]].name
                 saved.append((is_slot, name, variable, tensor))
             else:
