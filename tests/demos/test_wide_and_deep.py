@@ -1,4 +1,7 @@
+import json
 import random
+
+import pytest
 
 HASHED = ["workclass", "education", "marital_status", "occupation"]
 CROSSED = ["education_X_occupation", "age_bucketized_X_education_X_occupation"]
@@ -20,15 +23,18 @@ def write_census(path, heading, full_stop):
     return path
 
 
-def test_the_canned_estimator_runs_unmodified(run_swapped, tmp_path):
-    metrics, tables = run_swapped(
+def test_the_canned_estimator_runs_unmodified(python, run_swapped, tmp_path):
+    command = [
         "estimator_demos/wide_and_deep.py",
         f"--train_data={write_census(tmp_path / 'adult.data', [], '')}",
         f"--eval_data={write_census(tmp_path / 'adult.test', ['|1x3 Cross validator'], '.')}",
-        f"--model_dir={tmp_path / 'model'}",
         "--train_steps=100",
-    )
-    assert metrics["auc"] > 0.99
+    ]
+    stock = json.loads(python(*command, f"--model_dir={tmp_path / 'stock'}").splitlines()[-1])
+    metrics, tables = run_swapped(*command, f"--model_dir={tmp_path / 'swapped'}")
+    # So few words do not collide, and tables so small keep their seeded initial values.
+    assert metrics == pytest.approx(stock, rel=1e-4)
+    assert metrics["accuracy"] > metrics["accuracy_baseline"]
     assert [table for table in tables if not table["dynamic"]] == []
     assert {table["name"] for table in tables if table["collision_free"]} == {
         *(f"linear/linear_model/{name}/weights" for name in HASHED),

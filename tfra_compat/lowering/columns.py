@@ -179,8 +179,20 @@ class Columns:
                 passes_on = user.op.removeprefix("Ref") in ("Enter", "Switch", "_Arg")
                 if not passes_on and not functions.is_call(self.graph, user):
                     name = derived_name(user.name, f"whole_{position}")
-                    read = Node(name, "", (), user.controls, device, {})
+                    read = Node(name, "", (), self._preconditions(user), device, {})
                     self.graph.rewire(user.name, position, self._read_whole(read, tensor))
+
+    def _preconditions(self, node: Node) -> tuple[str, ...]:
+        """What runs before the node. An input can carry a control edge that the node then omits."""
+        others = [
+            each
+            for each in node.inputs
+            if each not in self.aliases.of and each.node in self.source.nodes
+        ]
+        if not others or node.op.endswith("Merge"):
+            return node.controls
+        # Through a data edge, because a control edge would run the op behind a fed tensor.
+        return (*node.controls, self.graph.add(node, "inputs", "IdentityN", others).node)
 
     def _is_live(self, value: Tensor) -> bool:
         """The value of a ref is no snapshot: an op sees the rows as they are when it runs."""
