@@ -81,9 +81,10 @@ def main() -> None:
     config = tf.ConfigProto(
         intra_op_parallelism_threads=threads, inter_op_parallelism_threads=threads
     )
+    # Taken out of the environment, where an Estimator would act on it.
+    tf_config = json.loads(os.environ.pop("TF_CONFIG", "{}"))
     server = None
     if workload.servers:
-        tf_config = json.loads(os.environ["TF_CONFIG"])
         job, index = tf_config["task"]["type"], tf_config["task"]["index"]
         server = tf.train.Server(tf_config["cluster"], job, index, config=config)
         if job == "ps":

@@ -72,7 +72,7 @@ def _word_batches(random: np.random.Generator) -> list[Batch]:
     ]
 
 
-def _wide_and_deep(contender: Any, inputs: dict[str, Any], use_resource: bool) -> tuple[Any, Any]:
+def _wide_and_deep(contender: Any, inputs: dict[str, Any]) -> tuple[Any, Any]:
     import tensorflow.compat.v1 as tf
 
     features = {f"field_{i}": words for i, words in enumerate(tf.unstack(inputs["words"]))}
@@ -87,7 +87,6 @@ def _wide_and_deep(contender: Any, inputs: dict[str, Any], use_resource: bool) -
         ],
         dnn_hidden_units=[64],
     )
-    (tf.enable_resource_variables if use_resource else tf.disable_resource_variables)()
     tf.train.get_or_create_global_step()
     spec = estimator.model_fn(features, inputs["labels"], "train", estimator.config)
     return spec.loss, spec.train_op
@@ -102,13 +101,7 @@ WORKLOADS = {
     "wide-deep": Workload(
         "the canned estimator on 26 hashed string columns",
         _word_batches,
-        functools.partial(_wide_and_deep, use_resource=True),
-        _NO_TFRA,
-    ),
-    "wide-deep-ref": Workload(
-        "wide-deep on ref variables, as TensorFlow 1.x makes them",
-        _word_batches,
-        functools.partial(_wide_and_deep, use_resource=False),
+        _wide_and_deep,
         _NO_TFRA,
     ),
     "adam": Workload(
