@@ -63,7 +63,7 @@ def test_moving_average():
         average = tf.train.ExponentialMovingAverage(0.5).apply(tf.trainable_variables())
         return InTurn(step, average)
 
-    assert_matches_stock(model, static={"table": SOURCE_LINE})
+    assert_matches_stock(model, static={"table": [SOURCE_LINE, "moving average"]})
 
 
 def test_both_partition_strategies():

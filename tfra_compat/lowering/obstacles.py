@@ -116,7 +116,14 @@ def of_other_uses(aliases: Aliases, table: Table, uses: list[Use]) -> Iterator[O
         return node.op in ASSIGNS and aliases.variable_of(node.inputs[0]) in table.columns
 
     order = {name: number for number, name in enumerate(graph.nodes)} if uses else {}
-    for use in sorted(uses, key=lambda use: (use.direct, order[use.node])):
+
+    def rank(use: Use) -> tuple[bool, bool, int]:
+        """A read explains a dense gradient. A moving average explains the reads that serve it."""
+        is_slot = all(shard.name not in use.parts for shard in table.shards)
+        averages = is_slot and graph[use.node].op.startswith("AssignSub")
+        return not averages, use.direct, order[use.node]
+
+    for use in sorted(uses, key=rank):
         node, where = graph[use.node], graph.describe(use.node)
         if use.direct:
             yield Obstacle(f"{where} {_what_it_does(node)}{_loop_hint(graph, table)}", use.node)
