@@ -1,6 +1,10 @@
 """What the native libraries are made of. Bazel, the package's builder and make all read this.
 
 So each value is a list of plain strings on one line. Paths are patterns from the project's root.
+
+The files of one pattern are compiled together, as one unit that includes them all. That takes less
+than half the time, because headers and templates are compiled once. So no two files of a folder may
+give one name to different things, even in unnamed namespaces.
 """
 
 # Without contraction, every CPU gets the same bits. Without errno, sqrt vectorises.
@@ -18,9 +22,9 @@ REDIS = ["kernels/redis/*.cc"]
 GPU = ["gpu/*.cc", "gpu/table/*.cc", "kernels/table/rules.cc"]
 GPU_DEVICE = ["gpu/backend_cuda.cu"]
 
-# All that the sources above include. The ops see the GPU library through the headers in gpu/.
-HEADERS = ["kernels/table/*.h", "kernels/checkpoint/*.h", "kernels/ops/*.h", "gpu/*.h"]
-STORAGE_HEADERS = ["kernels/redis/*.h", "gpu/kernels/*.h", "gpu/table/*.h"]
+# All that the sources above include.
+HEADERS = ["kernels/table/*.h", "kernels/checkpoint/*.h", "kernels/ops/*.h", "gpu/*.h", "kernels/redis/*.h"]
+STORAGE_HEADERS = ["gpu/kernels/*.h", "gpu/table/*.h"]
 
 # With TABLE and CHECKPOINT, a program that tests them.
 TESTS = ["kernels/tests/*.cc"]

@@ -8,7 +8,7 @@
 namespace tfra_compat {
 namespace {
 
-enum Field {
+enum PolicyField {
   kHasUsage,
   kOrder,
   kStep,
@@ -102,7 +102,7 @@ std::optional<SavedPolicy> SavedPolicy::Find(TensorReader& file, const std::stri
 PolicyState SavedPolicy::Merge(const std::vector<SavedPolicy>& sources, const ShardSpec& spec) {
   PolicyState state;
   for (const SavedPolicy& source : sources) {
-    const auto raise = [&](int64_t& value, Field field) {
+    const auto raise = [&](int64_t& value, PolicyField field) {
       value = std::max(value, source.fields_[field]);
     };
     raise(state.now.order, kOrder);

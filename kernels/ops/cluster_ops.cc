@@ -4,15 +4,10 @@
 #include <cstring>
 
 #include "kernels/ops/resources.h"
-#include "tensorflow/core/framework/common_shape_fns.h"
-#include "tensorflow/core/framework/op.h"
+#include "kernels/ops/signatures.h"
 
 namespace tfra_compat {
 namespace {
-
-using tf::shape_inference::InferenceContext;
-using tf::shape_inference::NoOutputs;
-using tf::shape_inference::ScalarShape;
 
 // `terms` says how a graph runs a table. The first task to claim the table on a server sets them
 // there, and the op fails in every task that has others.
@@ -166,8 +161,6 @@ class ProbeKernel : public TermsKernel {
 // generation of waiting keys. Then each chunk of rows has four: its level, keys, values and usage.
 // Both ends run this build, so the layout is free to change.
 constexpr size_t kWord = sizeof(int64_t);
-
-size_t WordsFor(size_t bytes) { return (bytes + kWord - 1) / kWord; }
 
 using Words = std::vector<int64_t>;
 

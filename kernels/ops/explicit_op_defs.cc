@@ -6,22 +6,13 @@
 // `columns` names the weights with "" and slots by their names. A slot is made when it is first
 // used, from its entry in `initials`. Numbers in string attributes are little-endian bytes.
 
-#include "tensorflow/core/framework/common_shape_fns.h"
-#include "tensorflow/core/framework/op.h"
-#include "tensorflow/core/framework/shape_inference.h"
+#include "kernels/ops/signatures.h"
 
 namespace tfra_compat {
 namespace {
 
-namespace tf = ::tensorflow;
-using tf::shape_inference::InferenceContext;
-using tf::shape_inference::NoOutputs;
-using tf::shape_inference::ScalarShape;
-using tf::shape_inference::ShapeHandle;
-using tf::shape_inference::UnchangedShape;
-
 constexpr char kKeyType[] = "key_dtype: {int64, int32, string}";
-constexpr char kDtype[] =
+constexpr char kValueType[] =
     "dtype: {float, double, half, bfloat16, int8, int32, int64, bool, string}";
 constexpr char kDim[] = "dim: int >= 1";
 constexpr char kColumns[] = "columns: list(string)";
@@ -50,7 +41,7 @@ REGISTER_OP("TfraCompatShardHandle")
     .Attr("table_name: string")
     .Attr("description: string = ''")
     .Attr(kKeyType)
-    .Attr(kDtype)
+    .Attr(kValueType)
     .Attr(kDim)
     .Attr("declared_rows: int >= 1")
     .Attr("shards: int >= 1")
@@ -77,7 +68,7 @@ REGISTER_OP("TfraCompatShardFind")
     .Input("keys: key_dtype")
     .Output("rows: dtype")
     .Attr(kKeyType)
-    .Attr(kDtype)
+    .Attr(kValueType)
     .Attr(kDim)
     .Attr(kColumns)
     .Attr(kInitials)
@@ -89,7 +80,7 @@ REGISTER_OP("TfraCompatShardFindWithExists")
     .Output("rows: dtype")
     .Output("exists: bool")
     .Attr(kKeyType)
-    .Attr(kDtype)
+    .Attr(kValueType)
     .Attr(kDim)
     .Attr(kColumns)
     .Attr(kInitials)
@@ -102,7 +93,7 @@ REGISTER_OP("TfraCompatShardUpdate")
     .Input("operands: dtype")
     .Input("scalars: double")
     .Attr(kKeyType)
-    .Attr(kDtype)
+    .Attr(kValueType)
     .Attr(kColumns)
     .Attr(kInitials)
     .Attr("rule: string")
@@ -127,7 +118,7 @@ REGISTER_OP("TfraCompatShardExport")
     .Output("keys: key_dtype")
     .Output("rows: dtype")
     .Attr(kKeyType)
-    .Attr(kDtype)
+    .Attr(kValueType)
     .Attr(kDim)
     .Attr(kColumns)
     .Attr(kInitials)

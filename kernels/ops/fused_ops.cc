@@ -5,15 +5,12 @@
 #include <numeric>
 
 #include "kernels/ops/piece.h"
+#include "kernels/ops/signatures.h"
 #include "kernels/ops/support.h"
 #include "kernels/table/key_index.h"
-#include "tensorflow/core/framework/common_shape_fns.h"
-#include "tensorflow/core/framework/op.h"
 
 namespace tfra_compat {
 namespace {
-
-using tf::shape_inference::InferenceContext;
 
 tf::Status Vectors(InferenceContext* c) {
   for (int i = 0; i < c->num_outputs(); ++i) c->set_output(i, c->UnknownShapeOfRank(1));
@@ -25,10 +22,10 @@ REGISTER_OP("TfraCompatPartition")
     .Input("ids: Tids")
     .Output("indices: shards * Tids")
     .Output("positions: shards * int32")
-    .Attr("Tids: {int32, int64}")
+    .Attr(kIdType)
     .Attr("declared_rows: int >= 1")
     .Attr("shards: int >= 1")
-    .Attr("strategy: {'mod', 'div'}")
+    .Attr(kStrategy)
     .SetShapeFn(Vectors);
 
 // Each shard's distinct indices, and for each id its place in the concatenation of those.
@@ -36,10 +33,10 @@ REGISTER_OP("TfraCompatPartitionDistinct")
     .Input("ids: Tids")
     .Output("indices: shards * Tids")
     .Output("places: int32")
-    .Attr("Tids: {int32, int64}")
+    .Attr(kIdType)
     .Attr("declared_rows: int >= 1")
     .Attr("shards: int >= 1")
-    .Attr("strategy: {'mod', 'div'}")
+    .Attr(kStrategy)
     .SetShapeFn([](InferenceContext* c) {
       TF_RETURN_IF_ERROR(Vectors(c));
       c->set_output(c->num_outputs() - 1, c->Vector(c->NumElements(c->input(0))));
@@ -52,17 +49,9 @@ REGISTER_OP("TfraCompatSpread")
     .Input("parts: N * dtype")
     .Output("rows: dtype")
     .Attr("N: int >= 1")
-    .Attr("dtype: {float, double, half, bfloat16}")
+    .Attr(kDtype)
     .Attr("row_shape: shape")
-    .SetShapeFn([](InferenceContext* c) {
-      tf::PartialTensorShape row_shape;
-      tf::shape_inference::ShapeHandle shape;
-      TF_RETURN_IF_ERROR(c->GetAttr("row_shape", &row_shape));
-      TF_RETURN_IF_ERROR(c->MakeShapeFromPartialTensorShape(row_shape, &shape));
-      TF_RETURN_IF_ERROR(c->Concatenate(c->input(0), shape, &shape));
-      c->set_output(0, shape);
-      return tf::Status();
-    });
+    .SetShapeFn(RowsOfFirstInput);
 
 // The gradient of that: for each of `indices`, the sum of its rows, in their order.
 REGISTER_OP("TfraCompatCollect")
@@ -76,8 +65,8 @@ REGISTER_OP("TfraCompatCollect")
     .Attr("piece_index: int = 0")
     .Attr("N: int >= 1")
     .Attr("dtype: {float, double}")
-    .Attr("Tids: {int32, int64}")
-    .SetShapeFn(tf::shape_inference::UnknownShape);
+    .Attr(kIdType)
+    .SetShapeFn(UnknownShape);
 
 // What a safe sparse lookup does to its ids: drops the negative ones, gives each empty row the
 // default, and finds the distinct ones.

@@ -22,8 +22,6 @@ REGISTER_OP("TfraCompatUnpackMessage")
     .Attr("T: list({float, double, half, bfloat16, int32, int64})")
     .SetShapeFn(tf::shape_inference::UnknownShape);
 
-int64_t WordsFor(size_t bytes) { return (bytes + sizeof(int64_t) - 1) / sizeof(int64_t); }
-
 class PackMessageKernel : public Kernel {
   using Kernel::Kernel;
 

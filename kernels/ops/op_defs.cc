@@ -1,53 +1,16 @@
 // The signature and shape function of every op. Only lowering makes these ops, except for
 // TfraCompatTableCall, so they never reach a stored graph and are free to change.
 
-#include <vector>
-
-#include "tensorflow/core/framework/common_shape_fns.h"
-#include "tensorflow/core/framework/op.h"
-#include "tensorflow/core/framework/shape_inference.h"
+#include "kernels/ops/signatures.h"
 
 namespace tfra_compat {
 namespace {
-
-namespace tf = ::tensorflow;
-using tf::shape_inference::InferenceContext;
-using tf::shape_inference::NoOutputs;
-using tf::shape_inference::ScalarShape;
-using tf::shape_inference::ShapeHandle;
-using tf::shape_inference::UnknownShape;
-
-constexpr char kDtype[] = "dtype: {float, double, half, bfloat16}";
-constexpr char kIdType[] = "Tids: {int32, int64}";
-constexpr char kStrategy[] = "strategy: {'mod', 'div'}";
-
-tf::Status ShapeAttr(InferenceContext* c, const char* name, ShapeHandle* shape) {
-  tf::PartialTensorShape value;
-  TF_RETURN_IF_ERROR(c->GetAttr(name, &value));
-  return c->MakeShapeFromPartialTensorShape(value, shape);
-}
-
-// Sets output `index` to `leading` followed by the shape of a row.
-tf::Status RowsOf(InferenceContext* c, ShapeHandle leading, int index) {
-  ShapeHandle shape;
-  TF_RETURN_IF_ERROR(ShapeAttr(c, "row_shape", &shape));
-  TF_RETURN_IF_ERROR(c->Concatenate(leading, shape, &shape));
-  c->set_output(index, shape);
-  return tf::Status();
-}
 
 tf::Status SomeRows(InferenceContext* c) { return RowsOf(c, c->UnknownShapeOfRank(1), 0); }
 
 tf::Status TwoLikeInput(InferenceContext* c) {
   c->set_output(0, c->input(0));
   c->set_output(1, c->input(0));
-  return tf::Status();
-}
-
-tf::Status UpdateShape(InferenceContext* c) {
-  std::vector<ShapeHandle> scalars;
-  TF_RETURN_IF_ERROR(c->input("scalars", &scalars));
-  for (ShapeHandle& scalar : scalars) TF_RETURN_IF_ERROR(c->WithRank(scalar, 0, &scalar));
   return tf::Status();
 }
 
@@ -99,20 +62,7 @@ REGISTER_OP("TfraCompatFind")
       return nd ? UnknownShape(c) : RowsOf(c, c->input(1), 0);
     });
 
-REGISTER_OP("TfraCompatUpdate")
-    .Input("columns: N * resource")
-    .Input("ids: Tids")
-    .Input("operands: dtype")
-    .Input("scalars: Tscalars")
-    .Attr("N: int >= 1")
-    .Attr(kDtype)
-    .Attr(kIdType)
-    .Attr("Tscalars: list(type) >= 0")
-    .Attr("rule: string")
-    .Attr("flag: bool = false")
-    .Attr("sum_duplicates: bool = false")
-    .Attr("nd: bool = false")
-    .SetShapeFn(UpdateShape);
+TFRA_COMPAT_REGISTER_UPDATE_OP("TfraCompatUpdate").Attr("nd: bool = false");
 
 // The same two for whole rows of a table in GPU storage. They are not placed beside their handles.
 
@@ -125,19 +75,7 @@ REGISTER_OP("TfraCompatGpuFind")
     .Attr("row_shape: shape")
     .SetShapeFn([](InferenceContext* c) { return RowsOf(c, c->input(1), 0); });
 
-REGISTER_OP("TfraCompatGpuUpdate")
-    .Input("columns: N * resource")
-    .Input("ids: Tids")
-    .Input("operands: dtype")
-    .Input("scalars: Tscalars")
-    .Attr("N: int >= 1")
-    .Attr(kDtype)
-    .Attr(kIdType)
-    .Attr("Tscalars: list(type) >= 0")
-    .Attr("rule: string")
-    .Attr("flag: bool = false")
-    .Attr("sum_duplicates: bool = false")
-    .SetShapeFn(UpdateShape);
+TFRA_COMPAT_REGISTER_UPDATE_OP("TfraCompatGpuUpdate");
 
 // Whole columns.
 

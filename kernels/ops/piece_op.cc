@@ -1,30 +1,17 @@
 // An update whose gradient is a piece of a larger one.
 
 #include "kernels/ops/piece.h"
+#include "kernels/ops/signatures.h"
 #include "kernels/ops/update_arguments.h"
-#include "tensorflow/core/framework/common_shape_fns.h"
-#include "tensorflow/core/framework/op.h"
 
 namespace tfra_compat {
 namespace {
 
 // As TfraCompatUpdate, on whole rows.
-REGISTER_OP("TfraCompatUpdateFromPiece")
-    .Input("columns: N * resource")
-    .Input("ids: Tids")
-    .Input("operands: dtype")
-    .Input("scalars: Tscalars")
+TFRA_COMPAT_REGISTER_UPDATE_OP("TfraCompatUpdateFromPiece")
     .Input("piece: P * int32")
-    .Attr("N: int >= 1")
-    .Attr("dtype: {float, double, half, bfloat16}")
-    .Attr("Tids: {int32, int64}")
-    .Attr("Tscalars: list(type) >= 0")
-    .Attr("rule: string")
-    .Attr("flag: bool = false")
-    .Attr("sum_duplicates: bool = false")
     .Attr("P: int >= 2")
-    .Attr("piece_index: int")
-    .SetShapeFn(tf::shape_inference::NoOutputs);
+    .Attr("piece_index: int");
 
 class UpdateFromPieceKernel : public Kernel {
  public:

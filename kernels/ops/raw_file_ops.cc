@@ -13,18 +13,15 @@
 
 #include "kernels/checkpoint/format.h"
 #include "kernels/ops/explicit_resource.h"
-#include "tensorflow/core/framework/common_shape_fns.h"
-#include "tensorflow/core/framework/op.h"
+#include "kernels/ops/signatures.h"
 #include "tensorflow/core/platform/env.h"
 #include "tensorflow/core/platform/path.h"
 
 namespace tfra_compat {
 namespace {
 
-using tf::shape_inference::InferenceContext;
-
-constexpr char kKeyType[] = "key_dtype: {int64, int32}";
-constexpr char kDtype[] = "dtype: {float, double, half, bfloat16, int8, int32, int64, bool}";
+constexpr char kRawKeyType[] = "key_dtype: {int64, int32}";
+constexpr char kRawValueType[] = "dtype: {float, double, half, bfloat16, int8, int32, int64, bool}";
 
 // TFRA loads file i into its shard i unseen, so a row goes to file (key & routing_mask) mod n,
 // whichever shard holds it here. The shards run this in turn. Unless they `append`, they write
@@ -39,7 +36,7 @@ REGISTER_OP("TfraCompatWriteRawFiles")
     .Attr("append: bool")
     .Attr("first: bool")
     .Attr("last: bool")
-    .SetShapeFn(tf::shape_inference::NoOutputs);
+    .SetShapeFn(NoOutputs);
 
 // Checks the files and cuts them into chunks: a stem, and a first row and a count. With
 // `all_parts`, a stem stands for the files of every shard and rank of its table.
@@ -47,8 +44,8 @@ REGISTER_OP("TfraCompatListRawChunks")
     .Input("stems: string")
     .Output("chunk_stems: string")
     .Output("chunk_ranges: int64")
-    .Attr(kKeyType)
-    .Attr(kDtype)
+    .Attr(kRawKeyType)
+    .Attr(kRawValueType)
     .Attr("dim: int >= 1")
     .Attr("most_rows: int >= 1")
     .Attr("all_parts: bool")
@@ -64,8 +61,8 @@ REGISTER_OP("TfraCompatReadRawChunk")
     .Input("range: int64")
     .Output("keys: key_dtype")
     .Output("rows: dtype")
-    .Attr(kKeyType)
-    .Attr(kDtype)
+    .Attr(kRawKeyType)
+    .Attr(kRawValueType)
     .Attr("dim: int >= 1")
     .SetIsStateful()
     .SetShapeFn([](InferenceContext* c) {

@@ -3,10 +3,9 @@
 
 #include <memory>
 
+#include "kernels/ops/signatures.h"
 #include "kernels/ops/support.h"
 #include "kernels/redis/live_rows.h"
-#include "tensorflow/core/framework/op.h"
-#include "tensorflow/core/framework/shape_inference.h"
 
 namespace tfra_compat {
 namespace {
@@ -21,15 +20,7 @@ REGISTER_OP("TfraCompatRedisFind")
     .Attr("declared_rows: int >= 1")
     .Attr("wide: bool")
     .SetIsStateful()
-    .SetShapeFn([](tf::shape_inference::InferenceContext* c) {
-      tf::PartialTensorShape row_shape;
-      tf::shape_inference::ShapeHandle shape;
-      TF_RETURN_IF_ERROR(c->GetAttr("row_shape", &row_shape));
-      TF_RETURN_IF_ERROR(c->MakeShapeFromPartialTensorShape(row_shape, &shape));
-      TF_RETURN_IF_ERROR(c->Concatenate(c->input(0), shape, &shape));
-      c->set_output(0, shape);
-      return tf::Status();
-    });
+    .SetShapeFn(RowsOfFirstInput);
 
 class RedisFindKernel : public Kernel {
  public:

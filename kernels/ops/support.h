@@ -141,6 +141,9 @@ inline Strategy StrategyNamed(const std::string& name) {
 inline const char* BytesOf(const tf::Tensor& tensor) { return tensor.tensor_data().data(); }
 inline char* BytesOf(tf::Tensor* tensor) { return const_cast<char*>(BytesOf(*tensor)); }
 
+// How many elements of an int64 tensor hold so many bytes.
+inline size_t WordsFor(size_t bytes) { return (bytes + sizeof(int64_t) - 1) / sizeof(int64_t); }
+
 inline std::vector<int64_t> DimsOf(const tf::TensorShape& shape) {
   const auto dims = shape.dim_sizes();
   return {dims.begin(), dims.end()};

@@ -42,7 +42,7 @@ void Dots(const float* const* rows, Other&& other, size_t width, Vector& dots) {
   }
 }
 
-float InverseRoot(double square) { return square == 0 ? 0 : 1 / std::sqrt(square); }
+float InverseNorm(double square) { return square == 0 ? 0 : 1 / std::sqrt(square); }
 
 bool IsBetter(const Match& a, const Match& b) {
   if (a.score > b.score || a.score < b.score) return a.score > b.score;
@@ -80,7 +80,7 @@ class Ranking {
     Vector scales = Vector{} + 1;
     if (request_.cosine) {
       Dots(rows, [&](size_t r) { return rows[r]; }, width_, scales);
-      for (size_t r = 0; r < kLanes; ++r) scales[r] = InverseRoot(scales[r]);
+      for (size_t r = 0; r < kLanes; ++r) scales[r] = InverseNorm(scales[r]);
     }
     for (size_t q = 0; q < request_.count; ++q) {
       const float* query = request_.queries + q * width_;
@@ -159,7 +159,7 @@ std::vector<float> Normalized(const float* vectors, size_t count, size_t width) 
   for (float* unit = units.data(); unit != units.data() + units.size(); unit += width) {
     double square = 0;
     for (size_t j = 0; j < width; ++j) square += static_cast<double>(unit[j]) * unit[j];
-    for (size_t j = 0; j < width; ++j) unit[j] *= InverseRoot(square);
+    for (size_t j = 0; j < width; ++j) unit[j] *= InverseNorm(square);
   }
   return units;
 }
