@@ -44,6 +44,8 @@ def install(options: Options) -> None:
             ],
         )
         report.start()
+    else:
+        report.warn_of_dropped_options(_options, options)
     _options = options
 
 
@@ -62,6 +64,7 @@ def explain(graph: tf.Graph | None) -> list[TableRecord]:
     if lowered := session.running(graph):
         return lowered.explain()
     records = LoweredGraph(graph, _options).explain()
-    if is_installed():
+    if is_installed() and not session.runs_unswapped(graph):
         return records
-    return [TableRecord(each.name, False, False, "install() was not called") for each in records]
+    reason = session.OPENED_TOO_EARLY if is_installed() else "install() was not called"
+    return [TableRecord(each.name, False, False, reason) for each in records]

@@ -10,9 +10,10 @@ from typing import Any
 
 import tensorflow.compat.v1 as tf
 
-from tfra_compat.internals import AttrValue, embedding_ops, try_evaluate_constant
+from tfra_compat.internals import AttrValue, Variable, embedding_ops, try_evaluate_constant
 from tfra_compat.lowering import marks
 from tfra_compat.options import Options
+from tfra_compat.patches import report
 from tfra_compat.patches.ledger import Set, Wrap
 
 _SPARSE_PARAMETERS = [
@@ -57,9 +58,24 @@ def _mark_lookup(
     ops: Collection[str], original: Callable[..., Any], *args: Any, **kwargs: Any
 ) -> Any:
     arguments = inspect.signature(original).bind(*args, **kwargs).arguments
+    _notice_eager_mode(arguments["params"])
     strategy = "div" if arguments.get("partition_strategy") == "div" else "mod"
     with marking(marks.LOOKUP, AttrValue(s=strategy.encode()), ops):
         return original(*args, **kwargs)
+
+
+def _notice_eager_mode(params: Any) -> None:
+    """Such a program never opens a Session, so nothing else would tell its user."""
+    first = params[0] if isinstance(params, (list, tuple)) and params else params
+    # A variable of no rows stands for a table of `embedding_variable`.
+    is_static = isinstance(first, Variable) and first.shape[:1] != [0]
+    if is_static and tf.executing_eagerly_outside_functions():
+        name = first.name.partition(":")[0]
+        report.warn_once(
+            "eager",
+            f"'{name}' is looked up in eager mode, where nothing is swapped. The swap needs a "
+            "Session or an Estimator. Eager programs can use tfra_compat.dynamic_embedding",
+        )
 
 
 def _mark_sparse_lookup(

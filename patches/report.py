@@ -3,17 +3,16 @@
 from __future__ import annotations
 
 import logging
-import re
 import threading
-from collections.abc import Sequence
+from collections.abc import Hashable, Iterator, Sequence
 
 from tfra_compat.options import Options
 from tfra_compat.records import TableRecord
 
 _log = logging.getLogger("tfra_compat")
-_lock = threading.Lock()
+_lock = threading.RLock()
 _seen: dict[tuple[str, bool, bool], TableRecord] = {}
-_warned_patterns: set[tuple[str, re.Pattern[str]]] = set()
+_warned: set[Hashable] = set()
 
 
 def seen_records() -> list[TableRecord]:
@@ -29,7 +28,7 @@ def start() -> None:
     """Begins a run: forgets earlier records, and makes sure that the log is visible."""
     with _lock:
         _seen.clear()
-        _warned_patterns.clear()
+        _warned.clear()
     if not _log.handlers and _log.level == logging.NOTSET:
         # The root logger hides INFO by default, and this notice must not be missed.
         _log.addHandler(logging.StreamHandler())
@@ -47,15 +46,48 @@ def announce(records: Sequence[TableRecord], options: Options) -> None:
         _seen.update(news)
         _log.info(_format(list(news.values())))
         names = sorted({name for name, _, _ in _seen})
-        for option, pattern in options.patterns():
-            if (option, pattern) not in _warned_patterns and not any(map(pattern.search, names)):
-                _warned_patterns.add((option, pattern))
-                _log.warning(
-                    "tfra_compat: the regex %r in %s matches no looked-up variable. There are: %s",
-                    pattern.pattern,
-                    option,
-                    ", ".join(names),
-                )
+        for subject, message in _idle_regexes(options, names):
+            warn_once(subject, message)
+
+
+def warn_once(subject: Hashable, message: str) -> None:
+    with _lock:
+        if subject not in _warned:
+            _warned.add(subject)
+            _log.warning("tfra_compat: %s", message)
+
+
+def warn_of_dropped_options(earlier: Options, later: Options) -> None:
+    """A script that calls `install` may not know what its command line asked for."""
+    default, before, after = map(_by_name, (Options.create(), earlier, later))
+    if dropped := [name for name in default if before[name] != default[name] == after[name]]:
+        warn_once(
+            tuple(dropped),
+            "install() replaces the options of `tfra-compat run` or of an earlier call, and so "
+            f"drops {', '.join(dropped)}",
+        )
+
+
+def _by_name(options: Options) -> dict[str, object]:
+    named = dict(vars(options))
+    return {**vars(named.pop("defaults")), **named}
+
+
+def _idle_regexes(options: Options, names: list[str]) -> Iterator[tuple[Hashable, str]]:
+    for option, pattern in options.patterns():
+        if not any(map(pattern.search, names)):
+            message = f"the regex {pattern.pattern!r} in {option} matches no looked-up variable"
+            yield (option, pattern), f"{message}. There are: {', '.join(names)}"
+    left = set(names)
+    for pattern, _ in options.tables:
+        matched = set(filter(pattern.search, names))
+        if matched and matched.isdisjoint(left):
+            message = (
+                f"the regex {pattern.pattern!r} in tables has no effect: an earlier one matches "
+                f"{', '.join(sorted(matched))}, and only the first counts"
+            )
+            yield ("shadowed", pattern), message
+        left -= matched
 
 
 def _format(records: Sequence[TableRecord]) -> str:

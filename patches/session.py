@@ -16,23 +16,42 @@ import tensorflow.compat.v1 as tf
 
 from tfra_compat.internals import BaseSession
 from tfra_compat.options import Options
+from tfra_compat.patches import report
 from tfra_compat.patches.ledger import Set, Wrap, require
 from tfra_compat.patches.lowered_graph import LoweredGraph
 
+OPENED_TOO_EARLY = "a Session was opened before install(), and swaps nothing. Call install() first"
+
 _sessions: weakref.WeakKeyDictionary[Any, LoweredGraph] = weakref.WeakKeyDictionary()
+_unswapped_sessions: weakref.WeakSet[Any] = weakref.WeakSet()
 
 
 def patches(options: Callable[[], Options]) -> list[Wrap | Set]:
     for name, (parameters, _) in _METHODS.items():
         require(BaseSession, name, ["self", *parameters])
     wrapper = functools.partial(_open, options)
-    return [Wrap(BaseSession, "__init__", ["self", "target", "graph", "config"], wrapper)]
+    return [
+        Wrap(BaseSession, "__init__", ["self", "target", "graph", "config"], wrapper),
+        Wrap(BaseSession, "_do_run", ["self"], _notice_unswapped),
+    ]
 
 
 def running(graph: tf.Graph) -> LoweredGraph | None:
     """The lowered graph of the newest open Session on `graph`."""
     found = (each for s, each in list(_sessions.items()) if s.graph is graph and not s._closed)
     return [None, *found][-1]
+
+
+def runs_unswapped(graph: tf.Graph) -> bool:
+    """Whether a Session from before `install` has run `graph` since, and is still open."""
+    return any(each.graph is graph and not each._closed for each in list(_unswapped_sessions))
+
+
+def _notice_unswapped(original: Callable[..., Any], session: Any, *args: Any) -> Any:
+    if session not in _sessions:
+        _unswapped_sessions.add(session)
+        report.warn_once(OPENED_TOO_EARLY, OPENED_TOO_EARLY)
+    return original(session, *args)
 
 
 def _open(
