@@ -49,6 +49,17 @@ def test_one_hot_matmul_alone_suggests_a_lookup():
     assert_matches_stock(model, static={"table": ["MatMul", SOURCE_LINE, "embedding_lookup"]})
 
 
+@pytest.mark.parametrize(
+    ("shape", "parts"), [([ROWS, DIM], None), ([ROWS, DIM], 3), ([ROWS], None)]
+)
+def test_gather_along_a_negative_first_axis_suggests_axis_zero(shape, parts):
+    def model(batch):
+        rows = tf.gather(make_table(shape=shape, parts=parts), batch.ids(), axis=-len(shape))
+        return train(rows, tf.gather(make_table("kernel"), [0, 1], axis=-1))
+
+    assert_matches_stock(model, static={"table": ["GatherV2", SOURCE_LINE, "axis=0"]})
+
+
 def test_whole_table_penalty_suggests_the_option():
     def model(batch):
         rows = lookup(make_table(regularizer=tf.nn.l2_loss), batch)

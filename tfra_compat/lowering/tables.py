@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import collections
 import dataclasses
+import itertools
 import re
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -76,7 +77,8 @@ class Discovery:
         self._aliases, self._graph = aliases, aliases.graph
         self.stray_lookups: list[Node] = []
         obstacles = collections.defaultdict(list)
-        for name, obstacle in (*self._indirect_lookups(), *self._one_hot_lookups()):
+        near_misses = self._indirect_lookups(), self._one_hot_lookups(), self._negative_axes()
+        for name, obstacle in itertools.chain(*near_misses):
             obstacles[name].append(obstacle)
         primaries = mirrors.primaries(aliases)
         looked_up = [
@@ -197,4 +199,18 @@ class Discovery:
                     "tf.nn.embedding_lookup gives the same rows"
                 )
                 for part in self._aliases.of[right].parts:
+                    yield part, Obstacle(reason, node.name)
+
+    def _negative_axes(self) -> Iterator[tuple[str, Obstacle]]:
+        """Beside a true lookup, such a gather is judged as any other read of the whole table."""
+        graph = self._graph
+        for node in graph.of_type("GatherV2"):
+            alias, axis = self._aliases.of.get(node.inputs[0]), graph.integer(node.inputs[2])
+            for part in alias.parts if alias and axis else ():
+                variable = self._aliases.variables[part]
+                if axis == -len(variable.shape) and not any(map(self._is_by_row, variable.uses)):
+                    reason = (
+                        f"{graph.describe(node.name)} looks it up with axis={axis}, which has a "
+                        "dense gradient. axis=0 gives the same rows"
+                    )
                     yield part, Obstacle(reason, node.name)
