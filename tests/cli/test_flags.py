@@ -65,6 +65,7 @@ def test_every_option_of_install_has_a_flag():
     [
         ([], "name a script"),
         (["-m"], "name a script"),
+        (["python3", "train.py"], "leave out 'python3'"),
         (["--stric", "train.py"], "unrecognized arguments: --stric"),
         (["--regularize=some", "train.py"], "invalid choice: 'some'"),
         (["--exclude=(", "train.py"], "exclude: '(' is not a regular expression"),
@@ -77,6 +78,14 @@ def test_bad_usage_stops_before_the_script(project, arguments, cause):
     assert (result.returncode, result.stdout) == (2, "")
     assert cause in result.stderr.splitlines()[-1]
     assert "Traceback" not in result.stderr
+
+
+def test_our_flag_after_the_script_is_the_scripts_and_gets_a_warning(project):
+    project.write("train.py", "import sys; print(*sys.argv[1:])")
+    result = project.run("train.py", "--config=own.yaml", "--keep_buckets")
+    assert result.stdout == "--config=own.yaml --keep_buckets\n"
+    (warning,) = result.stderr.splitlines()
+    assert "--keep_buckets comes after train.py" in warning
 
 
 def test_help_needs_no_tensorflow(project):

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import argparse
 import os
+import re
+import sys
 from typing import Any, NoReturn
 
 from tfra_compat.cli import config, launcher, report_file
@@ -13,9 +15,18 @@ from tfra_compat.options import REGULARIZE_MODES
 
 SUMMARY = "Run a script or module as python would, with its embeddings swapped for hash tables."
 
+# Our flags that a script is unlikely to have too, also as absl would spell them.
+_TELLTALE_FLAG = re.compile(
+    r"--(tf1|(no.?)?keep.buckets|lazy.adam|no.?fuse|incremental.saves|regularize=touched)"
+)
+
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.usage = "%(prog)s [OPTIONS] (SCRIPT | -m MODULE) [ARGS...]"
+    parser.epilog = (
+        "Options come before the script. Those of a single table, such as storage, max_rows or "
+        "export_dtype, go in a [tables.'regex'] section of the --config file."
+    )
     add = parser.add_argument
     add(
         "program",
@@ -41,7 +52,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add(
         "--keep-buckets",
         action=argparse.BooleanOptionalAction,
-        help="keep every hash bucket, or also remove those of crosses and of ids modulo rows",
+        help="by default, string hashes lose their buckets; the first flag keeps all buckets, and "
+        "the second also removes those of crosses and of ids modulo rows",
     )
     add(
         "--lazy-adam",
@@ -73,6 +85,9 @@ def execute(arguments: argparse.Namespace) -> NoReturn:
     program = arguments.program[1:] if arguments.program[:1] == ["--"] else arguments.program
     if not program:
         raise UsageError("name a script to run, or a module after -m")
+    if re.fullmatch(r"python[\d.]*", program[0]) and not os.path.exists(program[0]):
+        raise UsageError(f"leave out {program[0]!r}; this command takes its place")
+    _warn_of_late_flags(program)
     options = _options(arguments)
     report = None
     if arguments.report is not None:
@@ -82,6 +97,16 @@ def execute(arguments: argparse.Namespace) -> NoReturn:
         ["-m" if arguments.is_module else "--", *program],
         Settings(options=options, tf1=arguments.tf1, report=report),
     )
+
+
+def _warn_of_late_flags(program: list[str]) -> None:
+    """`tf.app.run` passes over flags that it does not know, so the script may not complain."""
+    for flag in filter(_TELLTALE_FLAG.fullmatch, program[1:]):
+        print(
+            f"tfra-compat run: warning: {flag} comes after {program[0]}, so it goes to the script. "
+            "Options of this command come before it",
+            file=sys.stderr,
+        )
 
 
 def _options(arguments: argparse.Namespace) -> dict[str, Any]:
