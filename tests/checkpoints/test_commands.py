@@ -149,6 +149,12 @@ def test_hashes_that_have_not_met_convert_without_a_rule(tmp_path, command):
 def test_parted_hashes_need_a_rule(tmp_path, command, parted):
     error = command("convert", parted[0], tmp_path, "--to", "static", code=1).err
     assert "table 'table'" in error and "--merge mean" in error
+    counts = np.bincount(buckets_of(WORDS[:40]))
+    shared = counts[counts > 1]
+    assert (
+        f"{shared.sum()} keys that have rows of their own would have to share {len(shared)}."
+        in error
+    )
     assert files_in(tmp_path) == {}
 
 
@@ -204,6 +210,11 @@ def test_both_commands_work_on_other_file_systems(command):
     with stock() as job:
         job.restore(tf.train.latest_checkpoint("ram://commands/static"))
         np.testing.assert_array_equal(job.read([3, 7]), expected)
+
+
+def test_an_export_is_not_taken_for_a_model_directory(tmp_path, command):
+    (tmp_path / "saved_model.pb").touch()
+    assert "is an export" in command("inspect", tmp_path, code=2).err
 
 
 def test_bad_requests_change_nothing(tmp_path, command, parted):

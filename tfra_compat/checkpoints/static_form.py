@@ -93,17 +93,11 @@ def _place_ids(table: SavedTable, shard: SavedShard, out: np.ndarray, merge: str
 def _place_hashes(table: SavedTable, shard: SavedShard, out: np.ndarray, merge: str | None) -> int:
     """A bucket with one key takes that key's row, which is what static training would give it."""
     number = shard.header.shard
-    counts = np.zeros(len(out), np.uint32)
-    for keys, _ in shard.chunks(Level.OWN):
-        np.add.at(counts, table.geometry.positions(number, keys), 1)
+    counts = _keys_per_bucket(table, shard)
     shared = np.flatnonzero(counts > 1)
     parted = int(counts[shared].sum())
     if parted and merge is None:
-        raise table.error(
-            tf.errors.FailedPreconditionError,
-            f"it was trained without hash buckets, and {parted:,} keys that have rows of their "
-            f"own would have to share {len(shared):,}. {_WAYS_OUT}",
-        )
+        raise _refusal_to_merge(table)
 
     averaged = shared if merge == "mean" else shared[:0]
     sums = np.zeros((len(averaged), math.prod(table.row_shape)))
@@ -117,3 +111,21 @@ def _place_hashes(table: SavedTable, shard: SavedShard, out: np.ndarray, merge: 
     sums /= counts[averaged, None]
     out[averaged] = sums.reshape(-1, *table.row_shape)
     return parted
+
+
+def _keys_per_bucket(table: SavedTable, shard: SavedShard) -> np.ndarray:
+    number = shard.header.shard
+    counts = np.zeros(table.geometry.rows_in(number), np.uint32)
+    for keys, _ in shard.chunks(Level.OWN):
+        np.add.at(counts, table.geometry.positions(number, keys), 1)
+    return counts
+
+
+def _refusal_to_merge(table: SavedTable) -> Exception:
+    per_shard = (_keys_per_bucket(table, shard) for shard in table.shards)
+    shared = np.concatenate([counts[counts > 1] for counts in per_shard])
+    return table.error(
+        tf.errors.FailedPreconditionError,
+        f"it was trained without hash buckets, and {shared.sum():,} keys that have rows of their "
+        f"own would have to share {len(shared):,}. {_WAYS_OUT}",
+    )

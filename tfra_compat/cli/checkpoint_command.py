@@ -48,6 +48,10 @@ def _prefix_of(source: str) -> str:
     # Some file systems take any prefix of a file's name for a directory.
     if tf.io.gfile.isdir(source) and not tf.io.gfile.exists(source + ".index"):
         state = tf.train.get_checkpoint_state(source)
+        if state is None and tf.io.gfile.exists(os.path.join(source, "saved_model.pb")):
+            raise UsageError(
+                f"{source!r} is an export; name a model directory, or use saved_model_cli"
+            )
         if state is None:
             raise UsageError(f"{source!r} has no 'checkpoint' file; name a checkpoint's prefix")
         prefix = state.model_checkpoint_path
