@@ -110,7 +110,7 @@ def test_ragged_ids_and_max_norm():
 
 
 def test_layers_of_one_name_share_a_table_unless_loaded():
-    first, second = layers.Embedding(DIM), layers.Embedding(DIM)
+    first, second = (layers.Embedding(DIM, name="tied") for _ in range(2))
     assert first.params is second.params
     assert layers.Embedding.from_config(first.get_config()).params is not first.params
 
@@ -172,3 +172,15 @@ def test_loss_scaling_is_undone():
     optimizer = de.DynamicEmbeddingOptimizer(scaling)
     optimizer.minimize(lambda: tf.reduce_sum(layer([4, 4])), layer.trainable_variables)
     assert layer.params.lookup(4) == -2
+
+
+@pytest.mark.parametrize("scope_comes_from_a_function", [False, True])
+def test_layers_with_no_name_share_a_table_and_say_so(scope_comes_from_a_function, recwarn):
+    tf.keras.backend.clear_session()
+    if scope_comes_from_a_function:
+        tf.function(lambda: tf.compat.v1.get_variable_scope().name)()
+    first = layers.Embedding(DIM)
+    assert layers.Embedding(DIM, name="tied").params is layers.Embedding(DIM, name="tied").params
+    assert not [each for each in recwarn if "share one table" in str(each.message)]
+    with pytest.warns(UserWarning, match="share one table"):
+        assert layers.Embedding(DIM).params is first.params

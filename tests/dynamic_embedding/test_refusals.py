@@ -116,7 +116,14 @@ def test_a_graph_shares_a_table_only_on_request(session):
 
 
 @pytest.mark.parametrize(
-    "make", [keras.SGD, keras.Adam, keras.legacy.Adam, lambda: v1.train.AdagradOptimizer(0.1)]
+    "make",
+    [
+        keras.SGD,
+        keras.Adam,
+        keras.Adagrad,
+        keras.legacy.Adam,
+        lambda: v1.train.AdagradOptimizer(0.1),
+    ],
 )
 def test_a_stock_optimizer_is_refused(make):
     layer, optimizer = layers.Embedding(2), make()
@@ -124,7 +131,6 @@ def test_a_stock_optimizer_is_refused(make):
     def train():
         optimizer.minimize(lambda: tf.reduce_sum(layer([3])), var_list=layer.trainable_variables)
 
-    with pytest.raises(TypeError, match=r"only be trained by DynamicEmbeddingOptimizer"):
-        tf.function(train)()
-    with pytest.raises((TypeError, tf.errors.InvalidArgumentError)):
-        train()
+    for way in (tf.function(train), train):
+        with pytest.raises(TypeError, match=r"only be trained by DynamicEmbeddingOptimizer"):
+            way()

@@ -8,6 +8,7 @@ sums over lookups and over replicas, and the optimizer applies them to the table
 
 from __future__ import annotations
 
+import sys
 from typing import TYPE_CHECKING, Any, NoReturn
 
 import tensorflow.compat.v1 as tf
@@ -166,6 +167,18 @@ class TrainableWrapper(internals.BaseResourceVariable):
         # Every optimizer asks for this, and a stock one would go on to update the anchor.
         if not self._has_optimizer:
             self._refuse_update()
+
+    @property
+    def _unique_id(self) -> str:
+        # Keras's newer optimizers ask for `constraint` only after they have scattered into a slot
+        # of no rows. This is all that they ask for before, and a wrapped one never gets there.
+        if sys._getframe(1).f_code.co_name == "_update_step":
+            self._refuse_update()
+        return self._anchor_id
+
+    @_unique_id.setter
+    def _unique_id(self, value: str) -> None:
+        self._anchor_id = value
 
     def value(self) -> tf.Tensor:
         return self._read_variable_op() if self._rows is None else self._rows

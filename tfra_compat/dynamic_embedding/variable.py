@@ -325,7 +325,9 @@ def get_variable(
 ) -> Variable:
     """A new `Variable` in the current variable scope, or the old one if the scope reuses."""
     name = registry.scoped(name)
-    if found := registry.shared(name, tf.get_variable_scope().reuse, key_dtype, value_dtype, dim):
+    # The root scope reuses eagerly too, but not if it was first asked for inside a tf.function.
+    reuse = tf.get_variable_scope().reuse or tf.executing_eagerly()
+    if found := registry.shared(name, reuse, key_dtype, value_dtype, dim):
         return found
     layout = (key_dtype, value_dtype, dim, devices, partitioner, shared_name, name, initializer)
     made = Variable(*layout, trainable, checkpoint, init_size, kv_creator, restrict_policy, bp_v2)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -20,6 +21,7 @@ __all__ = [
     "SquashedEmbedding",
 ]
 
+_DEFAULT_NAMES = ("DynamicEmbeddingLayer", "SlotDynamicEmbeddingLayer")
 _loadable = tf.keras.utils.register_keras_serializable("tfra_compat")
 
 
@@ -93,6 +95,12 @@ class Embedding(tf.keras.layers.Layer):
         # Keras can freeze and thaw a layer, but a v1 graph's optimizers go by a collection.
         trainable = self.trainable or tf.compat.v1.executing_eagerly_outside_functions()
         self.shadow = TrainableWrapper(self.params, f"{self.name}-shadow", trainable)
+        if name in _DEFAULT_NAMES and f"{name}-shadow" in self.params.trainable_store:
+            warnings.warn(
+                "tfra_compat: layers with no name share one table, as in TFRA, so equal ids get "
+                "the same row in all of them. Give each layer a name",
+                stacklevel=2,
+            )
         self.params.trainable_store[f"{self.name}-shadow"] = self.shadow
 
     def call(self, ids: Any) -> Any:
