@@ -4,6 +4,7 @@ Trainers are forked from a process that has built the graph and never opened a S
 importing TensorFlow for each would take minutes.
 """
 
+import gc
 import os
 import signal
 import sys
@@ -90,6 +91,7 @@ def main(folder, crashes):
     tf.logging.set_verbosity(tf.logging.ERROR)
     tfra_compat.install()
     counter, random, unfinished = Counter(), np.random.default_rng(0), 0
+    gc.freeze()
     # The last one is there to check the one before.
     for crash in range(crashes + 1):
         tfra_compat.install(incremental_saves=crash % 4 > 1)

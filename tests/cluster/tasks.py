@@ -4,6 +4,7 @@ They are forked from one process that has imported TensorFlow and nothing of thi
 saves seconds per task.
 """
 
+import gc
 import multiprocessing
 import os
 import socket
@@ -100,6 +101,8 @@ _servers = []
 
 
 def _main(pipe, function, arguments, install, environment):
+    # A collection would touch, and so copy, all that was imported before the fork.
+    gc.freeze()
     # Also when the tests themselves are killed.
     threading.Thread(target=_exit_with_parent, daemon=True).start()
     try:

@@ -9,7 +9,7 @@ import tensorflow.compat.v1 as tf
 
 from harness import checks
 from harness.batches import BATCH_SIZE, Batch
-from harness.graphs import fresh_graph
+from harness.graphs import fresh_graph, without_graph_rewrites
 
 _STEPS = 2
 
@@ -32,7 +32,7 @@ def assert_estimator_matches_stock(
     with tempfile.TemporaryDirectory() as folder:
         stock_dir, swapped_dir = Path(folder, "stock"), Path(folder, "swapped")
         with fresh_graph(ref_variables=ref_variables):
-            stock = _Job(make_estimator, inputs, stock_dir, first_step=0)
+            stock = _Job(make_estimator, inputs, stock_dir, 0, without_graph_rewrites())
             start = stock.train(_STEPS).variables
             shutil.copytree(stock_dir, swapped_dir, ignore=shutil.ignore_patterns("events.*"))
             # The state file would lead back to the original.
@@ -51,8 +51,13 @@ def assert_estimator_matches_stock(
 
 
 class _Job:
-    def __init__(self, make_estimator, inputs, model_dir, first_step):
-        self._estimator = make_estimator(model_dir=str(model_dir), tf_random_seed=1)
+    def __init__(self, make_estimator, inputs, model_dir, first_step, config=None):
+        self._estimator = make_estimator(
+            model_dir=str(model_dir),
+            tf_random_seed=1,
+            session_config=config,
+            checkpoint_save_graph_def=False,
+        )
         self._inputs = inputs
         self._steps = itertools.count(first_step)
 

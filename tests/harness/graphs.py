@@ -33,6 +33,13 @@ def initialized_session(target=""):
     return session
 
 
+def without_graph_rewrites():
+    """Grappler takes most of the time of a tiny model, and the oracle has no need of it."""
+    config = tf.ConfigProto()
+    config.graph_options.rewrite_options.disable_meta_optimizer = True
+    return config
+
+
 def _set_behaviour(resource_variables, control_flow_v2):
     (tf.enable_resource_variables if resource_variables else tf.disable_resource_variables)()
     (tf.enable_control_flow_v2 if control_flow_v2 else tf.disable_control_flow_v2)()

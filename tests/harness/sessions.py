@@ -6,7 +6,7 @@ import tensorflow.compat.v1 as tf
 
 from harness import checks
 from harness.batches import Batch
-from harness.graphs import fresh_graph
+from harness.graphs import fresh_graph, without_graph_rewrites
 
 # Steps before the static checkpoint, so that its slots are no longer constant.
 _WARM_UP = 2
@@ -57,7 +57,7 @@ def assert_matches_stock(
     behaviour = {"ref_variables": ref_variables, "control_flow_v2": control_flow_v2}
     with tempfile.TemporaryDirectory() as folder:
         with fresh_graph(_NO_TABLES if crashes_on_stock else None, **behaviour):
-            stock = _Program(model, config or _without_graph_rewrites())
+            stock = _Program(model, config or without_graph_rewrites())
             start = stock.warm_up(f"{folder}/start")
             expected = stock.run(f"{folder}/start", f"{folder}/stock", steps)
         if learns:
@@ -94,13 +94,6 @@ def assert_script_matches_stock(script, *, dynamic=(), static=None, **options):
     checks.assert_close(actual, expected)
 
 
-def _without_graph_rewrites():
-    """Grappler takes most of the time of a tiny model, and the oracle has no need of it."""
-    config = tf.ConfigProto()
-    config.graph_options.rewrite_options.disable_meta_optimizer = True
-    return config
-
-
 class _Program:
     def __init__(self, model, config):
         self._config = config
@@ -124,18 +117,19 @@ class _Program:
         numbers = range(_WARM_UP, _WARM_UP + steps)
         first_half, second_half = numbers[: steps // 2], numbers[steps // 2 :]
         results = {}
-        with self._restored(start) as session:
+        with self._restored(start, self._config) as session:
             results["steps"] = self._steps(session, first_half)
             self._save(session, halfway)
             results["steps"] += self._steps(session, second_half)
             results["variables"] = session.run(self._variables)
-        with self._restored(halfway) as session:
+        # Grappler has seen these ops in the first Session, so this one runs them as they are.
+        with self._restored(halfway, self._config or without_graph_rewrites()) as session:
             results["resumed steps"] = self._steps(session, second_half)
             results["resumed variables"] = session.run(self._variables)
         return results
 
-    def _restored(self, checkpoint):
-        session = tf.Session(config=self._config)
+    def _restored(self, checkpoint, config):
+        session = tf.Session(config=config)
         self._saver.restore(session, checkpoint)
         session.run(self._local_setup)
         return session

@@ -22,7 +22,7 @@ def test_checks_in_tf1_mode():
     """To run some by hand: `pytest tests/tf1/in_tf1_mode/check_models.py -k lazy_adam`."""
     checks = sorted(HERE.glob("in_tf1_mode/check_*.py"))
     assert checks
-    python("-m", "pytest", "-q", "-p", "no:cacheprovider", "--confcutdir", HERE, *checks)
+    python("-m", "pytest", "-q", "-p", "no:cacheprovider", *checks)
 
 
 def test_first_import_gives_tf1_and_libraries_imported_later_still_work(tmp_path):
