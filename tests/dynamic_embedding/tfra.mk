@@ -10,3 +10,5 @@ $(TFRA_ALONE)/.has-tfra: benchmarks/requirements-tfra.txt | $(VENV)/.has-dev
 	touch $@
 
 test-python: $(TFRA_ALONE)/.has-tfra
+
+BUILD_REQUIRES += tensorflow==2.15.1

@@ -53,7 +53,7 @@ def test_a_server_needs_only_the_op_library(url, tmp_path):
         f"rows = model.signatures['serving_default'](ids=tf.constant({IDS}, tf.int64))['y'];"
         "numpy.save(sys.argv[2] + '/rows', rows); assert 'tfra_compat' not in sys.modules"
     )
-    subprocess.run([sys.executable, "-I", "-c", program, native._LIBRARY, tmp_path], check=True)
+    subprocess.run([sys.executable, "-I", "-c", program, native.LIBRARY, tmp_path], check=True)
     assert_array_equal(np.load(tmp_path / "rows.npy"), expected)
 
 

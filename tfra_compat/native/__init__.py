@@ -1,4 +1,4 @@
-"""The compiled ops. Importing this module loads them into TensorFlow."""
+"""The compiled ops. Importing this module loads them into TensorFlow, and may first build them."""
 
 from __future__ import annotations
 
@@ -7,18 +7,28 @@ from typing import Any
 
 import tensorflow.compat.v1 as tf
 
-_LIBRARY = Path(__file__).with_name("_ops.so")
+from tfra_compat.building import target
+from tfra_compat.building.errors import BuildError
+from tfra_compat.building.libraries import PACKAGED, Libraries
 
 
-def _load() -> Any:
-    try:
-        return tf.load_op_library(str(_LIBRARY))
-    except tf.errors.NotFoundError as error:
-        raise ImportError(
-            f"tfra_compat's ops do not load into TensorFlow {tf.__version__}: {error.message}\n"
-            "Build them for this TensorFlow: pip install --no-build-isolation --force-reinstall "
-            "--no-deps <the tfra_compat source>"
-        ) from None
+def _load() -> tuple[Path, Any]:
+    libraries = Libraries(target.describe(tf))
+    path = libraries.provide()
+    while True:
+        try:
+            return path, tf.load_op_library(str(path))
+        except tf.errors.NotFoundError as error:
+            if path.parent != PACKAGED:
+                raise BuildError(
+                    f"the ops do not load: {error.message}\nCheck that CXX suits this TensorFlow, "
+                    f"and remove {path.parent} to have them built again."
+                ) from None
+            # A wheel from a newer system wants a newer C library.
+            path = libraries.build(f"the package's ops do not load ({error.message})")
 
 
-ops = _load()
+try:
+    LIBRARY, ops = _load()
+except BuildError as error:
+    raise ImportError(f"tfra_compat: {error}") from None

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import ctypes
-from pathlib import Path
 
+from tfra_compat.building import stamp, toolchain
+from tfra_compat.native import LIBRARY
 from tfra_compat.storage_location import StorageLocation
 
-REDIS_LIBRARY = Path(__file__).with_name("_redis.so")
+REDIS_LIBRARY = LIBRARY.with_name(stamp.REDIS)
 
 
 def prepare(location: StorageLocation) -> None:
@@ -18,8 +19,8 @@ def prepare(location: StorageLocation) -> None:
         library = ctypes.CDLL(str(REDIS_LIBRARY))
     except OSError as error:
         raise ImportError(
-            "Redis storage needs hiredis (libhiredis-dev on Debian, libhiredis on conda-forge). "
-            f"Install it, and then install tfra_compat again. The cause: {error}"
+            f"Redis storage is not available. {toolchain.GET_HIREDIS} Then run "
+            f"`tfra-compat doctor`, which builds it. The cause: {error}"
         ) from None
     if location.password is not None:
         password = location.password.encode()

@@ -1,0 +1,156 @@
+"""Finds the libraries that fit a TensorFlow, and builds them into the cache if there are none.
+
+The ops open a storage from their own folder (kernels/table/open_storage.cc). So a process takes
+all its libraries from one folder: the package's, or one entry of the cache.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import os
+import platform
+import subprocess
+import sys
+from pathlib import Path
+
+from tfra_compat.building import builder, cache, toolchain
+from tfra_compat.building.errors import BuildError, announce
+from tfra_compat.building.sources import Sources
+from tfra_compat.building.stamp import OPS, STORAGES, Stamp
+from tfra_compat.building.target import Target, digest
+
+PACKAGED = Path(__file__).resolve().parents[1] / "native"
+
+_TRY_LOADING = """
+import ctypes, sys
+try: ctypes.CDLL(sys.argv[1])
+except OSError as error: sys.exit(str(error))
+"""
+
+
+class Libraries:
+    """Each public method returns the path of an op library."""
+
+    def __init__(
+        self, target: Target, sources: Sources | None = None, packaged: Path = PACKAGED
+    ) -> None:
+        self._target = target
+        self._sources = sources or Sources.of_package()
+        self._packaged = packaged
+        # Hosts with different C libraries may share a home folder.
+        key = digest(dataclasses.astuple(self._wanted(OPS)), platform.libc_ver())
+        self._entry_name = f"tensorflow-{target.version}-{key}"
+
+    def provide(self) -> Path:
+        folders = [*cache.readable(self._entry_name), self._packaged]
+        if fitting := [folder for folder in folders if self._fits(folder / OPS)]:
+            return max(fitting, key=self._count_storages) / OPS
+        found = Stamp.read(self._packaged / OPS)
+        if found and self._is_only_out_of_date(found):
+            # Whoever edits the kernels would not want a whole build after each edit.
+            announce(
+                f"warning: {self._packaged / OPS} is older than its sources. Run "
+                f"`python setup.py build_ext --inplace` in {self._sources.root}"
+            )
+            return self._packaged / OPS
+        return self.build(self._explain(found))
+
+    def build(self, reason: str) -> Path:
+        """Compiles the ops, unless another process has by the time that this one may."""
+        try:
+            for entry in cache.readable(self._entry_name):
+                if self._fits(entry / OPS):
+                    return entry / OPS
+            toolchain.compiler()
+            entry = cache.writable(self._entry_name)
+            with cache.locked(entry):
+                if not self._fits(entry / OPS):
+                    self._fill(entry, reason, donors=[self._packaged])
+            return entry / OPS
+        except (BuildError, OSError) as error:
+            raise BuildError(
+                f"{reason}, so they must be built for TensorFlow {self._target.version}, but "
+                f"{error}\nOr build them elsewhere: run `tfra-compat doctor` beside the same "
+                f"TensorFlow with {cache.VARIABLE} set, copy that folder here, and set it here too."
+            ) from None
+
+    def add_storages(self, ops: Path) -> Path:
+        """Builds the storages that `ops`, which is known to load, lacks and could now have."""
+        lacking = [name for name in STORAGES if not self._works(ops.with_name(name))]
+        if not builder.buildable(lacking):
+            return ops
+        try:
+            entry = cache.writable(self._entry_name)
+            with cache.locked(entry):
+                if not self._fits(entry / OPS) and self._fits(ops):
+                    self._copy_storages(entry, [ops.parent])
+                    cache.publish(ops, entry)
+                self._fill(entry, "more storages are possible here", donors=[ops.parent])
+        except OSError as error:
+            raise BuildError(str(error)) from None
+        return entry / OPS
+
+    def _fill(self, entry: Path, reason: str, donors: list[Path]) -> None:
+        self._copy_storages(entry, donors)
+        names = builder.buildable([name for name in STORAGES if not self._works(entry / name)])
+        # Last, because a reader that finds the ops takes the entry as finished.
+        names += [] if self._fits(entry / OPS) else [OPS]
+        if not names:
+            return
+        announce(
+            f"{reason}. Building {', '.join(names)} for TensorFlow {self._target.version} in "
+            f"{entry}. This happens once, and can take a few minutes."
+        )
+        with cache.scratch() as scratch:
+            sources = self._sources.copy(scratch)
+            if sources.digest != self._sources.digest:
+                raise BuildError(
+                    "the package has changed since this process started. Run it again."
+                )
+            failures = builder.build(names, self._target, sources, scratch)
+            for name in names:
+                if name in failures:
+                    announce(f"warning: there will be no {name}, because {failures[name]}")
+                elif name != OPS or not self._fits(entry / OPS):
+                    cache.publish(scratch / name, entry)
+
+    def _copy_storages(self, entry: Path, donors: list[Path]) -> None:
+        """They fit any TensorFlow, and this machine may lack what it took to build them."""
+        for library in (donor / name for donor in donors for name in STORAGES):
+            if not self._works(entry / library.name) and self._works(library):
+                cache.publish(library, entry)
+
+    def _wanted(self, name: str) -> Stamp:
+        return Stamp.wanted(name, self._target, self._sources)
+
+    def _fits(self, library: Path) -> bool:
+        return Stamp.read(library) == self._wanted(library.name)
+
+    def _works(self, storage: Path) -> bool:
+        return self._fits(storage) and load_error(storage) is None
+
+    def _count_storages(self, folder: Path) -> int:
+        return sum(os.path.exists(folder / name) for name in STORAGES)
+
+    def _is_only_out_of_date(self, found: Stamp) -> bool:
+        with_these_sources = dataclasses.replace(found, sources=self._sources.digest)
+        return self._sources.is_checkout and with_these_sources == self._wanted(OPS)
+
+    def _explain(self, found: Stamp | None) -> str:
+        wanted = self._wanted(OPS)
+        if found is None:
+            return "the package has no compiled ops"
+        if found.platform != wanted.platform:
+            return f"the package's ops are for {found.platform}"
+        if found.version != wanted.version:
+            return f"the package's ops are for TensorFlow {found.version}"
+        if found.sources != wanted.sources:
+            return "the package's ops are not from its sources"
+        return f"the package's ops are for another build of TensorFlow {found.version}"
+
+
+def load_error(storage: Path) -> str | None:
+    """Tried in another process, because a library cannot be unloaded for a better one."""
+    command = [sys.executable, "-I", "-S", "-c", _TRY_LOADING, str(storage)]
+    result = subprocess.run(command, capture_output=True, text=True, errors="replace")
+    return (result.stderr.strip() or "it crashes") if result.returncode else None
