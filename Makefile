@@ -6,6 +6,8 @@
 #   make test-c-api exports against TensorFlow's C library (needs micromamba, or LIBTENSORFLOW=...)
 #   make test-horovod  two Horovod ranks (the first run takes minutes to build Horovod)
 #   make test-gpu-build  compile and link all device code (needs nvcc, and no GPU)
+#   make test-aarch64  the hash table's tests, compiled for Arm and run under QEMU
+#   make check-macos   compile the native code for macOS, which does not run it
 #   make gpu-check  on a GPU: the GPU table against the one in memory, then its speed (needs only nvcc)
 #   make sanitize   the C++ tests under the address, undefined-behaviour and thread sanitizers
 #                   (`make sanitize-table` leaves out Redis and the GPU table)
@@ -26,8 +28,7 @@ OPS := tfra_compat/native/_ops.so
 
 .DELETE_ON_ERROR:
 .PHONY: demo-cluster plots test-horovod
-.PHONY: sanitize sanitize-table sanitize-thread sanitize-address
-.PHONY: help demo test test-table test-python test-c-api lint format bench install clean
+.PHONY: help demo test test-python test-c-api lint format bench install clean
 
 help:
 	@sed -n '/^$$/q; s/^# \{0,1\}//p' Makefile
@@ -99,52 +100,15 @@ $(HOROVOD_VENV)/.has-horovod: pyproject.toml setup.py | $(HOROVOD_VENV)/bin/pip 
 	  $(HOROVOD_VENV)/bin/python -m pip install --no-build-isolation -e '.[horovod]'
 	touch $@
 
-# The folders are listed so that a deleted file counts as a change.
-$(OPS): $(wildcard $(foreach part,checkpoint ops table,kernels/$(part) kernels/$(part)/*.cc kernels/$(part)/*.h)) \
-        | $(VENV)/.has-$(if $(filter demo,$(MAKECMDGOALS)),demo,dev)
+$(OPS): | $(VENV)/.has-$(if $(filter demo,$(MAKECMDGOALS)),demo,dev)
 	$(BIN)/python setup.py --quiet build_ext --inplace
 	touch $@
 
-# The hash table's tests: one program, built once per variant
-
-TABLE_SOURCES := $(wildcard $(foreach part,checkpoint table tests,kernels/$(part)/*.cc))
-TABLE_FLAGS := -std=c++17 -pthread -ffp-contract=off -fno-math-errno -fPIC -I. -g1 -Wall -Wextra
-plain_FLAGS := -O2
-address_FLAGS := -O1 -fsanitize=address,undefined -fno-sanitize-recover=all -fno-omit-frame-pointer
-thread_FLAGS := -O1 -fsanitize=thread
-
-define TABLE_VARIANT
-build/table/$(1)/precompiled.h: kernels/tests/precompiled.h Makefile
-	@mkdir -p $$(@D)
-	$$(CXX) $$(TABLE_FLAGS) $$($(1)_FLAGS) -x c++-header $$< -o $$@.gch
-	cp $$< $$@
-
-build/table/$(1)/%.o: %.cc build/table/$(1)/precompiled.h
-	@mkdir -p $$(@D)
-	$$(CXX) $$(TABLE_FLAGS) $$($(1)_FLAGS) -include build/table/$(1)/precompiled.h -MMD -MP -c $$< -o $$@
-
-build/table/$(1)/tests: $$(TABLE_SOURCES:%.cc=build/table/$(1)/%.o)
-	$$(CXX) -pthread $$($(1)_FLAGS) $$^ -ldl -o $$@
-
--include $$(TABLE_SOURCES:%.cc=build/table/$(1)/%.d)
-endef
-$(foreach variant,plain address thread,$(eval $(call TABLE_VARIANT,$(variant))))
-
-test-table: build/table/plain/tests
-	$<
-
-# Sanitizer runtimes crash at random under the wide address randomisation of recent kernels.
-# Containers may forbid turning it off.
-FIXED_ADDRESSES = $(shell setarch -R true 2>/dev/null && echo setarch -R)
-
-sanitize: sanitize-table
-sanitize-table: sanitize-thread sanitize-address
-sanitize-thread sanitize-address: sanitize-%: build/table/%/tests
-	$(FIXED_ADDRESSES) $<
-
+include kernels/kernels.mk
 include kernels/redis/redis.mk
 include tests/dynamic_embedding/tfra.mk
 include gpu/gpu.mk
+include kernels/portability.mk
 
 # A C program serves exports, as TensorFlow Serving and Triton do. LIBTENSORFLOW is a folder with
 # TensorFlow's C library in lib/ and include/. By default it is fetched from conda-forge.

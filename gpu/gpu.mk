@@ -3,8 +3,7 @@
 
 NVCC ?= nvcc
 
-GPU_LIBRARY := gpu/gpu_storage.cc $(wildcard gpu/table/*.cc) kernels/table/rules.cc
-GPU_TABLE := $(sort $(GPU_LIBRARY) $(wildcard kernels/table/*.cc))
+GPU_TABLE := $(filter gpu/%,$(SOURCES_GPU)) $(SOURCES_TABLE)
 GPU_TESTS := $(GPU_TABLE) $(addprefix kernels/tests/,main.cc storage_test.cc) \
              $(filter-out gpu/tests/host_%,$(wildcard gpu/tests/*_test.cc))
 GPU_HOST_TESTS := $(GPU_TESTS) gpu/tests/backend_host.cc gpu/tests/host_faults_test.cc
@@ -12,21 +11,19 @@ GPU_BENCHMARK := $(GPU_TABLE) gpu/tests/benchmark.cc
 # The storage suite and the tests in gpu/tests.
 GPU_FILTER := gpu/ Gpu
 
-gpu_objects = $(patsubst %.cc,build/table/$(1)/%.o,$(2))
-
 .PHONY: test-gpu-host test-gpu-build sanitize-gpu gpu-check
 test: test-gpu-host
 sanitize: sanitize-gpu
 $(OPS): $(wildcard gpu/*.* gpu/kernels/* gpu/table/*)
 
 define GPU_VARIANT
-build/table/$(1)/gpu_tests: $$(call gpu_objects,$(1),$$(GPU_HOST_TESTS))
+build/table/$(1)/gpu_tests: $$(call objects,$(1),$$(GPU_HOST_TESTS))
 	$$(CXX) -pthread $$($(1)_FLAGS) $$^ -ldl -o $$@
 endef
 $(foreach variant,plain address thread,$(eval $(call GPU_VARIANT,$(variant))))
--include $(wildcard build/table/*/gpu/*.d build/table/*/gpu/*/*.d build/gpu/*.d)
+-include $(wildcard build/gpu/*.d)
 
-build/table/plain/gpu_benchmark: $(call gpu_objects,plain,$(GPU_BENCHMARK) gpu/tests/backend_host.cc)
+build/table/plain/gpu_benchmark: $(call objects,plain,$(GPU_BENCHMARK) gpu/tests/backend_host.cc)
 	$(CXX) -pthread $^ -ldl -o $@
 
 test-gpu-host: build/table/plain/gpu_tests build/table/plain/gpu_benchmark
@@ -39,10 +36,8 @@ sanitize-gpu: build/table/address/gpu_tests build/table/thread/gpu_tests
 	$(FIXED_ADDRESSES) build/table/thread/gpu_tests $(GPU_FILTER)
 
 # The library on host threads, with a TensorFlow device for it, which tests/gpu links.
-GPU_STAND_IN := $(call gpu_objects,plain,$(GPU_LIBRARY) gpu/tests/backend_host.cc)
+GPU_STAND_IN := $(call objects,plain,$(SOURCES_GPU) gpu/tests/backend_host.cc)
 test-python: $(GPU_STAND_IN)
-FIND_TENSORFLOW := import importlib.util as u; print(*u.find_spec('tensorflow').submodule_search_locations)
-TENSORFLOW = $(shell $(BIN)/python -c "$(FIND_TENSORFLOW)")
 
 build/gpu/stand_in_device.o: gpu/tests/stand_in_device.cc gpu/backend.h
 	@mkdir -p $(@D)
@@ -53,12 +48,12 @@ build/gpu/stand_in.so: $(GPU_STAND_IN) build/gpu/stand_in_device.o
 	  -l:libtensorflow_framework.so.2 -o $@
 
 # setup.py makes the same file with the same command.
-build/gpu/backend_cuda.o: gpu/backend_cuda.cu gpu/nvcc_options.txt
+build/gpu/backend_cuda.o: $(SOURCES_GPU_DEVICE) gpu/nvcc_options.txt
 	@mkdir -p $(@D)
 	$(NVCC) --options-file gpu/nvcc_options.txt -MMD -c $< -o $@
 
-build/gpu/tests: $(call gpu_objects,plain,$(GPU_TESTS))
-build/gpu/benchmark: $(call gpu_objects,plain,$(GPU_BENCHMARK))
+build/gpu/tests: $(call objects,plain,$(GPU_TESTS))
+build/gpu/benchmark: $(call objects,plain,$(GPU_BENCHMARK))
 build/gpu/tests build/gpu/benchmark: build/gpu/backend_cuda.o
 	$(NVCC) --no-device-link $^ -o $@
 

@@ -3,8 +3,8 @@
 
 REDIS := .venv-redis
 REDIS_LIBRARY := tfra_compat/native/_redis.so
-REDIS_SOURCES := $(wildcard kernels/redis/*.cc kernels/redis/tests/*.cc kernels/table/*.cc) \
-                 kernels/tests/main.cc kernels/tests/storage_test.cc
+REDIS_TESTS_SOURCES := $(SOURCES_REDIS) $(SOURCES_TABLE) $(wildcard kernels/redis/tests/*.cc) \
+                       kernels/tests/main.cc kernels/tests/storage_test.cc
 # By its path: a conda folder also has a C++ runtime that must not be linked.
 HIREDIS = $(or $(wildcard $(REDIS)/lib/libhiredis.so),-lhiredis) -Wl,-rpath,$(abspath $(REDIS))/lib
 
@@ -14,7 +14,7 @@ $(REDIS)/.has-redis:
 	kernels/redis/obtain.sh $(REDIS) $(REDIS_FROM)
 	touch $@
 
-$(REDIS_LIBRARY): $(wildcard kernels/redis/*.cc kernels/redis/*.h) $(REDIS)/.has-redis $(OPS)
+$(REDIS_LIBRARY): $(wildcard $(SOURCES_REDIS)) $(REDIS)/.has-redis $(OPS)
 	$(BIN)/python setup.py --quiet build_ext --inplace
 	touch $@
 
@@ -26,13 +26,11 @@ bench-redis: install-redis $(TFRA_VENV)/.has-tfra
 	$(BIN)/python -m benchmarks.redis_tables --tfra-python $(TFRA_VENV)/bin/python
 
 define REDIS_VARIANT
-build/table/$(1)/kernels/redis/connection.o: TABLE_FLAGS += -isystem $(REDIS)/include
-build/table/$(1)/kernels/redis/connection.o: $(REDIS)/.has-redis
+$$(call objects,$(1),$$(SOURCES_REDIS)): TABLE_FLAGS += -isystem $(REDIS)/include
+$$(call objects,$(1),$$(SOURCES_REDIS)): $(REDIS)/.has-redis
 
-build/table/$(1)/redis_tests: $$(REDIS_SOURCES:%.cc=build/table/$(1)/%.o)
+build/table/$(1)/redis_tests: $$(call objects,$(1),$$(REDIS_TESTS_SOURCES))
 	$$(CXX) -pthread $$($(1)_FLAGS) $$^ $$(HIREDIS) -ldl -o $$@
-
--include $$(wildcard build/table/$(1)/kernels/redis/*.d build/table/$(1)/kernels/redis/tests/*.d)
 endef
 $(foreach variant,plain address thread,$(eval $(call REDIS_VARIANT,$(variant))))
 

@@ -8,12 +8,6 @@
 #include "kernels/table/integer_kernels.h"
 #include "kernels/table/rule_math.h"
 
-#if defined(__x86_64__)
-#define TFRA_COMPAT_AVX2 __attribute__((target("avx2"), flatten))
-#else
-#define TFRA_COMPAT_AVX2 __attribute__((flatten))
-#endif
-
 namespace tfra_compat {
 namespace {
 
@@ -215,10 +209,12 @@ InstructionSet BestInstructionSet() {
   return InstructionSet::kBaseline;
 }
 
-RowKernels KernelsFor(ValueType type, InstructionSet set) {
+RowKernels KernelsFor(ValueType type, [[maybe_unused]] InstructionSet set) {
   if (!IsFloat(type)) return IntegerKernels(type);
-  return set == InstructionSet::kAvx2 ? KernelsIn<InstructionSet::kAvx2>(type)
-                                      : KernelsIn<InstructionSet::kBaseline>(type);
+#if defined(__x86_64__)
+  if (set == InstructionSet::kAvx2) return KernelsIn<InstructionSet::kAvx2>(type);
+#endif
+  return KernelsIn<InstructionSet::kBaseline>(type);
 }
 
 }  // namespace tfra_compat

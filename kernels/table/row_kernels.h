@@ -43,6 +43,13 @@ struct RowKernels {
 
 enum class InstructionSet { kBaseline, kAvx2 };
 
+// Compiles a function, and all that it calls, for AVX2. Other processors never choose it.
+#if defined(__x86_64__)
+#define TFRA_COMPAT_AVX2 __attribute__((target("avx2"), flatten))
+#else
+#define TFRA_COMPAT_AVX2
+#endif
+
 InstructionSet BestInstructionSet();
 RowKernels KernelsFor(ValueType type, InstructionSet set = BestInstructionSet());
 

@@ -112,12 +112,6 @@ class Ranking {
   std::vector<float> bars_;  // A score below its query's bar cannot be among the best.
 };
 
-#if defined(__x86_64__)
-#define TFRA_COMPAT_AVX2 __attribute__((target("avx2"), flatten))
-#else
-#define TFRA_COMPAT_AVX2
-#endif
-
 TFRA_COMPAT_AVX2 void AddWithAvx2(Ranking& ranking, Keys tags, const char* const* rows) {
   ranking.Add(tags, rows);
 }

@@ -14,7 +14,16 @@
 
 namespace tfra_compat {
 
-enum class ValueType { kFloat32, kFloat64, kFloat16, kBFloat16, kInt8, kInt32, kInt64, kBool };
+enum class ValueType : unsigned {
+  kFloat32,
+  kFloat64,
+  kFloat16,
+  kBFloat16,
+  kInt8,
+  kInt32,
+  kInt64,
+  kBool
+};
 
 constexpr bool IsFloat(ValueType type) { return type <= ValueType::kBFloat16; }
 

@@ -39,6 +39,25 @@ bool Register(const char* name, void (*test)()) { return Add<Test>(name, test); 
 bool RegisterStorage(const char* name, StorageFactory make) { return Add(name, std::move(make)); }
 bool RegisterStorageTest(const char* name, StorageTest test) { return Add(name, test); }
 
+void Unmet(const char* file, int line, const char* what) {
+  throw std::logic_error(std::string(file) + ":" + std::to_string(line) + ": " + what);
+}
+
+std::string ErrorOf(const std::function<void()>& work) {
+  try {
+    work();
+  } catch (const TableError& error) {
+    return error.what();
+  }
+  return "no error";
+}
+
+void ExpectError(const char* file, int line, const std::string& text,
+                 const std::function<void()>& work) {
+  const std::string error = ErrorOf(work);
+  Expect(error.find(text) != std::string::npos, file, line, "expected", text, "in:", error);
+}
+
 }  // namespace tfra_compat::testing
 
 int main(int argc, char** argv) {

@@ -2,6 +2,8 @@
 
 #include "kernels/table/memory_watch.h"
 
+#include <unistd.h>  // Where macOS declares mkdtemp.
+
 #include <cstdlib>
 #include <filesystem>
 #include <fstream>

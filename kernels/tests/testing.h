@@ -16,24 +16,22 @@ namespace tfra_compat::testing {
 
 bool Register(const char* name, void (*test)());
 
+[[noreturn]] void Unmet(const char* file, int line, const char* what);
+
+// For a check whose message has values in it.
 template <typename... Parts>
 void Expect(bool holds, const char* file, int line, const Parts&... parts) {
   if (holds) return;
   std::ostringstream message;
-  message << file << ":" << line << ": ";
   ((message << parts << " "), ...);
-  throw std::logic_error(message.str());
+  Unmet(file, line, message.str().c_str());
 }
 
 // The message of the TableError that `work` throws, or "no error".
-inline std::string ErrorOf(const std::function<void()>& work) {
-  try {
-    work();
-  } catch (const TableError& error) {
-    return error.what();
-  }
-  return "no error";
-}
+std::string ErrorOf(const std::function<void()>& work);
+
+void ExpectError(const char* file, int line, const std::string& text,
+                 const std::function<void()>& work);
 
 }  // namespace tfra_compat::testing
 
@@ -42,13 +40,10 @@ inline std::string ErrorOf(const std::function<void()>& work) {
   static const bool name##_registered = ::tfra_compat::testing::Register(#name, name); \
   static void name()
 
-#define EXPECT(...) ::tfra_compat::testing::Expect((__VA_ARGS__), __FILE__, __LINE__, #__VA_ARGS__)
+#define EXPECT(...) \
+  ((__VA_ARGS__) ? void() : ::tfra_compat::testing::Unmet(__FILE__, __LINE__, #__VA_ARGS__))
 
-#define EXPECT_ERROR(text, ...)                                                               \
-  do {                                                                                        \
-    const std::string error = ::tfra_compat::testing::ErrorOf([&] { __VA_ARGS__; });          \
-    ::tfra_compat::testing::Expect(error.find(text) != std::string::npos, __FILE__, __LINE__, \
-                                   "expected", text, "in:", error);                           \
-  } while (false)
+#define EXPECT_ERROR(text, ...) \
+  ::tfra_compat::testing::ExpectError(__FILE__, __LINE__, text, [&] { __VA_ARGS__; })
 
 #endif  // KERNELS_TESTS_TESTING_H_
