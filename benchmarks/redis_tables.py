@@ -1,12 +1,14 @@
 """Times lookups and training steps on tables in Redis, beside TFRA's, on a server of its own.
 
-Every trial is a fresh process on a fresh server, and the contenders take turns.
+Every trial is a fresh process on a fresh server, and the contenders take turns. No batch is used
+twice, because a cache would hold all of it.
 """
 
 from __future__ import annotations
 
 import argparse
 import contextlib
+import functools
 import json
 import socket
 import statistics
@@ -21,7 +23,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 _ROOT = Path(__file__).resolve().parent.parent
-_HOST, _ROWS, _PASSES = "127.0.0.1", 1_000_000, 3
+_HOST, _ROWS, _PASSES, _ZIPF_WARM_UP = "127.0.0.1", 1_000_000, 3, 200
 
 
 class Workload(NamedTuple):
@@ -34,6 +36,18 @@ class Workload(NamedTuple):
         ids = f"{self.batch_size:,} {'Zipf' if self.zipf else 'uniform'} ids"
         return f"{self.tables} x (1M x {self.dimension}), batches of {ids}, Adagrad"
 
+    def batches(self, random: np.random.Generator, count: int) -> np.ndarray:
+        shape = (count, self.tables, self.batch_size)
+        ranks = random.zipf(1.1, shape) if self.zipf else random.integers(_ROWS, size=shape)
+        return np.random.default_rng(0).permutation(_ROWS)[ranks % _ROWS]
+
+    def warm_up(self, random: np.random.Generator) -> np.ndarray:
+        """Gives every uniform id a row. Zipf ids keep bringing new ones."""
+        if self.zipf:
+            return self.batches(random, _ZIPF_WARM_UP)
+        shape = (_ROWS // self.batch_size + 1, self.tables, self.batch_size)
+        return np.resize(random.permutation(_ROWS), shape)
+
 
 WORKLOADS = {"big": Workload(1, 32, 16_384, False), "ctr": Workload(26, 16, 1024, True)}
 
@@ -41,12 +55,14 @@ WORKLOADS = {"big": Workload(1, 32, 16_384, False), "ctr": Workload(26, 16, 1024
 Embed = Callable[[str, Any], tuple[Any, Any]]
 
 
-def _ours(port: int, dimension: int, initializer: Any, folder: str) -> tuple[Embed, Any]:
+def _ours(
+    port: int, dimension: int, initializer: Any, folder: str, settings: str = ""
+) -> tuple[Embed, Any]:
     import tensorflow.compat.v1 as tf
 
     import tfra_compat
 
-    options = tfra_compat.TableOptions(storage=f"redis://{_HOST}:{port}?timeout_ms=60000")
+    options = tfra_compat.TableOptions(storage=f"redis://{_HOST}:{port}?timeout_ms=60000{settings}")
     tfra_compat.install(tables={"": options}, strict=True)
 
     def embed(name: str, ids: Any) -> tuple[Any, Any]:
@@ -82,39 +98,44 @@ def _tfra(port: int, dimension: int, initializer: Any, folder: str) -> tuple[Emb
     return embed, de.DynamicEmbeddingOptimizer
 
 
-CONTENDERS = {"tfra": _tfra, "tfra_compat": _ours}
+CONTENDERS: dict[str, Callable[..., tuple[Embed, Any]]] = {
+    "tfra": _tfra,
+    "tfra_compat": _ours,
+    "no cache": functools.partial(_ours, settings="&cache_mb=0"),
+}
 
 
 def _measure(contender: str, workload: Workload, steps: int, port: int, folder: str) -> None:
-    """Prints milliseconds per lookup and per step, once every id of the batches has a row."""
+    """Prints milliseconds per lookup and per step."""
     import tensorflow.compat.v1 as tf
 
     tf.disable_eager_execution()
-    random, shape = np.random.default_rng(0), (steps, workload.tables, workload.batch_size)
-    ranks = random.zipf(1.1, shape) % _ROWS if workload.zipf else random.integers(_ROWS, size=shape)
-    batches = random.permutation(_ROWS)[ranks]
+    random = np.random.default_rng(1)
+    warm_up = workload.warm_up(random)
     initializer = tf.random_uniform_initializer(-0.05, 0.05)
     embed, adapt = CONTENDERS[contender](port, workload.dimension, initializer, folder)
-    ids = tf.placeholder(tf.int64, shape[1:])
+    ids = tf.placeholder(tf.int64, warm_up.shape[1:])
     trained, read = zip(*(embed(f"table_{i}", each) for i, each in enumerate(tf.unstack(ids))))
     loss, loss_read = (tf.reduce_sum(tf.square(tf.stack(rows) - 1)) for rows in (trained, read))
     train = adapt(tf.train.AdagradOptimizer(0.05)).minimize(loss)
     with tf.Session() as session:
 
-        def one_pass(fetch: Any) -> float:
+        def one_pass(fetch: Any, batches: np.ndarray) -> float:
             start = time.perf_counter()
             for batch in batches:
                 session.run(fetch, {ids: batch})
-            return 1000 * (time.perf_counter() - start) / steps
+            return 1000 * (time.perf_counter() - start) / len(batches)
 
         session.run(tf.global_variables_initializer())
-        one_pass(train)
-        before = session.run(loss_read, {ids: batches[0]})
+        one_pass(train, warm_up)
+        before = session.run(loss_read, {ids: warm_up[0]})
         figures = {
-            name: statistics.median(one_pass(fetch) for _ in range(_PASSES))
+            name: statistics.median(
+                one_pass(fetch, workload.batches(random, steps)) for _ in range(_PASSES)
+            )
             for name, fetch in (("lookup", tf.group(*read)), ("step", train))
         }
-        if not session.run(loss_read, {ids: batches[0]}) < before:
+        if not session.run(loss_read, {ids: warm_up[0]}) < before:
             raise RuntimeError("the model did not learn")
     print(json.dumps(figures), flush=True)
 
@@ -169,12 +190,11 @@ def main() -> None:
             for name in sorted(CONTENDERS, reverse=number % 2 == 1):
                 trials[name].append(_trial(arguments, workload, name))
         for kind in ("lookup", "step"):
-            theirs, ours = (statistics.median(x[kind] for x in trials[name]) for name in CONTENDERS)
-            print(
-                f"  {kind:<6}  tfra {theirs:8.2f} ms  tfra_compat {ours:8.2f} ms  "
-                f"{theirs / ours:.2f}x as fast",
-                flush=True,
+            times = {name: statistics.median(x[kind] for x in trials[name]) for name in CONTENDERS}
+            cells = (
+                f"{name} {ms:6.2f} ms ({times['tfra'] / ms:.2f}x)" for name, ms in times.items()
             )
+            print(f"  {kind:<6}", *cells, sep="  ", flush=True)
 
 
 if __name__ == "__main__":

@@ -21,6 +21,7 @@ _SETTINGS = {
     "mode": ("|".join(MODES), f"one of {', '.join(MODES)}"),
     "timeout_ms": (r"[1-9]\d{0,8}", "a positive number of milliseconds"),
     "replicas": (r"\d{1,3}", "a number"),
+    "cache_mb": (r"\d{1,6}", "a number of megabytes below a million"),
     "master": _TEXT,
     "password_env": _TEXT,
     "ca": _TEXT,

@@ -190,6 +190,8 @@ Client::Outcome Client::TryTransaction(const std::vector<Command>& reads,
     Command watch("WATCH");
     std::vector<const Command*> commands = {&watch};
     for (const Command& read : reads) watch.Add(read.key()), commands.push_back(&read);
+    const Command begin("MULTI");
+    commands.push_back(&begin);
     connection->Send(commands);
     bool accepted = !connection->Receive().IsError();
     for (size_t i = 0; i < reads.size(); ++i) {
@@ -197,7 +199,8 @@ Client::Outcome Client::TryTransaction(const std::vector<Command>& reads,
       accepted = accepted && !reply.IsError() && accept(i, reply);
     }
     // Its reply first: were MULTI refused, the writes would run one by one.
-    if (accepted && !connection->Ask(Command("MULTI")).IsError()) {
+    const bool has_begun = !connection->Receive().IsError();
+    if (accepted && has_begun) {
       const Command execute("EXEC");
       commands = writes;
       commands.push_back(&execute);
@@ -207,7 +210,7 @@ Client::Outcome Client::TryTransaction(const std::vector<Command>& reads,
       const Reply results = connection->Receive();
       outcome = results.IsNil() || results.IsError() ? Outcome::kNotDone : Outcome::kDone;
     } else {
-      connection->Ask(Command("UNWATCH"));
+      connection->Ask(Command(has_begun ? "DISCARD" : "UNWATCH"));
     }
     servers_.GiveBack(std::move(connection));
   } catch (const Interruption&) {

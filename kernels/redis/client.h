@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "kernels/redis/command.h"
+#include "kernels/redis/row_cache.h"
 #include "kernels/redis/servers.h"
 #include "kernels/redis/url.h"
 
@@ -19,11 +20,13 @@ namespace tfra_compat::redis {
 // Redis refuses a command, or has answered none for the URL's timeout. No reply is an error.
 class Client {
  public:
-  // Tables with the same URL share their connections. Nothing is sent until the first command.
+  // Tables with the same URL share their connections and their cache. Nothing is sent until the
+  // first command.
   static std::shared_ptr<Client> For(const Url& url);
-  explicit Client(Url url) : url_(std::move(url)), servers_(url_) {}
+  explicit Client(Url url) : url_(std::move(url)), servers_(url_), cache_(url_.cache_bytes) {}
 
   const Url& url() const { return url_; }
+  RowCache& cache() { return cache_; }
 
   std::vector<Reply> Read(const std::vector<Command>& commands);
   // Also waits for as many replicas as the URL asks for.
@@ -46,6 +49,7 @@ class Client {
 
   const Url url_;
   Servers servers_;
+  RowCache cache_;
   std::atomic<uint64_t> interruptions_{0};
 };
 

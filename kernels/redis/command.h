@@ -47,6 +47,11 @@ class Command {
     ++count_;
   }
 
+  // Makes room for `count` more arguments, with so many bytes in all.
+  void Reserve(size_t count, size_t bytes) {
+    arguments_.reserve(arguments_.size() + bytes + count * sizeof("$1000\r\n\r\n"));
+  }
+
   // Adds all that follows the key in `other`, which is no script.
   Command& AddOperandsOf(const Command& other) {
     arguments_.append(other.arguments_, other.operands_from_);

@@ -21,6 +21,7 @@ class DistinctKeys {
     bits_ = 65 - __builtin_clzll(batch.size | 1);
     slots_.assign(size_t{1} << bits_, kEndOfChain);
     next_.resize(batch.size);
+    keys_.reserve(batch.size), first_.reserve(batch.size);
     // Backwards, so that chains ascend, which is how TensorFlow sums.
     for (size_t position = batch.size; position-- > 0;) {
       uint32_t& number = slots_[SlotOf(batch.data[position])];

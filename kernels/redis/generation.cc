@@ -72,7 +72,8 @@ Generation::Generation(std::shared_ptr<Client> client, GenerationName name, cons
       spec(spec),
       client_(std::move(client)),
       rows_(spec.rows()),
-      buckets_(this->name.buckets()) {}
+      buckets_(this->name.buckets()),
+      cached_(this->name.pages()) {}
 
 std::shared_ptr<Generation> Generation::Open(std::shared_ptr<Client> client, GenerationName name,
                                              ShardSpec spec, bool any_partitions) {

@@ -71,6 +71,7 @@ class Generation {
   void MarkWritten(const std::vector<int>& columns) const;
 
   Client& client() const { return *client_; }
+  RowCache::Page& cached(int page) const { return cached_[page]; }
   std::optional<int> ColumnNamed(const std::string& name) const;
 
   bool UpdatesLegacyRow(int64_t key) const {
@@ -111,6 +112,7 @@ class Generation {
   const std::shared_ptr<Client> client_;
   const int64_t rows_;
   const int buckets_;
+  mutable std::vector<RowCache::Page> cached_;
   mutable std::atomic<uint64_t> marked_{0};
   mutable std::mutex mutex_;
   mutable std::vector<std::unique_ptr<WriterState>> idle_writers_;

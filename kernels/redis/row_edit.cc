@@ -63,7 +63,19 @@ void RowEdit::Store(const Generation& generation, const Snapshot& snapshot,
     size_t next = 0;
     // While the page has this version, only this call has written it since all its rows were read.
     std::string trusted;
-    std::vector<size_t> sent;
+    // Of the command that is under way: its rows, their records, and where each of those ends.
+    std::vector<Item> sent;
+    std::string records;
+    std::vector<size_t> ends;
+
+    RowCache::Records Written() const {
+      RowCache::Records written;
+      written.reserve(sent.size());
+      for (size_t i = 0, start = 0; i < sent.size(); start = ends[i++]) {
+        written.emplace_back(sent[i].row->key, std::string_view(&records[start], ends[i] - start));
+      }
+      return written;
+    }
   };
   std::vector<Page> pages(generation.name.pages());
   for (const Item& item : items) {
@@ -76,14 +88,14 @@ void RowEdit::Store(const Generation& generation, const Snapshot& snapshot,
   const size_t cell_bytes = generation.columns.size() * generation.spec.row_bytes();
   const size_t most_rows = std::min(kRowsPerCommand, (1 << 20) / cell_bytes + 1);
   std::vector<char> cells(cell_bytes);
-  std::string record;
+  if (!items.empty()) snapshot.WarmPool(0);
   PageWriter writer(generation);
   for (bool more = !items.empty(); std::exchange(more, false);) {
     const uint64_t random = RandomBits();
     for (size_t number = 0; number < pages.size(); ++number) {
       Page& page = pages[number];
       PageWriter::RowWrite* write = nullptr;
-      page.sent.clear();
+      page.sent.clear(), page.records.clear(), page.ends.clear();
       for (; page.next < page.items.size() && page.sent.size() < most_rows; ++page.next) {
         const Snapshot::Row& row = *page.items[page.next].row;
         const size_t key_number = page.items[page.next].number;
@@ -92,26 +104,36 @@ void RowEdit::Store(const Generation& generation, const Snapshot& snapshot,
           done_[key_number] = true;
           continue;
         }
-        if (!write) write = &writer.BeginRows(number, page.trusted);
-        snapshot.Encode(row, cells.data(), random, record);
+        if (!write) {
+          write = &writer.BeginRows(number, page.trusted);
+          const size_t rows = std::min(page.items.size() - page.next, most_rows);
+          page.records.reserve(rows * (kHeaderBytes + cell_bytes));
+          write->rows.Reserve(2 * rows, rows * (sizeof(row.key) + kHeaderBytes + cell_bytes));
+        }
+        const size_t start = page.records.size();
+        snapshot.Encode(row, cells.data(), random, page.records);
+        page.ends.push_back(page.records.size());
         write->rows.AddBytesOf(row.key);
-        write->rows.Add(record);
+        write->rows.Add(std::string_view(page.records).substr(start));
         write->new_rows += row.record.empty();
         row.record.empty() ? write->headers.append(kHeaderBytes, '\0')
                            : write->headers.append(row.record.data(), kHeaderBytes);
-        page.sent.push_back(key_number);
+        page.sent.push_back(page.items[page.next]);
       }
       more |= page.next < page.items.size();
     }
     writer.Send([&](int number, std::string_view answer) {
       Page& page = pages[number];
-      page.trusted = answer[0] == PageWriter::kUndisturbed ? writer.version() : "";
-      for (const size_t key_number : page.sent) done_[key_number] = true;
+      for (const Item& item : page.sent) done_[item.number] = true;
       for (size_t at = 1; at + 1 < answer.size(); at += 2) {
         uint16_t conflict;
         std::memcpy(&conflict, &answer[at], sizeof(conflict));
-        done_[page.sent.at(conflict)] = false;
+        done_[page.sent.at(conflict).number] = false;
       }
+      if (answer[0] != PageWriter::kUndisturbed) return page.trusted.clear();
+      generation.client().cache().Wrote(generation.cached(number), page.trusted, writer.version(),
+                                        page.Written());
+      page.trusted = writer.version();
     });
   }
 }

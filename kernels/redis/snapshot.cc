@@ -19,6 +19,8 @@ size_t CellsIn(std::string_view record) {
   return record.empty() ? 0 : static_cast<uint8_t>(record[kHeaderBytes - 1]) % kHasStamps;
 }
 
+bool Has(const Reply& cached, size_t i) { return !cached.values.empty() && !cached.IsNil(i); }
+
 double DoubleAt(std::string_view doubles, size_t index) {
   double value = 0;
   if (doubles.size() >= (index + 1) * sizeof(value)) {
@@ -29,12 +31,13 @@ double DoubleAt(std::string_view doubles, size_t index) {
 
 }  // namespace
 
-Snapshot::Snapshot(const Generation& generation, Keys keys, Reach reach)
+Snapshot::Snapshot(const Generation& generation, Keys keys, Reach reach, RowCache* cache)
     : generation_(generation),
       row_bytes_(generation.spec.row_bytes()),
       kernels_(KernelsFor(generation.spec.type)) {
   rows_.reserve(keys.size);
   std::vector<Row*> all, missing;
+  all.reserve(keys.size);
   for (const int64_t key : keys) all.push_back(&rows_.emplace_back(Row{key}));
   const auto page_of = [&](int64_t key, bool legacy) {
     return legacy ? generation.LegacyPageOf(key) : generation.OwnPageOf(key);
@@ -48,7 +51,8 @@ Snapshot::Snapshot(const Generation& generation, Keys keys, Reach reach)
       [&](Row& row, const PageState* page, std::string_view record) {
         row.page = page, row.record = record;
         if (record.empty() && has_other_level) missing.push_back(&row);
-      });
+      },
+      cache);
   Fetch(
       missing, [&](int64_t key) { return page_of(key, !starts_in_legacy(key)); },
       [&](Row& row, const PageState* page, std::string_view record) {
@@ -57,43 +61,79 @@ Snapshot::Snapshot(const Generation& generation, Keys keys, Reach reach)
         } else {
           row.page = page, row.record = record;
         }
-      });
+      },
+      cache);
+}
+
+template <typename PageOf>
+std::vector<Snapshot::Part> Snapshot::Divide(Row* const* rows, size_t count,
+                                             const PageOf& page_of) const {
+  std::vector<Part> parts;
+  std::vector<int> open_part(generation_.name.pages(), -1);
+  for (size_t i = 0; i < count; ++i) {
+    const int64_t key = rows[i]->key;
+    const int page = page_of(key);
+    int& open = open_part[page];
+    if (open < 0 || parts[open].rows.size() == kRowsPerRead) {
+      open = parts.size();
+      parts.push_back({page});
+      parts.back().rows.reserve(std::min(count - i, kRowsPerRead));
+      parts.back().keys.reserve(std::min(count - i, kRowsPerRead));
+    }
+    parts[open].rows.push_back(rows[i]);
+    parts[open].keys.push_back(generation_.IsLegacyPage(page) ? generation_.LegacyKeyOf(key) : key);
+  }
+  return parts;
+}
+
+Command Snapshot::AskFor(Part& part, RowCache* cache) const {
+  if (cache) part.known = cache->Find(generation_.cached(part.page), part.keys);
+  Command command("HMGET", generation_.name.PageKey(part.page));
+  command.Add("version").Add("clocks").Reserve(part.keys.size(),
+                                               part.keys.size() * sizeof(int64_t));
+  for (size_t i = 0; i < part.keys.size(); ++i) {
+    if (!Has(part.known.records, i)) command.AddBytesOf(part.keys[i]);
+  }
+  return command;
 }
 
 template <typename PageOf, typename Take>
-void Snapshot::Fetch(const std::vector<Row*>& rows, PageOf&& page_of, Take&& take) {
+void Snapshot::Fetch(const std::vector<Row*>& rows, const PageOf& page_of, const Take& take,
+                     RowCache* cache) {
   const size_t record_bytes = row_bytes_ * generation_.columns.size() + kHeaderBytes;
   const size_t rows_per_call = kBytesPerCall / record_bytes + 1;
-  struct Part {
-    int page;
-    std::vector<Row*> rows;
-  };
+  std::vector<Row*> outdated;
+  RowCache::Records fetched;
   for (size_t first = 0; first < rows.size(); first += rows_per_call) {
+    std::vector<Part> parts =
+        Divide(&rows[first], std::min(rows_per_call, rows.size() - first), page_of);
     std::vector<Command> commands;
-    std::vector<Part> parts;
-    std::vector<int> open_part(generation_.name.pages(), -1);
-    for (size_t i = first; i < std::min(first + rows_per_call, rows.size()); ++i) {
-      const int64_t key = rows[i]->key;
-      const int page = page_of(key);
-      int& part = open_part[page];
-      if (part < 0 || parts[part].rows.size() == kRowsPerRead) {
-        part = parts.size();
-        parts.push_back({page, {}});
-        commands.emplace_back("HMGET", generation_.name.PageKey(page)).Add("version").Add("clocks");
-      }
-      parts[part].rows.push_back(rows[i]);
-      commands[part].AddBytesOf(generation_.IsLegacyPage(page) ? generation_.LegacyKeyOf(key)
-                                                               : key);
-    }
+    for (Part& part : parts) commands.push_back(AskFor(part, cache));
     std::vector<Reply> replies = generation_.client().Read(commands);
     for (size_t p = 0; p < parts.size(); ++p) {
+      Part& part = parts[p];
       const Reply& reply = replies_.emplace_back(std::move(replies[p]));
       if (reply.IsNil(1)) throw Stale::kGone;
-      pages_.push_back({parts[p].page, reply.Text(1), reply.Text(2)});
-      size_t position = 3;
-      for (Row* row : parts[p].rows) take(*row, &pages_.back(), Checked(reply.Text(position++)));
+      const PageState& page =
+          pages_.emplace_back(PageState{part.page, reply.Text(1), reply.Text(2)});
+      const RowCache::Version seen{std::string(page.version), reply.server};
+      const bool is_unchanged = seen == part.known.version;
+      const Reply& cached = replies_.emplace_back(std::move(part.known.records));
+      fetched.clear();
+      for (size_t i = 0; i < part.rows.size(); ++i) {
+        if (!Has(cached, i)) {
+          fetched.emplace_back(part.keys[i], Checked(reply.Text(3 + fetched.size())));
+          take(*part.rows[i], &page, fetched.back().second);
+        } else if (is_unchanged) {
+          take(*part.rows[i], &page, cached.Text(i));
+        } else {
+          outdated.push_back(part.rows[i]);
+        }
+      }
+      if (cache) cache->Saw(generation_.cached(part.page), part.known.version, seen, fetched);
     }
   }
+  if (!outdated.empty()) Fetch(outdated, page_of, take, nullptr);
 }
 
 std::string_view Snapshot::Checked(std::string_view record) const {
@@ -103,6 +143,12 @@ std::string_view Snapshot::Checked(std::string_view record) const {
     if (record.size() == kHeaderBytes + CellsIn(record) * (row_bytes_ + stamp_bytes)) return record;
   }
   Fail(ErrorCode::kDataLoss, "a row of ", generation_.name.Key(), " is damaged in Redis");
+}
+
+void Snapshot::WarmPool(int column) const {
+  const auto draws = [](const Row& row) { return row.record.empty() && row.base.empty(); };
+  ExpectRandomReads(generation_.columns[column].pool.samples(),
+                    std::count_if(rows_.begin(), rows_.end(), draws) * generation_.spec.width);
 }
 
 void Snapshot::Read(const Row& row, int column, char* cell) const {
@@ -129,24 +175,26 @@ void Snapshot::ReadAll(const Row& row, char* cells) const {
 }
 
 void Snapshot::Encode(const Row& row, const char* cells, uint64_t random,
-                      std::string& record) const {
+                      std::string& records) const {
   const size_t columns = generation_.columns.size();
   const std::string_view clocks = row.page->clocks.substr(0, columns * sizeof(double));
-  record.assign(reinterpret_cast<const char*>(&random), kHeaderBytes - 1);
-  record += static_cast<char>(columns + (clocks.empty() ? 0 : kHasStamps));
-  record.append(cells, columns * row_bytes_);
-  if (!clocks.empty()) record.append(clocks).append(columns * sizeof(double) - clocks.size(), '\0');
+  records.append(reinterpret_cast<const char*>(&random), kHeaderBytes - 1);
+  records += static_cast<char>(columns + (clocks.empty() ? 0 : kHasStamps));
+  records.append(cells, columns * row_bytes_);
+  if (!clocks.empty())
+    records.append(clocks).append(columns * sizeof(double) - clocks.size(), '\0');
 }
 
 size_t Lookup::CopyTo(int column, char* rows) const {
   const size_t row_bytes = generation->spec.row_bytes();
   size_t found = 0;
+  snapshot.WarmPool(column);
   for (size_t number = 0; number < snapshot.rows().size(); ++number) {
     const Snapshot::Row& row = snapshot.rows()[number];
     const uint32_t first = distinct.first(number);
     snapshot.Read(row, column, rows + first * row_bytes);
     for (uint32_t at = first; at != kEndOfChain; at = distinct.next()[at]) {
-      if (at != first) std::memcpy(rows + at * row_bytes, rows + first * row_bytes, row_bytes);
+      if (at != first) CopyRow(rows + at * row_bytes, rows + first * row_bytes, row_bytes);
       found += !row.record.empty();
     }
   }

@@ -39,21 +39,36 @@ class Snapshot {
     std::string_view base = {};       // and then its legacy row, if that does.
   };
 
-  // Throws Stale.
-  Snapshot(const Generation& generation, Keys keys, Reach reach);
+  // Throws Stale. Only lookups use the cache, so that a pass over all rows does not displace
+  // theirs.
+  Snapshot(const Generation& generation, Keys keys, Reach reach, RowCache* cache = nullptr);
   Snapshot(const Snapshot&) = delete;
 
   const std::vector<Row>& rows() const { return rows_; }
+  // Before reading that column of all rows. It only saves time.
+  void WarmPool(int column) const;
   void Read(const Row& row, int column, char* cell) const;
   // Reads every column, to write the row again. Throws Stale if it has unknown columns.
   void ReadAll(const Row& row, char* cells) const;
-  // The record that holds `cells` in place of `row`. `random` must differ for every write.
-  void Encode(const Row& row, const char* cells, uint64_t random, std::string& record) const;
+  // Appends the record that holds `cells` in place of `row`. `random` must differ for every write.
+  void Encode(const Row& row, const char* cells, uint64_t random, std::string& records) const;
 
  private:
+  // The rows of one command.
+  struct Part {
+    int page;
+    std::vector<Row*> rows = {};
+    std::vector<int64_t> keys = {};  // Theirs in that page.
+    RowCache::Known known = {};
+  };
+
   // Asks each of `rows` of the page `page_of(key)`, and calls `take(row, page, record)`.
   template <typename PageOf, typename Take>
-  void Fetch(const std::vector<Row*>& rows, PageOf&& page_of, Take&& take);
+  void Fetch(const std::vector<Row*>& rows, const PageOf& page_of, const Take& take,
+             RowCache* cache);
+  template <typename PageOf>
+  std::vector<Part> Divide(Row* const* rows, size_t count, const PageOf& page_of) const;
+  Command AskFor(Part& part, RowCache* cache) const;
   std::string_view Checked(std::string_view record) const;
 
   const Generation& generation_;
@@ -69,7 +84,7 @@ struct Lookup {
   Lookup(std::shared_ptr<const Generation> from, Keys batch)
       : generation(std::move(from)),
         distinct(batch),
-        snapshot(*generation, distinct.keys(), Reach::kAny) {}
+        snapshot(*generation, distinct.keys(), Reach::kAny, &generation->client().cache()) {}
 
   // Returns how many keys of the batch had a row.
   size_t CopyTo(int column, char* rows) const;

@@ -47,6 +47,7 @@ struct Url {
   std::string ca_file, cert_file, key_file;
   std::chrono::milliseconds timeout{10000};
   int replicas = 0;  // How many must have a write before it counts as done.
+  size_t cache_bytes = size_t{256} << 20;
   std::string name_space;
   Mode mode = Mode::kOwn;
 };

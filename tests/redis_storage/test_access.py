@@ -37,6 +37,7 @@ PASSWORD = f"{SECRET}@/ ?#%:é"
         ("redis+cluster://a,b/1", "only database 0"),
         ("redis+sentinel://a", "master=NAME"),
         ("redis://a?timeout_ms=0", "positive number"),
+        ("redis://a?cache_mb=-1", "number of megabytes"),
         ("redis://a?mode=own&mode=read", "given once"),
         ("redis://a?ca=x", "need rediss://"),
         ("rediss://a?cert=x", "go together"),

@@ -11,6 +11,8 @@ from harness import (
     train,
 )
 from harness.optimizers import OPTIMIZERS
+from harness.redis_jobs import Job
+from numpy.testing import assert_array_equal
 
 from tfra_compat import TableOptions, install
 
@@ -65,6 +67,20 @@ def test_estimator_resumes_evaluates_and_predicts(server, url):
     # The drafts of evaluation and prediction went with their Sessions.
     [head] = server.client.keys("*/embedding_weights:0")
     assert not [field for field in server.client.hkeys(head) if field.startswith(b"draft:")]
+
+
+@pytest.mark.parametrize(("settings", "is_cached"), [({}, True), ({"cache_mb": 0}, False)])
+def test_rows_that_a_trainer_wrote_are_not_fetched_again(server, url, settings, is_cached):
+    def bytes_sent():
+        return server.client.info("stats")["total_net_output_bytes"]
+
+    ids = range(5000)
+    with Job(url(**settings)) as job, Job(url(mode="read", cache_mb=0)) as reader:
+        job.initialize().train(ids).train(ids)
+        before = bytes_sent()
+        rows = job.train(ids).find(ids)
+        assert (bytes_sent() - before < rows.nbytes) == is_cached
+        assert_array_equal(rows, reader.initialize().find(ids))
 
 
 def test_a_table_that_must_stay_static_is_an_error(url):

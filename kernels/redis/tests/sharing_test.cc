@@ -86,6 +86,51 @@ TEST(RedisUpdateSeesWhatAnotherJobWroteAfterTheLookup) {
   }
 }
 
+TEST(RedisReadersWithCachedRowsSeeEveryKindOfWrite) {
+  const std::string name = RandomId();
+  const auto trainer = Trainer(name), other = OpenInRedis(name, kSpec, "share");
+  const std::unique_ptr<LiveRows> live(TfraCompatOpenLiveRows(RequestFor(name, kSpec)));
+  // The third lookup comes from the cache.
+  const auto all_read = [&](const Floats& expected) {
+    Floats served(3);
+    for (int time = 0; time < 3; ++time) {
+      live->Find(KeysOf({1, 2, 3}), reinterpret_cast<char*>(served.data()));
+      if (served != expected || Find(*trainer, 0, {1, 2, 3}) != expected) return false;
+    }
+    return true;
+  };
+  EXPECT(all_read({5, 5, 0}));
+  Add(*trainer, {1}, 1);
+  EXPECT(all_read({6, 5, 0}));
+  Add(*other, {2, 3}, 3, other->Attach("weights"));
+  EXPECT(all_read({6, 8, 3}));
+  other->Remove(KeysOf({3}));
+  EXPECT(all_read({6, 8, 0}));
+  other->Scale(0, 0.5);
+  EXPECT(all_read({3, 4, 0}));
+  Restore(*trainer, "/a", {3}, {7});
+  EXPECT(all_read({0, 0, 7}));
+  trainer->Clear();
+  EXPECT(all_read({0, 0, 0}));
+}
+
+TEST(RedisLookupsSeeEveryWriteThatFinishedBeforeThem) {
+  const std::string name = RandomId();
+  const auto trainer = Trainer(name), other = OpenInRedis(name, kSpec, "share");
+  const ColumnId weights = other->Attach("weights");
+  std::atomic<int> finished{0};
+  OnFourThreads(4, [&](size_t thread) {
+    for (int step = 0; step < 400; ++step) {
+      const int at_least = finished;
+      for (const float row : Find(*trainer, 0, {3, 4, 5, 6})) EXPECT(row >= at_least);
+      if (step % 8 != 0 || thread > 1) continue;
+      thread == 0 ? Add(*trainer, {3, 4, 5, 6}, 1) : Add(*other, {3, 4, 5, 6}, 1, weights);
+      ++finished;
+    }
+  });
+  EXPECT(Find(*trainer, 0, {3, 4, 5, 6}) == Floats(4, 100));
+}
+
 TEST(RedisRestoreRollsBackOnlyOnceTheSessionWrites) {
   const std::string name = RandomId();
   const auto old_chief = Trainer(name), helper = OpenInRedis(name, kSpec, "share");
