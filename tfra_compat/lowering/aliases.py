@@ -12,7 +12,7 @@ import dataclasses
 import enum
 from typing import NamedTuple
 
-from tfra_compat.lowering import functions
+from tfra_compat.lowering import constants, functions
 from tfra_compat.lowering.graph import Graph
 from tfra_compat.lowering.nodes import Node, Tensor, dims_of
 
@@ -145,7 +145,9 @@ class Aliases:
 
     def _is_join(self, node: Node) -> bool:
         *values, axis = node.inputs
-        if self.graph.integer(axis) != 0 or not all(value in self.of for value in values):
+        if constants.integer(self.graph, axis) != 0 or not all(
+            value in self.of for value in values
+        ):
             return False
         joined = [self.of[value] for value in values]
         parts = tuple(part for alias in joined for part in alias.parts)

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from tfra_compat.lowering import functions
 from tfra_compat.lowering.aliases import Aliases, Kind, Use
-from tfra_compat.lowering.graph import derived_name, enclosing_calls
+from tfra_compat.lowering.graph import derived_name, is_in_body
 from tfra_compat.lowering.nodes import INT32, RESOURCE, Node, Tensor
 from tfra_compat.lowering.tables import Table
 
@@ -114,8 +114,7 @@ class Columns:
         for number, (part, handle) in enumerate(zip(self.aliases.of[alias].parts, given)):
             if op in ("Switch", "Enter"):
                 name = derived_name(node.name, f"handle_{number}")
-                attrs = {key: node.attrs[key] for key in node.attrs if key[0] != "_"}
-                twin = node._replace(name=name, op=op, device=self.device(part), attrs=attrs)
+                twin = node.twin(name)._replace(op=op, device=self.device(part))
                 graph.put(twin.with_input(0, handle).with_attrs(T=RESOURCE))
                 made.append(Tensor(name, alias.port))
             else:
@@ -213,7 +212,7 @@ class Columns:
     def _is_live(self, value: Tensor) -> bool:
         """The value of a ref is no snapshot: an op sees the rows as they are when it runs."""
         alias = self.aliases.of[value]
-        return len(alias.parts) == 1 and not alias.reads and not enclosing_calls(value.node)
+        return len(alias.parts) == 1 and not alias.reads and not is_in_body(value.node)
 
     def _read_whole(self, node: Node, alias: Tensor) -> Tensor:
         table = self.tables[self.aliases.of[alias].parts[0]]

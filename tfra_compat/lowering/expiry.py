@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import tensorflow.compat.v1 as tf
 
-from tfra_compat.lowering import functions
+from tfra_compat.lowering import accesses, functions
 from tfra_compat.lowering.columns import Columns
 from tfra_compat.lowering.graph import Graph, derived_name, enclosing_calls
 from tfra_compat.lowering.nodes import INT64, RESOURCE, Node, Tensor
@@ -21,13 +21,12 @@ class _Access(NamedTuple):
 
     node: Node
     handle: Tensor
-    # The Enter, Switch and _Arg nodes on the way, outermost first, each with the output taken.
     entrances: list[Tensor]
     column: Node
 
     @property
-    def table(self) -> bytes:
-        return bytes(self.column.attr("table_name").s)
+    def table(self) -> str:
+        return accesses.table_of(self.column)
 
     @property
     def teller(self) -> str:
@@ -42,16 +41,16 @@ def lower(columns: Columns, settled: Container[str]) -> None:
     if variable is None or not tf.as_dtype(variable.dtype).is_integer:
         return
     step = variable.node
-    accesses = [_reachable(graph, step, access) for access in _accesses(graph)]
+    timed = [_reachable(graph, step, access) for access in _accesses(graph)]
     # Its updates ran before there was a global step. Told only at saves, it would take all its
     # rows to be as old as the save before.
     untold = {
         each.table
-        for each in accesses
+        for each in timed
         if each.node.name in settled and each.teller not in settled
         if each.node.op != "TfraCompatSave"
     }
-    for access in accesses:
+    for access in timed:
         if access.table not in untold:
             inputs = (access.handle, _read(graph, step, access))
             device = access.column.device
@@ -73,12 +72,8 @@ def _accesses(graph: Graph) -> Iterator[_Access]:
 
 
 def _trace(graph: Graph, node: Node, handle: Tensor) -> _Access:
-    tensor, entrances = handle, []
-    while (source := graph[tensor]).op != "TfraCompatColumn":
-        if source.op in ("Enter", "Switch", "_Arg"):
-            entrances.append(tensor)
-        tensor = source.inputs[tensor.port if functions.is_loop(source) else 0]
-    return _Access(node, handle, entrances[::-1], source)
+    entrances = accesses.entrances(graph, handle)
+    return _Access(node, handle, entrances, accesses.column_of(graph, handle))
 
 
 def _reachable(graph: Graph, step: Node, access: _Access) -> _Access:
@@ -114,8 +109,7 @@ def _follow(graph: Graph, step: Node, variable: Tensor, entrance: Tensor, name: 
     node = graph[entrance]
     if node.op == "_Arg":
         return functions.pass_handle(graph, node, variable)
-    attrs = {key: node.attrs[key] for key in node.attrs if key[0] != "_"}
-    twin = node._replace(name=name, device=step.device, attrs=attrs).with_input(0, variable)
+    twin = node.twin(name)._replace(device=step.device).with_input(0, variable)
     if step.op != "VarHandleOp":
         twin = twin._replace(op=f"Ref{node.op}").with_attrs(T=step.attr("dtype").type)
     return Tensor(graph.put(twin).node, entrance.port)

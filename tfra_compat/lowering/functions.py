@@ -12,6 +12,7 @@ import hashlib
 from tfra_compat.internals import AttrValue, FunctionDef
 from tfra_compat.lowering.graph import Graph, enclosing_calls
 from tfra_compat.lowering.nodes import RESOURCE, Node, Tensor
+from tfra_compat.lowering.walk import walk
 
 _BRANCHES = {
     "If": ("then_branch", "else_branch"),
@@ -155,13 +156,12 @@ def _live_nodes(graph: Graph, names: list[str]) -> dict[str, Node]:
             return False
         return node.name.endswith(_CONTROL_RESULTS) or graph.definition(node.op).is_stateful
 
-    pending = [name for name in names if is_root(graph[name])]
-    live = set(pending)
-    while pending:
-        node = graph[pending.pop()]
+    def needs(name: str) -> list[str]:
+        node = graph[name]
         sources = [] if node.op == "_Arg" else [each.node for each in node.inputs]
-        pending += {*sources, *node.controls} - live
-        live.update(sources, node.controls)
+        return [*sources, *node.controls]
+
+    live = set(walk((name for name in names if is_root(graph[name])), needs))
     return {name: graph[name] for name in names if name in live}
 
 

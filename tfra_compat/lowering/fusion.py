@@ -10,7 +10,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tfra_compat.lowering.graph import Graph, derived_name
+from tfra_compat.lowering import accesses, buckets, constants
+from tfra_compat.lowering.graph import Graph, is_in_body
 from tfra_compat.lowering.nodes import INT32, INT64, Node, Tensor
 from tfra_compat.lowering.patterns import match
 
@@ -26,7 +27,6 @@ _FILLED = (
 )
 # Widened or not, their ids are never negative.
 _HASHES = ("SparseCross", "StringToHashBucket")
-_WIDE = derived_name("", "wide")
 REASON = "its work was fused into a swapped table's ops. install(fuse=False) keeps it apart"
 
 
@@ -38,7 +38,7 @@ def sum_in_updates(graph: Graph) -> None:
 
 
 def _sum_in_update(graph: Graph, update: Node) -> None:
-    at = update.attr("N").i
+    at = accesses.ids_position(update)
     ids, operands = update.inputs[at : at + 2]
     unique, found = graph[ids], match(graph, operands, _SUM)
     if not found or unique.op != "Unique":
@@ -85,7 +85,7 @@ def trace_gradient(graph: Graph, tensor: Tensor) -> Gradient | None:
 
 def prepare_ids(graph: Graph, settled: Container[str]) -> None:
     """Fuses the ops that bring a lookup's ids to its shards. It runs last, outside functions."""
-    for name in [name for name in graph.changed if name not in settled and "|" not in name]:
+    for name in [name for name in graph.changed if name not in settled and not is_in_body(name)]:
         node = graph[name]
         if node.op in ("TfraCompatFind", "TfraCompatRoute"):
             ids = node.inputs[-1]
@@ -100,10 +100,10 @@ def prepare_ids(graph: Graph, settled: Container[str]) -> None:
 
 def _skip_flattening(graph: Graph, update: Node) -> None:
     """The gradient of a gather flattens its ids and rows, and an update takes any shape."""
-    at = update.attr("N").i
+    at = accesses.ids_position(update)
     ids, operands = (graph[each] for each in update.inputs[at : at + 2])
     scope, _, last = operands.name.rpartition("/")
-    is_pair = scope.endswith("_grad") and ids.name.removesuffix(_WIDE) == f"{scope}/Reshape_1"
+    is_pair = scope.endswith("_grad") and buckets.narrow_name(ids.name) == f"{scope}/Reshape_1"
     if is_pair and last == "Reshape" and ids.op == operands.op == "Reshape":
         update = update.with_input(at, ids.inputs[0]).with_input(at + 1, operands.inputs[0])
         graph.put(update.with_controls(waits(graph, [ids.name, operands.name])))
@@ -134,7 +134,7 @@ def _prepare_sparse(graph: Graph, unique: Node) -> None:
     if not found or (graph.dtype(found["ids"]), unique.attr("out_idx").type) != (INT64, INT32):
         return
     # A widened lookup has the chain twice, and takes only its ids from the clone.
-    filled = unique.inputs[0].node.removesuffix(_WIDE)
+    filled = buckets.narrow_name(unique.inputs[0].node)
     sources = {graph.skip_identities(found[name]) for name in ("compared", "ids")}
     if len(sources) > 1 and not all(graph[each].op.startswith(_HASHES) for each in sources):
         return
@@ -156,5 +156,5 @@ def _takes_first_column(graph: Graph, node: Node) -> bool:
         return False
     masks = [node.attr(f"{kind}_mask").i for kind in ("begin", "end", "shrink_axis")]
     others = [node.attr(f"{kind}_mask").i for kind in ("ellipsis", "new_axis")]
-    bounds = [np.asarray(graph.constant(each)).tolist() for each in node.inputs[1:]]
+    bounds = [np.asarray(constants.value_of(graph, each)).tolist() for each in node.inputs[1:]]
     return (masks, others, bounds) == ([1, 1, 2], [0, 0], [[0, 0], [0, 1], [1, 1]])

@@ -7,12 +7,12 @@ from __future__ import annotations
 
 import tensorflow.compat.v1 as tf
 
+from tfra_compat.lowering import accesses
 from tfra_compat.lowering.columns import Columns
-from tfra_compat.lowering.graph import Graph, enclosing_calls
-from tfra_compat.lowering.nodes import RESOURCE, Node, Tensor
+from tfra_compat.lowering.graph import Graph, is_in_body
+from tfra_compat.lowering.nodes import RESOURCE, Node
 
 _ON_GPU = {"TfraCompatFind": "TfraCompatGpuFind", "TfraCompatUpdate": "TfraCompatGpuUpdate"}
-_PASS_HANDLES = ("Identity", "Switch", "Enter")
 
 
 def lower(columns: Columns) -> None:
@@ -33,16 +33,15 @@ def lower(columns: Columns) -> None:
         graph.put(column.with_attrs(gpu_index=index, gpu_bytes=share))
         devices[column.name] = devices[name]
     for node in list(graph.nodes.values()):
-        if enclosing_calls(node.name):
+        if is_in_body(node.name):
             continue
         if node.op in _ON_GPU and not node.attr("nd").b:
-            if (column_name := _source_of(graph, node.inputs[0])) in devices:
+            if (column_name := accesses.column_of(graph, node.inputs[0]).name) in devices:
                 op = _ON_GPU[node.op]
                 attrs = {attr.name: node.attr(attr.name) for attr in graph.definition(op).attr}
                 graph.put(node._replace(op=op, attrs=attrs, device=devices[column_name]))
         elif not devices.keys().isdisjoint(node.colocation()) and _takes_only_values(graph, node):
-            attrs = {key: value for key, value in node.attrs.items() if key != "_class"}
-            graph.put(node._replace(attrs=attrs, device=_without_cpu(node.device)))
+            graph.put(node.without_attr("_class")._replace(device=_without_cpu(node.device)))
 
 
 def _without_cpu(device: str) -> str:
@@ -51,13 +50,6 @@ def _without_cpu(device: str) -> str:
     if spec.device_type == "CPU":
         spec = spec.replace(device_type=None, device_index=None)
     return str(spec.to_string())
-
-
-def _source_of(graph: Graph, handle: Tensor) -> str:
-    node = graph[handle]
-    while node.op in _PASS_HANDLES:
-        node = graph[node.inputs[0]]
-    return node.name
 
 
 def _takes_only_values(graph: Graph, node: Node) -> bool:

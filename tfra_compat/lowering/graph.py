@@ -8,27 +8,16 @@ grown graph again therefore gives the same names, and a Session imports only tho
 from __future__ import annotations
 
 import copy
-import math
-import operator
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, Protocol, Union
 
-import numpy as np
 import tensorflow.compat.v1 as tf
 
 from tfra_compat.internals import FunctionDef, OpDef, op_def_registry
-from tfra_compat.lowering.nodes import Node, Port, Tensor, dims_of, encode_attrs, ports
+from tfra_compat.lowering.nodes import Node, Port, Tensor, encode_attrs, ports
+from tfra_compat.lowering.walk import walk
 
 Inputs = Sequence[Union[Tensor, Sequence[Tensor]]]
-
-# Adagrad's initial value is a Const of the table's whole shape, which must never be expanded.
-_MAX_CONSTANT_SIZE = 1 << 20
-_FOLDED = {
-    "Add": operator.add,
-    "AddV2": operator.add,
-    "FloorDiv": operator.floordiv,
-    "FloorMod": operator.mod,
-}
 
 
 class Hints(Protocol):
@@ -45,10 +34,14 @@ def derived_name(name: str, role: str) -> str:
     return f"{name}/TfraCompat/{role}"
 
 
+def is_in_body(name: str) -> bool:
+    return "|" in name
+
+
 def enclosing_calls(name: str) -> list[str]:
     """The calls whose bodies hold the node, innermost first."""
     calls = []
-    while "|" in name:
+    while is_in_body(name):
         name = name.rsplit("|", 2)[0]
         calls.append(name)
     return calls
@@ -111,17 +104,12 @@ class Graph:
         stop: Callable[[Node], bool] = lambda node: False,
     ) -> set[str]:
         """`names` and all that they feed. Nodes that `stop` accepts are included, not passed."""
-        found = set(names)
-        pending = list(found)
-        while pending:
-            node = self.nodes[pending.pop()]
-            if stop(node):
-                continue
-            for name in self._successors(node, controls):
-                if name not in found:
-                    found.add(name)
-                    pending.append(name)
-        return found
+
+        def onward(name: str) -> Iterable[str]:
+            node = self.nodes[name]
+            return () if stop(node) else self._successors(node, controls)
+
+        return set(walk(names, onward))
 
     def _successors(self, node: Node, controls: bool) -> Iterator[str]:
         if node.op == "_Retval":
@@ -171,41 +159,6 @@ class Graph:
         while self[tensor].op == "Identity":
             tensor = self[tensor].inputs[0]
         return tensor
-
-    def constant(self, tensor: Tensor) -> np.ndarray | None:
-        """The value of a small constant expression."""
-        node = self[self.skip_identities(tensor)]
-        if node.op in _FOLDED:
-            left = self.constant(node.inputs[0])
-            right = None if left is None else self.constant(node.inputs[1])
-            return None if right is None else np.asarray(_FOLDED[node.op](left, right))
-        if node.op != "Const":
-            return None
-        proto = node.attr("value").tensor
-        if not proto.tensor_shape.dim and len(proto.int_val or proto.int64_val) == 1:
-            # The common case, at a tenth of the cost.
-            dtype = tf.as_dtype(proto.dtype).as_numpy_dtype
-            return np.array((proto.int_val or proto.int64_val)[0], dtype)
-        size = math.prod(dims_of(proto.tensor_shape) or ())
-        return tf.make_ndarray(proto) if size <= _MAX_CONSTANT_SIZE else None
-
-    def integer(self, tensor: Tensor) -> int | None:
-        value = self.constant(tensor)
-        is_integer = value is not None and value.size == 1 and value.dtype.kind == "i"
-        return int(value.item()) if value is not None and is_integer else None
-
-    def uniform_value(self, node: Node) -> np.ndarray | None:
-        """The one value that fills a Const, of whatever size."""
-        proto = node.attr("value").tensor
-        if node.op != "Const" or 0 in (dims_of(proto.tensor_shape) or ()):
-            return None
-        if not proto.tensor_content:
-            # The last of the listed values repeats to fill the shape.
-            listed = [len(value) for field, value in proto.ListFields() if "_val" in field.name]
-            proto = copy.deepcopy(proto)
-            proto.tensor_shape.CopyFrom(tf.TensorShape([max([1, *listed])]).as_proto())
-        values = tf.make_ndarray(proto).reshape(-1)
-        return values[:1].reshape(()) if (values == values[0]).all() else None
 
     def describe(self, name: str) -> str:
         """The op, its name, and the user's line that made it."""

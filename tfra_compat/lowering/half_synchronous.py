@@ -6,9 +6,9 @@ all-gather, and only the root rank gives it a value. The others wait for that in
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 
-from tfra_compat.lowering import broadcasts, functions, key_flow
+from tfra_compat.lowering import accesses, broadcasts, functions
 from tfra_compat.lowering.columns import Columns
 from tfra_compat.lowering.graph import Graph, derived_name
 from tfra_compat.lowering.nodes import BOOL, TABLE_DTYPES, Node, Tensor
@@ -16,6 +16,7 @@ from tfra_compat.lowering.patterns import is_training_op
 from tfra_compat.lowering.placement import task_of
 from tfra_compat.lowering.tables import Table
 from tfra_compat.lowering.terms import probes
+from tfra_compat.lowering.walk import walk
 
 _GATHERS = ("HorovodAllgather", "HorovodGroupedAllgather")
 _LOADS = ("TfraCompatAssign", "TfraCompatInitialize", "TfraCompatRestore")
@@ -31,7 +32,7 @@ def lower(columns: Columns, tables: Iterable[Table]) -> None:
     shared = {name for table in chosen for name in table.columns}
     for table in chosen:
         found = [(a, op) for _, a, op in broadcasts.find(columns, table) if "Horovod" in op.op]
-        exchanges = list(_exchanges(graph, table))
+        exchanges = _exchanges(graph, table)
         # The graphs that evaluate and export have neither.
         if not found and not exchanges:
             continue
@@ -73,23 +74,23 @@ def _is_on_server(columns: Columns, tensor: Tensor) -> bool:
     return variable is not None and task_of(columns.device(variable))[0] == "ps"
 
 
-def _exchanges(graph: Graph, table: Table) -> Iterator[Node]:
+def _exchanges(graph: Graph, table: Table) -> list[Node]:
     """The all-gathers, or the conditionals around them, that the ids of its updates come from."""
-    pending = [
+
+    def gathers(name: str) -> bool:
+        node = graph[name]
+        bodies = functions.callees(graph, node) if functions.is_call(graph, node) else []
+        return any(each.op in _GATHERS for each in [node, *(n for f in bodies for n in f.node_def)])
+
+    def onward(name: str) -> list[str]:
+        return [] if gathers(name) else sorted(tensor.node for tensor in graph[name].inputs)
+
+    starts = [
         node.inputs[position].node
-        for node, position, name in key_flow.row_accesses(graph)
+        for node, position, name in accesses.row_accesses(graph)
         if name == table.name and node.op != "TfraCompatFind"
     ]
-    seen = set(pending)
-    while pending:
-        node = graph[pending.pop()]
-        bodies = functions.callees(graph, node) if functions.is_call(graph, node) else []
-        if any(each.op in _GATHERS for each in [node, *(n for f in bodies for n in f.node_def)]):
-            yield node
-            continue
-        sources = {tensor.node for tensor in node.inputs} - seen
-        pending += sorted(sources)
-        seen |= sources
+    return [graph[name] for name in walk(starts, onward) if gathers(name)]
 
 
 def _skip(columns: Columns, exchange: Node, shared: set[str]) -> None:

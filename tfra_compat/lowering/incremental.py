@@ -8,7 +8,7 @@ import tensorflow.compat.v1 as tf
 
 from tfra_compat.internals import FunctionDef
 from tfra_compat.lowering import pipeline, transfers
-from tfra_compat.lowering.graph import Graph, Hints
+from tfra_compat.lowering.graph import Graph, Hints, is_in_body
 from tfra_compat.lowering.nodes import Node, Tensor
 from tfra_compat.options import Options
 
@@ -43,7 +43,7 @@ class IncrementalLowering:
     def news(self, lowered: pipeline.Lowered) -> tf.GraphDef:
         """The nodes and functions that are not settled yet."""
         graph, news = lowered.graph, tf.GraphDef()
-        names = [name for name in graph.nodes if name not in self._nodes and "|" not in name]
+        names = [name for name in graph.nodes if name not in self._nodes and not is_in_body(name)]
         # Import takes the first node that is ready, so with ours first the user's keep their order.
         # TensorFlow numbers conditionals in that order, and Horovod pairs ops by those numbers.
         names.sort(key=self.has)

@@ -13,6 +13,7 @@ from collections.abc import Hashable, Iterator
 
 import numpy as np
 
+from tfra_compat.lowering import constants
 from tfra_compat.lowering.aliases import Use
 from tfra_compat.lowering.columns import Columns, Rewrite
 from tfra_compat.lowering.graph import Graph, derived_name
@@ -77,7 +78,7 @@ class _Recipe:
         if node.op in _GENERATORS:
             return node.op
         if node.op == "Const":
-            value = graph.uniform_value(node)
+            value = constants.uniform_value(node)
             return None if value is None else value.tobytes()
         if node.op == "Fill":
             return self._scalar(node.inputs[1])
@@ -100,7 +101,7 @@ class _Recipe:
         node = self.graph[tensor]
         if node.op in ELEMENTWISE:
             return (node.op, *map(self._scalar, node.inputs))
-        value = self.graph.constant(tensor)
+        value = constants.value_of(self.graph, tensor)
         return tensor if value is None else value.tobytes()
 
 
@@ -139,7 +140,7 @@ def _sample(
     made[tensor] = tensor
     role = f"pool_{len(made)}"
     if node.op == "Const":
-        value = np.array([graph.uniform_value(node)])
+        value = np.array([constants.uniform_value(node)])
         made[tensor] = graph.add_constant(assign, role, value, graph.dtype(tensor))
         graph.wait_for(made[tensor].node, node.controls)
     elif node.op == "Fill" or node.op in _GENERATORS:

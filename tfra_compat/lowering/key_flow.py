@@ -1,9 +1,8 @@
-"""Which ops hand ids on unchanged, and where a table's ids come from."""
+"""Which ops hand ids on unchanged."""
 
 from __future__ import annotations
 
 import weakref
-from collections.abc import Iterator
 
 from tfra_compat.lowering import functions, marks
 from tfra_compat.lowering.graph import Graph
@@ -108,6 +107,10 @@ def sources(graph: Graph, tensor: Tensor) -> list[int]:
     return [at for at in carried_inputs(graph, node) if tensor in carried_outputs(graph, node, at)]
 
 
+def source_tensors(graph: Graph, tensor: Tensor) -> list[Tensor]:
+    return [graph[tensor].inputs[at] for at in sources(graph, tensor)]
+
+
 def _one_to_one(graph: Graph, node: Node) -> dict[int, int] | None:
     """The output of each carried input, for the ops that keep their inputs apart."""
     if node.op == "Cast":
@@ -157,9 +160,7 @@ def _only_result(bodies: Graph, argument: Node) -> int | None:
                 pending += set(outputs) - reached
                 reached.update(outputs)
     is_unmixed = all(
-        bodies[tensor].inputs[at] in reached
-        for tensor in reached - {start}
-        for at in sources(bodies, tensor)
+        each in reached for tensor in reached - {start} for each in source_tensors(bodies, tensor)
     )
     return results[0] if is_unmixed and len(results) == 1 else None
 
@@ -197,23 +198,3 @@ def with_int64_input(graph: Graph, node: Node, position: int, tensor: Tensor) ->
         dtypes[port.offset] = INT64
         return node.with_attrs(**{port.arg.type_list_attr: dtypes})
     return node.with_attrs(**{port.arg.type_attr: INT64}) if port.arg.type_attr else node
-
-
-def ids_position(node: Node) -> int | None:
-    """The input by which a table op gets its ids."""
-    if node.op == "TfraCompatFind":
-        return 1
-    return node.attr("N").i if node.op == "TfraCompatUpdate" else None
-
-
-def row_accesses(graph: Graph) -> Iterator[tuple[Node, int, str]]:
-    """Each op on rows, the position of its ids, and the name of its table."""
-    for name in list(graph.changed):
-        node = graph[name]
-        if (position := ids_position(node)) is not None:
-            column = graph[node.inputs[0]]
-            tensor = node.inputs[0]
-            while column.op != "TfraCompatColumn":
-                tensor = column.inputs[tensor.port if functions.is_loop(column) else 0]
-                column = graph[tensor]
-            yield node, position, column.attr("table_name").s.decode()

@@ -4,23 +4,22 @@ from __future__ import annotations
 
 from collections.abc import Collection
 
-from tfra_compat.lowering import key_flow, marks
+from tfra_compat.lowering import accesses, key_flow, marks
 from tfra_compat.lowering.graph import Graph
+from tfra_compat.lowering.walk import walk
 
 # From a comparison to the positions that it keeps.
 _MASK_OPS = ("LogicalAnd", "Where")
 
 
 def keep_negative_ids(graph: Graph, tables: Collection[str]) -> None:
-    accesses = key_flow.row_accesses(graph) if tables else ()
-    pending = [node.inputs[position] for node, position, table in accesses if table in tables]
-    seen = set()
-    while pending:
-        node = graph[pending.pop()]
-        if node.name in seen:
-            continue
-        seen.add(node.name)
+    def onward(name: str) -> list[str]:
+        node = graph[name]
+        passes_on = node.op in _MASK_OPS or key_flow.carried_inputs(graph, node)
+        return [each.node for each in node.inputs] if passes_on else []
+
+    found = accesses.row_accesses(graph) if tables else ()
+    starts = [node.inputs[position].node for node, position, table in found if table in tables]
+    for node in [graph[name] for name in walk(starts, onward)]:
         if marks.DROPS_NEGATIVE_IDS in node.attrs:
             graph.replace(node, "Equal", node.inputs[0], node.inputs[0])
-        elif node.op in _MASK_OPS or key_flow.carried_inputs(graph, node):
-            pending += node.inputs

@@ -69,8 +69,15 @@ class Node(NamedTuple):
 
     def renamed(self, name: str) -> Node:
         """A clone that is free to give another shape."""
-        attrs = {key: self.attrs[key] for key in self.attrs if key != "_output_shapes"}
+        return self.without_attr("_output_shapes")._replace(name=name)
+
+    def twin(self, name: str) -> Node:
+        """A clone with no marks, colocation or known shapes, for other inputs or another device."""
+        attrs = {key: value for key, value in self.attrs.items() if key[0] != "_"}
         return self._replace(name=name, attrs=attrs)
+
+    def without_attr(self, name: str) -> Node:
+        return self._replace(attrs={key: value for key, value in self.attrs.items() if key != name})
 
     def with_attrs(self, **values: Any) -> Node:
         return self._replace(attrs={**self.attrs, **encode_attrs(self.op, values)})

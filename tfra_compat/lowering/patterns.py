@@ -12,6 +12,7 @@ import dataclasses
 import re
 from typing import Any, Union
 
+from tfra_compat.lowering import constants
 from tfra_compat.lowering.graph import Graph
 from tfra_compat.lowering.nodes import Node, Tensor
 
@@ -90,7 +91,7 @@ def extend_match(graph: Graph, tensor: Tensor, pattern: Pattern, found: Match) -
     if isinstance(pattern, str):
         return found.tensors.setdefault(pattern, tensor) == tensor
     if isinstance(pattern, int):
-        return graph.integer(tensor) == pattern
+        return constants.integer(graph, tensor) == pattern
     node = graph[tensor]
     ops, *operands = pattern
     if node.op not in ops.split("|") or len(node.inputs) != len(operands):

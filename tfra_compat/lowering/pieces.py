@@ -8,8 +8,9 @@ from __future__ import annotations
 
 from collections.abc import Container
 
+from tfra_compat.lowering import accesses, constants
 from tfra_compat.lowering.fusion import REASON, trace_gradient
-from tfra_compat.lowering.graph import Graph
+from tfra_compat.lowering.graph import Graph, is_in_body
 from tfra_compat.lowering.nodes import INT32, Node
 from tfra_compat.lowering.patterns import match
 from tfra_compat.lowering.placement import task_of
@@ -18,16 +19,16 @@ from tfra_compat.lowering.placement import task_of
 def read_in_place(graph: Graph, settled: Container[str]) -> None:
     """Follows the other fusions, which then need not know its op."""
     for node in map(graph.__getitem__, list(graph.changed)):
-        if node.name in settled or "|" in node.name:
+        if node.name in settled or is_in_body(node.name):
             continue
         if node.op == "TfraCompatCollect":
             _read_in_place(graph, node, 1)
         elif node.op == "TfraCompatUpdate" and node.attr("sum_duplicates").b:
-            column = graph[graph.skip_identities(node.inputs[0])]
-            if column.attr("storage").s == b"memory":
-                attrs = {key: value for key, value in node.attrs.items() if key != "nd"}
-                update = node._replace(op="TfraCompatUpdateFromPiece", attrs=attrs)
-                _read_in_place(graph, update, node.attr("N").i + 1)
+            handle = node.inputs[0]
+            in_memory = accesses.column_of(graph, handle).attr("storage").s == b"memory"
+            if in_memory and not accesses.entrances(graph, handle):
+                update = node.without_attr("nd")._replace(op="TfraCompatUpdateFromPiece")
+                _read_in_place(graph, update, accesses.ids_position(node) + 1)
 
 
 def _read_in_place(graph: Graph, reader: Node, position: int) -> None:
@@ -64,5 +65,5 @@ def _last_axis_of_cut(graph: Graph, cut: Node) -> int | None:
     found = match(graph, axis, ("FloorMod", "axis", "rank"))
     if not found or graph.dtype(cut.inputs[1]) != INT32:
         return None
-    number, rank = graph.integer(axis), graph.integer(found["rank"])
+    number, rank = constants.integer(graph, axis), constants.integer(graph, found["rank"])
     return number if rank is not None and number == rank - 1 else None

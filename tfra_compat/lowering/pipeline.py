@@ -35,6 +35,7 @@ from tfra_compat.lowering import (
     transfers,
     updates,
     vocabularies,
+    wide_ids,
 )
 from tfra_compat.lowering.aliases import Aliases, Use
 from tfra_compat.lowering.columns import Columns, Rewrite
@@ -131,12 +132,12 @@ class _Pipeline:
         negative_ids.keep_negative_ids(graph, signed)
 
         widening = Widening(
-            columns,
+            graph,
             swapped,
             {name: choice.wide for name, choice in settled.tables.items()},
             lambda tensor: tensor.node in settled.nodes and tensor not in settled.regrouped,
         )
-        widening.lower()
+        wide_ids.lower(columns, widening)
         self._refuse(widening.refusals)
         if not alone:
             terms.enforce(columns, self.tables, widening.widened)

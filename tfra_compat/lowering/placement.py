@@ -29,12 +29,10 @@ def keep_on_host(columns: Columns) -> None:
     moved = {name for name in graph.changed if _is_accelerator(graph[name].device)}
     moved = {name for name in moved if _needs_host(columns, name)}
     for name in sorted(moved):
-        attrs = {key: value for key, value in graph[name].attrs.items() if key != "_class"}
-        graph.put(graph[name]._replace(device=host_of(graph[name].device), attrs=attrs))
+        graph.put(graph[name].without_attr("_class")._replace(device=host_of(graph[name].device)))
     for node in list(graph.nodes.values()) if moved else ():
         if _is_accelerator(node.device) and not moved.isdisjoint(node.colocation()):
-            attrs = {key: value for key, value in node.attrs.items() if key != "_class"}
-            graph.put(node._replace(attrs=attrs))
+            graph.put(node.without_attr("_class"))
 
 
 def _needs_host(columns: Columns, name: str) -> bool:

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from tfra_compat.lowering.aliases import Use
 from tfra_compat.lowering.columns import Columns, Rewrite
-from tfra_compat.lowering.graph import Graph
+from tfra_compat.lowering.graph import Graph, is_in_body
 from tfra_compat.lowering.nodes import STRING, TABLE_DTYPES, Node, Tensor
 from tfra_compat.lowering.patterns import ASSIGNS
 from tfra_compat.lowering.placement import host_of
@@ -147,7 +147,7 @@ def _read_rest(
 
 def _pool(columns: Columns, restored: _Restored) -> Tensor:
     """A static checkpoint has no pool, so the table takes that of its own initializer."""
-    if restored.variable in columns.pools and "|" not in restored.assign.name:
+    if restored.variable in columns.pools and not is_in_body(restored.assign.name):
         return columns.pools[restored.variable]
     dtype = columns.tables[restored.variable].dtype
     return columns.graph.add_constant(restored.assign, "no_pool", [], dtype)

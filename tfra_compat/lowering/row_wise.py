@@ -11,6 +11,7 @@ import functools
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from tfra_compat.lowering import constants
 from tfra_compat.lowering.columns import Columns
 from tfra_compat.lowering.graph import derived_name
 from tfra_compat.lowering.nodes import INT32, INT64, Node, Tensor
@@ -101,7 +102,7 @@ class RowWise:
             return [] if len(span) == 1 else None
         if node.op in _FILLING:
             return [] if graph.has_one_element(node.inputs[_FILLING[node.op]]) else None
-        return None if graph.uniform_value(node) is None else []
+        return None if constants.uniform_value(node) is None else []
 
     def choose(
         self, near: Node, role: str, variable: str, ids: Sequence[Tensor], frame: Tensor
@@ -175,9 +176,8 @@ class RowWise:
         if node.op in ELEMENTWISE:
             by_row = self._elementwise_inputs(tensor)
             inputs = (self.restrict(each, rows) if each in by_row else each for each in node.inputs)
-            attrs = {key: node.attrs[key] for key in node.attrs if key[0] != "_"}
-            name = derived_name(node.name, rows.role)
-            return graph.put(near._replace(name=name, inputs=tuple(inputs), attrs=attrs))
+            twin = near.twin(derived_name(node.name, rows.role))
+            return graph.put(twin._replace(inputs=tuple(inputs)))
 
         def constant(role: str, value: object, dtype: int = INT32) -> Tensor:
             return graph.add_constant(near, f"{rows.role}/{role}", value, dtype, rows.frame)
@@ -187,7 +187,7 @@ class RowWise:
             values, ids = node.inputs[:2]
             return graph.add(near, rows.role, node.op, values, rows.positions[ids], count)
         if node.op == "Const":
-            value = constant("value", graph.uniform_value(node), graph.dtype(tensor))
+            value = constant("value", constants.uniform_value(node), graph.dtype(tensor))
         else:
             repeated = node.inputs[_FILLING[node.op]]
             value = graph.add(near, f"{rows.role}/value", "Reshape", repeated, constant("none", []))

@@ -6,6 +6,7 @@ import collections
 from collections.abc import Iterator
 
 from tfra_compat.checkpoints.format import is_own_variable
+from tfra_compat.lowering import constants
 from tfra_compat.lowering.aliases import Use
 from tfra_compat.lowering.columns import Columns, Rewrite
 from tfra_compat.lowering.graph import Graph, derived_name
@@ -19,7 +20,7 @@ _FIRST_TENSOR = 3
 
 def names_and_slices(graph: Graph, node: Node) -> list[tuple[bytes, bytes]] | None:
     """What a SaveV2 or RestoreV2 op calls its tensors, if that is constant."""
-    names, slices = map(graph.constant, node.inputs[1:3])
+    names, slices = (constants.value_of(graph, each) for each in node.inputs[1:3])
     if names is None or slices is None or names.ndim != 1 or names.shape != slices.shape:
         return None
     return list(zip(names.tolist(), slices.tolist()))

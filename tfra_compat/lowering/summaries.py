@@ -8,10 +8,10 @@ from __future__ import annotations
 import functools
 from collections.abc import Callable, Iterator
 
-from tfra_compat.lowering import functions, marks
+from tfra_compat.lowering import constants, functions, marks
 from tfra_compat.lowering.aliases import Use
 from tfra_compat.lowering.columns import Columns, Rewrite
-from tfra_compat.lowering.graph import Graph, derived_name, enclosing_calls
+from tfra_compat.lowering.graph import Graph, derived_name, enclosing_calls, is_in_body
 from tfra_compat.lowering.nodes import FLOAT, INT32, Node, Tensor
 from tfra_compat.lowering.patterns import ELEMENTWISE, match
 from tfra_compat.lowering.tables import Table, is_lookup
@@ -78,7 +78,7 @@ def _suits_any_rows(columns: Columns, use: Use, downstream: set[str]) -> bool:
         return _is_summary(node) or graph.has_one_element(Tensor(node.name))
 
     def keeps_rows_apart(node: Node) -> bool:
-        axes = graph.constant(node.inputs[-1]) if len(node.inputs) == 2 else None
+        axes = constants.value_of(graph, node.inputs[-1]) if len(node.inputs) == 2 else None
         rank = graph.shape(node.inputs[0]).rank
         return axes is not None and bool(rank) and all(axis % rank for axis in axes.flat)
 
@@ -97,7 +97,7 @@ def _suits_any_rows(columns: Columns, use: Use, downstream: set[str]) -> bool:
                 return False
         elif not _is_summary(node):
             return False
-    return not any("|" in name for name in downstream)
+    return not any(is_in_body(name) for name in downstream)
 
 
 def _lower_read(columns: Columns, node: Node, position: int) -> None:

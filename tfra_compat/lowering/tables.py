@@ -9,7 +9,7 @@ import re
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from tfra_compat.lowering import marks, mirrors
+from tfra_compat.lowering import constants, marks, mirrors
 from tfra_compat.lowering.aliases import Aliases, Use, Variable
 from tfra_compat.lowering.graph import Graph
 from tfra_compat.lowering.nodes import Node, Tensor
@@ -66,7 +66,7 @@ def is_lookup(graph: Graph, use: Use) -> bool:
     if use.position != 0 or node.op not in marks.LOOKUP_OPS or node.attr("batch_dims").i != 0:
         return False
     if node.op == "GatherV2":
-        return graph.integer(node.inputs[2]) == 0
+        return constants.integer(graph, node.inputs[2]) == 0
     return len(use.parts) == 1 or node.op != "GatherNd"
 
 
@@ -205,7 +205,10 @@ class Discovery:
         """Beside a true lookup, such a gather is judged as any other read of the whole table."""
         graph = self._graph
         for node in graph.of_type("GatherV2"):
-            alias, axis = self._aliases.of.get(node.inputs[0]), graph.integer(node.inputs[2])
+            alias, axis = (
+                self._aliases.of.get(node.inputs[0]),
+                constants.integer(graph, node.inputs[2]),
+            )
             for part in alias.parts if alias and axis else ():
                 variable = self._aliases.variables[part]
                 if axis == -len(variable.shape) and not any(map(self._is_by_row, variable.uses)):

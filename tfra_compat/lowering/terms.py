@@ -13,7 +13,7 @@ from collections.abc import Container, Iterable
 from tfra_compat.lowering import broadcasts
 from tfra_compat.lowering.aliases import Variable
 from tfra_compat.lowering.columns import Columns
-from tfra_compat.lowering.graph import Graph, derived_name
+from tfra_compat.lowering.graph import Graph, derived_name, is_in_body
 from tfra_compat.lowering.nodes import INT32, INT64, STRING, Node, Tensor
 from tfra_compat.lowering.placement import host_of, task_of
 from tfra_compat.lowering.tables import Table
@@ -79,13 +79,9 @@ def probes(graph: Graph, variable: str) -> list[Node]:
 
 def _probe_unclaimed(graph: Graph, variable: Variable, probe: Node) -> Tensor:
     """The stock probe, on a second node for the stock variable. Neither allocates its rows."""
-
-    def clone(node: Node, role: str) -> Node:
-        attrs = {key: value for key, value in node.attrs.items() if key[0] != "_"}
-        return node._replace(name=derived_name(probe.name, role), attrs=attrs)
-
-    twin = clone(variable.node, "variable").with_attrs(shared_name=variable.shared_name)
-    static = clone(probe, "static")._replace(device=twin.device)
+    twin = variable.node.twin(derived_name(probe.name, "variable"))
+    twin = twin.with_attrs(shared_name=variable.shared_name)
+    static = probe.twin(derived_name(probe.name, "static"))._replace(device=twin.device)
     return graph.put(static.with_input(0, graph.put(twin)))
 
 
@@ -138,4 +134,4 @@ def _gathers_outside_loops(graph: Graph) -> list[str]:
     entries = (node.name for node in graph.of_type("Enter"))
     in_loops = graph.descendants(entries, controls=True, stop=lambda node: node.op == "Exit")
     names = (node.name for node in graph.of_type("CollectiveGatherV2"))
-    return [name for name in names if name not in in_loops and "|" not in name]
+    return [name for name in names if name not in in_loops and not is_in_body(name)]

@@ -14,7 +14,7 @@ from collections.abc import Container, Iterable, Iterator, Mapping
 from typing import NamedTuple
 
 from tfra_compat.lowering.branches import Branches
-from tfra_compat.lowering.graph import Graph
+from tfra_compat.lowering.graph import Graph, is_in_body
 from tfra_compat.lowering.nodes import RESOURCE, Node, Tensor
 from tfra_compat.lowering.placement import host_of, task_of
 
@@ -55,7 +55,7 @@ def pack(graph: Graph, settled: Container[str]) -> None:
 
 def _row_edges(graph: Graph) -> Iterator[_Edge]:
     for node in map(graph.__getitem__, graph.changed):
-        if node.op in _ROW_OPS and "|" not in node.name:
+        if node.op in _ROW_OPS and not is_in_body(node.name):
             for position, port in enumerate(graph.input_ports(node)):
                 if port.dtype != RESOURCE:
                     yield _Edge(node.inputs[position], node.name, position)

@@ -8,6 +8,7 @@ import re
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from tfra_compat.lowering import constants
 from tfra_compat.lowering.aliases import Use
 from tfra_compat.lowering.columns import Columns, Rewrite
 from tfra_compat.lowering.graph import Graph
@@ -112,7 +113,7 @@ def match_scaling(columns: Columns, assign: Node) -> tuple[Node, Tensor] | None:
 
 
 def _may_be_decay(graph: Graph, factor: Tensor) -> bool:
-    value = graph.constant(factor)
+    value = constants.value_of(graph, factor)
     return graph.may_be_scalar(factor) and (value is None or bool(0 <= value < math.inf))
 
 

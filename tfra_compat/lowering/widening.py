@@ -1,10 +1,8 @@
-"""Removes collisions: gives a table the hash itself where it used to get `hash mod rows`.
+"""Decides which tables lose their collisions, by getting the hash itself for `hash mod rows`.
 
-The bucket count is raised to its largest multiple below 2^63, so a wide key modulo the declared
-rows is its old bucket. The ops from the hash to the table are cloned, and all other consumers keep
-the buckets.
+It follows each table's ids back to their hash. `wide_ids.py` then clones the ops on that way.
 
-Unique and routing are the exception. Their positions must describe the keys that the table gets,
+Unique and routing cannot be cloned. Their positions must describe the keys that the table gets,
 so they and the ops that hand their ids on change in place. These tensors are "regrouped": they can
 no longer be fetched, and nothing but widened tables and shape ops may read them.
 """
@@ -15,13 +13,11 @@ import collections
 import dataclasses
 from collections.abc import Callable, Collection, Iterable
 
-from tfra_compat.lowering import functions, key_flow
-from tfra_compat.lowering.columns import Columns
-from tfra_compat.lowering.graph import Graph, derived_name
-from tfra_compat.lowering.nodes import INT32, INT64, Node, Tensor
+from tfra_compat.lowering import accesses, buckets, constants, key_flow
+from tfra_compat.lowering.graph import Graph
+from tfra_compat.lowering.nodes import Node, Tensor
 from tfra_compat.lowering.tables import Obstacle, Table
-
-_STRING_HASHES = ("StringToHashBucket", "StringToHashBucketFast", "StringToHashBucketStrong")
+from tfra_compat.lowering.walk import walk
 
 Access = tuple[Node, int]
 
@@ -32,7 +28,7 @@ class _Narrow(Exception):
 
 
 @dataclasses.dataclass
-class _Flow:
+class Flow:
     """The way of one table's ids."""
 
     # By tensor, whether it is regrouped.
@@ -49,32 +45,31 @@ class Widening:
 
     def __init__(
         self,
-        columns: Columns,
+        graph: Graph,
         tables: Iterable[Table],
         settled: dict[str, bool],
         is_settled: Callable[[Tensor], bool],
     ) -> None:
         """`settled` has the tables that a Session already runs, and `is_settled` its tensors."""
-        self._columns, self._graph = columns, columns.graph
+        self._graph = graph
         self._settled, self._is_settled = settled, is_settled
-        self._accesses: dict[str, list[Access]] = collections.defaultdict(list)
-        for node, position, name in key_flow.row_accesses(self._graph):
-            self._accesses[name].append((node, position))
-        self._tables = {table.name: table for table in tables}
-        self._flows: dict[str, _Flow] = {}
-        self._wide: dict[Tensor, Tensor] = {}
+        self.accesses: dict[str, list[Access]] = collections.defaultdict(list)
+        for node, position, name in accesses.row_accesses(self._graph):
+            self.accesses[name].append((node, position))
+        self.tables = {table.name: table for table in tables}
+        self.flows: dict[str, Flow] = {}
         self.reasons: dict[str, str] = {}
         # Late uses that a widened table cannot serve.
         self.refusals: list[tuple[Table, Obstacle]] = []
-        for name, table in self._tables.items():
+        for name, table in self.tables.items():
             if settled.get(name):
-                self._flows[name] = self._follow_late(table)
+                self.flows[name] = self._follow_late(table)
                 continue
             try:
                 flow = self._follow(table)
                 if name in settled:
                     raise _Narrow("a Session was already running it with its buckets")
-                self._flows[name] = flow
+                self.flows[name] = flow
             except _Narrow as narrow:
                 self.reasons[name] = narrow.obstacle.reason
         while self._drop_a_shared_table(settled):
@@ -82,18 +77,16 @@ class Widening:
 
     @property
     def widened(self) -> Collection[str]:
-        return self._flows.keys()
+        return self.flows.keys()
 
     @property
     def regrouped(self) -> set[Tensor]:
-        flows = self._flows.values()
+        flows = self.flows.values()
         return {tensor for flow in flows for tensor, changes in flow.tensors.items() if changes}
 
-    # Deciding
-
-    def _follow(self, table: Table) -> _Flow:
-        flow, failures = _Flow(), []
-        for node, position in self._accesses[table.name]:
+    def _follow(self, table: Table) -> Flow:
+        flow, failures = Flow(), []
+        for node, position in self.accesses[table.name]:
             try:
                 self._follow_access(table, flow, node, position)
             except _Narrow as narrow:
@@ -114,14 +107,14 @@ class Widening:
         """Empty if no hash is behind the ids, so that the table has no buckets to keep."""
         graph = self._graph
         for name in dict.fromkeys(filter(None, (each.obstacle.node for each in failures))):
-            if _follows_a_hash(graph, name, table.rows):
+            if buckets.follows_a_hash(graph, name, table.rows):
                 return f"its ids come from {graph.describe(name)}, not straight from their hash"
         return ""
 
-    def _follow_late(self, table: Table) -> _Flow:
-        flow = _Flow()
-        for node, position in self._accesses[table.name]:
-            trial = _Flow(dict(flow.tensors), set(flow.buckets), feeders=list(flow.feeders))
+    def _follow_late(self, table: Table) -> Flow:
+        flow = Flow()
+        for node, position in self.accesses[table.name]:
+            trial = Flow(dict(flow.tensors), set(flow.buckets), feeders=list(flow.feeders))
             try:
                 self._follow_access(table, trial, node, position)
                 flow = trial
@@ -130,7 +123,7 @@ class Widening:
         self._follow_regrouped(table, flow)
         return flow
 
-    def _follow_access(self, table: Table, flow: _Flow, node: Node, position: int) -> None:
+    def _follow_access(self, table: Table, flow: Flow, node: Node, position: int) -> None:
         if node.attr("nd").b:
             raise _Narrow(f"{self._graph.describe(node.name)} addresses buckets", node.name)
         ids = node.inputs[position]
@@ -140,19 +133,14 @@ class Widening:
             where = self._graph.describe(node.name)
             raise _Narrow(f"{where} addresses a bucket by a constant", node.name)
 
-    def _has_a_hash(self, flow: _Flow, ids: Tensor) -> bool:
-        graph, seen, pending = self._graph, {ids}, [ids]
-        while pending:
-            tensor = pending.pop()
-            if tensor.node in flow.buckets:
-                return True
-            inputs = {graph[tensor].inputs[at] for at in key_flow.sources(graph, tensor)}
-            inputs |= {node.inputs[at] for node, at in key_flow.feeders(graph, tensor)}
-            pending += inputs - seen
-            seen |= inputs
-        return False
+    def _has_a_hash(self, flow: Flow, ids: Tensor) -> bool:
+        def onward(tensor: Tensor) -> list[Tensor]:
+            fed = (node.inputs[at] for node, at in key_flow.feeders(self._graph, tensor))
+            return [*key_flow.source_tensors(self._graph, tensor), *fed]
 
-    def _trace(self, table: Table, flow: _Flow, tensor: Tensor, local: bool) -> bool:
+        return any(tensor.node in flow.buckets for tensor in walk([ids], onward))
+
+    def _trace(self, table: Table, flow: Flow, tensor: Tensor, local: bool) -> bool:
         """Whether the tensor is regrouped. With `local`, it holds indices within a shard."""
         if tensor in flow.tensors:
             return flow.tensors[tensor]
@@ -196,10 +184,10 @@ class Widening:
             for user in graph.users(split.name)
             if user.op.endswith("DynamicStitch")
         )
-        is_trained = any(node.op == "TfraCompatUpdate" for node, _ in self._accesses[table.name])
+        is_trained = any(node.op == "TfraCompatUpdate" for node, _ in self.accesses[table.name])
         return is_trained and any(graph.shape(each)[:1].is_fully_defined() for each in stitches)
 
-    def _trace_feeder(self, table: Table, flow: _Flow, feeder: Access, local: bool) -> None:
+    def _trace_feeder(self, table: Table, flow: Flow, feeder: Access, local: bool) -> None:
         node, position = feeder
         try:
             self._trace(table, flow, node.inputs[position], local)
@@ -210,25 +198,25 @@ class Widening:
             self.refusals.append((table, narrow.obstacle._replace(node=node.name)))
 
     def _is_padding(self, table: Table, node: Node) -> bool:
-        value = self._graph.uniform_value(node)
+        value = constants.uniform_value(node)
         return node.op == "ZerosLike" or (value is not None and bool(value < table.rows))
 
-    def _is_bucket(self, table: Table, flow: _Flow, tensor: Tensor) -> bool:
+    def _is_bucket(self, table: Table, flow: Flow, tensor: Tensor) -> bool:
         graph, node = self._graph, self._graph[tensor]
-        buckets = _bucket_count(graph, tensor)
-        if buckets is None:
+        count = buckets.count(graph, tensor)
+        if count is None:
             return False
-        if buckets != table.rows:
-            if node.op in _STRING_HASHES:
+        if count != table.rows:
+            if node.op in buckets.STRING_HASHES:
                 where = graph.describe(node.name)
-                raise _Narrow(f"{where} has {buckets} buckets, and the table {table.rows} rows")
+                raise _Narrow(f"{where} has {count} buckets, and the table {table.rows} rows")
             return False
-        if node.op not in _STRING_HASHES and table.options.keep_buckets is None:
+        if node.op not in buckets.STRING_HASHES and table.options.keep_buckets is None:
             raise _Narrow(f"keep_buckets=False would remove those of {graph.describe(node.name)}")
         flow.buckets.add(node.name)
         return True
 
-    def _follow_regrouped(self, table: Table, flow: _Flow) -> None:
+    def _follow_regrouped(self, table: Table, flow: Flow) -> None:
         graph = self._graph
         pending = [tensor for tensor, regrouped in flow.tensors.items() if regrouped]
         seen = set(pending)
@@ -250,7 +238,7 @@ class Widening:
                 seen.add(each)
                 pending.append(each)
 
-    def _joins(self, table: Table, flow: _Flow, outputs: list[Tensor]) -> bool:
+    def _joins(self, table: Table, flow: Flow, outputs: list[Tensor]) -> bool:
         """Whether all that an op mixes with regrouped ids can be widened too."""
         try:
             self._trace(table, flow, outputs[0], local=False)
@@ -262,10 +250,10 @@ class Widening:
         """Finds a table whose regrouped ids also go to something that needs buckets."""
         served = {
             (node.name, at)
-            for name, flow in self._flows.items()
-            for node, at in (*self._accesses[name], *flow.feeders)
+            for name, flow in self.flows.items()
+            for node, at in (*self.accesses[name], *flow.feeders)
         }
-        for name, flow in self._flows.items():
+        for name, flow in self.flows.items():
             for node, position in list(flow.ends):
                 harmless = node.op in key_flow.SHAPE_OPS or node.name in self._graph.retired
                 if harmless or (node.name, position) in served:
@@ -273,102 +261,8 @@ class Widening:
                 reason = f"{self._graph.describe(node.name)} needs the same ids as buckets"
                 if not settled.get(name):
                     self.reasons[name] = reason
-                    del self._flows[name]
+                    del self.flows[name]
                     return True
-                self.refusals.append((self._tables[name], Obstacle(reason, node.name)))
+                self.refusals.append((self.tables[name], Obstacle(reason, node.name)))
                 flow.ends.remove((node, position))
         return False
-
-    # Lowering
-
-    def lower(self) -> None:
-        graph = self._graph
-        refused = {obstacle.node for _, obstacle in self.refusals}
-        for name, flow in self._flows.items():
-            table = self._tables[name]
-            for tensor in flow.tensors:
-                self._widen(table, flow, tensor)
-            for node, position in (*self._accesses[name], *flow.feeders, *flow.ends):
-                if node.name in graph.retired:
-                    graph.refuse(graph[node.name], _no_buckets(table))
-                elif node.name not in refused:
-                    wide = self._widen(table, flow, node.inputs[position])
-                    graph.put(key_flow.with_int64_input(graph, graph[node.name], position, wide))
-            # Any id is a key once its modulo is gone.
-            signed = any(graph[each].op == "FloorMod" for each in flow.buckets)
-            for column in map(graph.__getitem__, map(self._columns.root, table.columns)):
-                graph.put(
-                    column.with_attrs(wide=True, negative_ids=signed or table.options.negative_ids)
-                )
-
-    def _widen(self, table: Table, flow: _Flow, tensor: Tensor) -> Tensor:
-        if tensor in self._wide:
-            return self._wide[tensor]
-        graph, node = self._graph, self._graph[tensor]
-        name = derived_name(node.name, "wide")
-        if node.name in flow.buckets:
-            wide = Tensor(graph.put(_without_buckets(graph, node, table.rows)).node, tensor.port)
-        elif positions := key_flow.sources(graph, tensor):
-            clone = node if flow.tensors[tensor] else graph.nodes.get(name, node.renamed(name))
-            for at in positions:
-                source = self._widen(table, flow, node.inputs[at])
-                clone = key_flow.with_int64_input(graph, clone, at, source)
-            wide = Tensor(graph.put(clone).node, tensor.port)
-        elif key_flow.feeders(graph, tensor):
-            wide = tensor
-        else:
-            return graph.add(node, "wide", "Cast", tensor, DstT=INT64)
-        graph.unfeedable[tensor] = _no_buckets(table)
-        if flow.tensors[tensor]:
-            graph.unfetchable[tensor] = _no_buckets(table)
-        self._wide[tensor] = wide
-        return wide
-
-
-def _no_buckets(table: Table) -> str:
-    return (
-        f"the table '{table.name}' gets whole hashes, no longer bucket ids. "
-        "keep_buckets=True keeps the buckets"
-    )
-
-
-def _follows_a_hash(graph: Graph, name: str, rows: int) -> bool:
-    seen, pending = {name}, [name]
-    while pending:
-        node = graph[pending.pop()]
-        if node.op in _STRING_HASHES:
-            return True
-        # The way into a body is not followed: a hash of the table's size there is sign enough.
-        if (node.op == "IteratorGetNext" or functions.is_call(graph, node)) and any(
-            each.op in _STRING_HASHES and each.attr["num_buckets"].i == rows
-            for function in graph.functions.values()
-            for each in function.node_def
-        ):
-            return True
-        if node.op not in key_flow.SHAPE_OPS:
-            sources = {each.node for each in node.inputs if graph.dtype(each) in (INT32, INT64)}
-            pending += sources - seen
-            seen |= sources
-    return False
-
-
-def _bucket_count(graph: Graph, tensor: Tensor) -> int | None:
-    node = graph[tensor]
-    is_hashed_cross = node.op == "SparseCross" and node.attr("hashed_output").b
-    if node.op in _STRING_HASHES or (is_hashed_cross and tensor.port == 1):
-        return int(node.attr("num_buckets").i)
-    if node.op == "SparseCrossHashed" and tensor.port == 1:
-        return graph.integer(graph.named_inputs(node)["num_buckets"])
-    return graph.integer(node.inputs[1]) if node.op == "FloorMod" else None
-
-
-def _without_buckets(graph: Graph, node: Node, rows: int) -> Node:
-    name = derived_name(node.name, "wide")
-    widest = (2**63 - 1) // rows * rows
-    if node.op == "FloorMod":
-        return graph.make(name, "Cast", node.inputs[:1], node.device, DstT=INT64)
-    if node.op == "SparseCrossHashed":
-        old = graph.named_inputs(node)["num_buckets"]
-        count = graph.add_constant(node, "buckets", widest, INT64, frame=old)
-        return node.renamed(name).with_input(node.inputs.index(old), count)
-    return node.renamed(name).with_attrs(num_buckets=widest)

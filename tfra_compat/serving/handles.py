@@ -3,22 +3,11 @@
 from __future__ import annotations
 
 from tfra_compat.internals import AttrValue, VariableDef
-from tfra_compat.lowering import functions, marks
+from tfra_compat.lowering import accesses, functions, marks
 from tfra_compat.lowering.graph import Graph, derived_name
-from tfra_compat.lowering.nodes import INT32, Node, Tensor
+from tfra_compat.lowering.nodes import INT32, Tensor
 from tfra_compat.serving.layout import Array
 from tfra_compat.serving.splicing import HOST
-
-
-def _source(graph: Graph, handle: Tensor) -> Tensor:
-    node = graph[handle]
-    return node.inputs[handle.port if functions.is_loop(node) else 0]
-
-
-def column_of(graph: Graph, handle: Tensor) -> Node:
-    while graph[handle].op != "TfraCompatColumn":
-        handle = _source(graph, handle)
-    return graph[handle]
 
 
 def read_name(array: Array) -> str:
@@ -66,13 +55,12 @@ class Handles:
         graph, node = self._graph, self._graph[handle]
         if node.op == "TfraCompatColumn":
             return self.declare(array)
-        outer = self.beside(_source(graph, handle), array)
+        outer = self.beside(accesses.handed_from(graph, handle), array)
         if node.op == "_Arg":
             return functions.pass_handle(graph, node, outer)
         if node.op not in ("Switch", "Enter"):
             # The others only order a read after a write, and nothing writes to an export.
             return outer
         name = derived_name(node.name, f"array_{self.arrays[array]}")
-        attrs = {key: node.attrs[key] for key in node.attrs if key[0] != "_"}
-        graph.put(node._replace(name=name, device=HOST, attrs=attrs).with_input(0, outer))
+        graph.put(node.twin(name)._replace(device=HOST).with_input(0, outer))
         return Tensor(name, handle.port)

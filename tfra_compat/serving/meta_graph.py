@@ -8,7 +8,7 @@ from typing import Any
 import tensorflow.compat.v1 as tf
 
 from tfra_compat.internals import get_collection_proto_type, stripped_op_list_for_graph
-from tfra_compat.lowering.graph import Graph
+from tfra_compat.lowering.graph import Graph, is_in_body
 from tfra_compat.lowering.nodes import Node, Tensor
 from tfra_compat.serving import handles
 from tfra_compat.serving.layout import Array
@@ -84,9 +84,9 @@ def write(
     def rename(name: str) -> str:
         return f"{name}/TfraCompat/keys" if name in hidden else name
 
-    names = {rename(name) for name in graph.nodes if "|" not in name}
+    names = {rename(name) for name in graph.nodes if not is_in_body(name)}
     for node in graph.nodes.values():
-        if "|" not in node.name:
+        if not is_in_body(node.name):
             inputs = tuple(Tensor(rename(each.node), each.port) for each in node.inputs)
             controls = tuple(map(rename, node.controls))
             proto = Node(rename(node.name), node.op, inputs, controls, node.device, node.attrs)

@@ -5,8 +5,9 @@ from __future__ import annotations
 from collections.abc import Collection, Container, Iterable
 
 from tfra_compat.lowering import functions
-from tfra_compat.lowering.graph import Graph
+from tfra_compat.lowering.graph import Graph, is_in_body
 from tfra_compat.lowering.nodes import Tensor
+from tfra_compat.lowering.walk import walk
 
 _SOURCES = ("Placeholder", "PlaceholderWithDefault", "TfraCompatFind", "VarHandleOp", "VariableV2")
 
@@ -18,25 +19,21 @@ def outermost(name: str) -> str:
 
 def ancestors(graph: Graph, names: Iterable[str], fed: Container[Tensor] = ()) -> set[str]:
     """`names`, and all that must run for them when the tensors in `fed` are given."""
-    found = set(names)
-    pending = list(found)
-    while pending:
-        node = graph[pending.pop()]
-        sources = {*(each.node for each in node.inputs if each not in fed), *node.controls}
-        pending += sources - found
-        found |= sources
-    return found
+
+    def needs(name: str) -> list[str]:
+        node = graph[name]
+        return [*(each.node for each in node.inputs if each not in fed), *node.controls]
+
+    return set(walk(names, needs))
 
 
 def dependents(graph: Graph, names: Iterable[str]) -> set[str]:
     """The nodes outside any body that cannot run without these."""
-    found = set(map(outermost, names))
-    pending = list(found)
-    while pending:
-        users = {each.name for each in graph.users(pending.pop()) if "|" not in each.name}
-        pending += users - found
-        found |= users
-    return found
+
+    def users(name: str) -> list[str]:
+        return [each.name for each in graph.users(name) if not is_in_body(each.name)]
+
+    return set(walk(map(outermost, names), users))
 
 
 def remove(graph: Graph, names: Collection[str], keep: Container[str]) -> None:
@@ -58,7 +55,7 @@ def forget_dead_bodies(graph: Graph) -> None:
     bodies: dict[str, set[str]] = {}
     dead: set[str] = set()
     for name in sorted(graph.nodes, key=lambda name: name.count("|")):
-        if "|" not in name:
+        if not is_in_body(name):
             continue
         call, branch, local = name.rsplit("|", 2)
         if call not in dead and (body := f"{call}|{branch}") not in bodies:

@@ -15,6 +15,7 @@ import tensorflow.compat.v1 as tf
 
 from tfra_compat.checkpoints import SavedTable
 from tfra_compat.lowering import pipeline
+from tfra_compat.lowering.accesses import column_of, table_of
 from tfra_compat.lowering.aliases import Aliases
 from tfra_compat.lowering.graph import Graph
 from tfra_compat.lowering.nodes import Node
@@ -23,7 +24,6 @@ from tfra_compat.lowering.tables import Discovery, Table
 from tfra_compat.options import Options
 from tfra_compat.serving import meta_graph, pruning, stock_ops
 from tfra_compat.serving.errors import ExportError
-from tfra_compat.serving.handles import column_of
 from tfra_compat.serving.layout import Array, Layout
 from tfra_compat.serving.saver import Saver
 
@@ -109,7 +109,7 @@ class ServingGraph:
 
     def _read_by(self, op: str) -> set[Table]:
         columns = (column_of(self._graph, node.inputs[0]) for node in self._graph.of_type(op))
-        return {self._tables[stock_ops.table_of(column)] for column in columns}
+        return {self._tables[table_of(column)] for column in columns}
 
     # What must stay
 
@@ -191,7 +191,7 @@ class ServingGraph:
 
     def _why_unreadable(self, node: Node) -> str | None:
         column = column_of(self._graph, node.inputs[0])
-        table = self._tables[stock_ops.table_of(column)]
+        table = self._tables[table_of(column)]
         shard = table.shards[column.attr("shard").i]
         if column.attr("shared_name") != column.attr("shard_name"):
             return f"which reads an optimizer slot of '{table.name}'. An export holds no slots"

@@ -8,9 +8,10 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from tfra_compat.lowering import constants
+from tfra_compat.lowering.accesses import column_of
 from tfra_compat.lowering.graph import Graph
 from tfra_compat.lowering.nodes import Node, Tensor
-from tfra_compat.serving.handles import column_of
 
 
 class Stitch(NamedTuple):
@@ -60,7 +61,10 @@ def _split_of(graph: Graph, parts: tuple[Tensor, ...]) -> Node | None:
 def _counts_up(graph: Graph, tensor: Tensor) -> bool:
     node = graph[tensor]
     node = graph[node.inputs[0]] if node.op == "Reshape" else node
-    return node.op == "Range" and [*map(graph.integer, node.inputs[::2])] == [0, 1]
+    return node.op == "Range" and [constants.integer(graph, each) for each in node.inputs[::2]] == [
+        0,
+        1,
+    ]
 
 
 def _are_its_shards(columns: list[Node], route: Node) -> bool:

@@ -7,11 +7,13 @@ from collections.abc import Mapping, Sequence
 import tensorflow.compat.v1 as tf
 
 from tfra_compat.checkpoints import Geometry
-from tfra_compat.lowering import functions, key_flow
+from tfra_compat.lowering import buckets, constants, functions, key_flow
+from tfra_compat.lowering.accesses import column_of, table_of
 from tfra_compat.lowering.graph import Graph
 from tfra_compat.lowering.nodes import INT32, Node, Tensor
+from tfra_compat.lowering.walk import walk
 from tfra_compat.serving import live_rows, lookup, stitching
-from tfra_compat.serving.handles import Handles, column_of
+from tfra_compat.serving.handles import Handles
 from tfra_compat.serving.layout import Array, Layout
 from tfra_compat.serving.splicing import HOST, Splicer
 
@@ -20,10 +22,6 @@ def geometry_of(node: Node) -> Geometry:
     return Geometry(
         node.attr("declared_rows").i, node.attr("shards").i, node.attr("strategy").s.decode()
     )
-
-
-def table_of(column: Node) -> str:
-    return str(column.attr("table_name").s.decode())
 
 
 def can_replace(node: Node) -> bool:
@@ -47,17 +45,13 @@ def replace_all(
 
 def _are_hashes(graph: Graph, ids: Tensor) -> bool:
     """Or else the zeros that pad them. Such ids are never negative."""
-    pending, seen = [ids], {ids}
-    while pending:
-        tensor = pending.pop()
-        node = graph[tensor]
-        sources = {node.inputs[at] for at in key_flow.sources(graph, tensor)}
-        is_zero = node.op == "ZerosLike" or (node.op == "Const" and graph.uniform_value(node) == 0)
-        if not (sources or is_zero or node.op.startswith("StringToHashBucket")):
-            return False
-        pending += sources - seen
-        seen |= sources
-    return True
+
+    def is_hash_or_zero(node: Node) -> bool:
+        is_zero = node.op == "ZerosLike" or constants.uniform_value(node) == 0
+        return is_zero or node.op in buckets.STRING_HASHES
+
+    way = walk([ids], lambda tensor: key_flow.source_tensors(graph, tensor))
+    return all(key_flow.sources(graph, each) or is_hash_or_zero(graph[each]) for each in way)
 
 
 class _Replacer:
