@@ -5,6 +5,7 @@
 #   make test       the hash table's C++ tests, then pytest (PYTEST_ARGS=...)
 #   make test-c-api exports against TensorFlow's C library (needs micromamba, or LIBTENSORFLOW=...)
 #   make test-horovod  two Horovod ranks (the first run takes minutes to build Horovod)
+#   make test-installs  a wheel, an sdist and a git URL, each in a clean environment (or test-wheel, ...)
 #   make test-gpu-build  compile and link all device code (needs nvcc, and no GPU)
 #   make test-aarch64  the hash table's tests, compiled for Arm and run under QEMU
 #   make check-macos   compile the native code for macOS, which does not run it
@@ -68,7 +69,8 @@ clean:
 # Environments
 
 IS_SUPPORTED := import ensurepip, sys; sys.exit(not (3, 9) <= sys.version_info < (3, 12))
-BUILD_REQUIRES := $(shell sed -n 's/^requires = \[\(.*\)\]/\1/p' pyproject.toml | tr -d ,)
+BUILD_REQUIRES := $(shell sed -n 's/^requires = \[\(.*\)\]/\1/p' pyproject.toml | tr -d ,) \
+                  tensorflow==2.15.1
 
 $(BIN)/pip $(TFRA_VENV)/bin/pip $(HOROVOD_VENV)/bin/pip:
 	@for python in $(PYTHON); do \
@@ -81,7 +83,7 @@ $(BIN)/pip $(TFRA_VENV)/bin/pip $(HOROVOD_VENV)/bin/pip:
 	echo "None of these is one: $(PYTHON). Name one with PYTHON=/path/to/python." >&2; \
 	exit 1
 
-# One stamp per extra. Without isolation, the build uses this TensorFlow instead of a second copy.
+# One stamp per extra.
 $(VENV)/.has-dev $(VENV)/.has-demo $(VENV)/.has-plots: $(VENV)/.has-%: pyproject.toml setup.py | $(BIN)/pip
 	$(BIN)/python -m pip install $(BUILD_REQUIRES)
 	$(BIN)/python -m pip install --no-build-isolation -e '.[$*]'
@@ -100,7 +102,7 @@ $(HOROVOD_VENV)/.has-horovod: pyproject.toml setup.py | $(HOROVOD_VENV)/bin/pip 
 	  $(HOROVOD_VENV)/bin/python -m pip install --no-build-isolation -e '.[horovod]'
 	touch $@
 
-$(OPS): | $(VENV)/.has-$(if $(filter demo,$(MAKECMDGOALS)),demo,dev)
+$(OPS): tfra_compat/building/builder.py | $(VENV)/.has-$(if $(filter demo,$(MAKECMDGOALS)),demo,dev)
 	$(BIN)/python setup.py --quiet build_ext --inplace
 	touch $@
 
@@ -109,6 +111,7 @@ include kernels/redis/redis.mk
 include tests/dynamic_embedding/tfra.mk
 include gpu/gpu.mk
 include kernels/portability.mk
+include tests/install/install.mk
 
 # A C program serves exports, as TensorFlow Serving and Triton do. LIBTENSORFLOW is a folder with
 # TensorFlow's C library in lib/ and include/. By default it is fetched from conda-forge.

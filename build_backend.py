@@ -21,19 +21,11 @@ sys.path.insert(0, str(Path(__file__).parent))
 from tfra_compat.building import user_environment
 
 
-def missing_requirements(installed: dict[str, str]) -> list[str]:
-    if "tensorflow" not in installed:
-        return ["tfra-compat[tensorflow]"]
-    if installed["tensorflow"].startswith("2.22.") and "tf_keras" not in installed:
-        return ["tf-keras==2.22.*"]
-    return []
-
-
 def prepare_metadata_for_build_wheel(metadata_directory: str, config_settings: Any = None) -> str:
     name = build_meta.prepare_metadata_for_build_wheel(metadata_directory, config_settings)
     # Anywhere else, an empty environment says nothing about the user's.
     if user_environment.is_hidden_by_pip():
-        missing = missing_requirements(user_environment.packages())
+        missing = user_environment.missing_requirements(user_environment.packages())
         path = Path(metadata_directory, name, "METADATA")
         first_line, _, rest = path.read_text(encoding="utf-8").partition("\n")
         lines = [first_line, *(f"Requires-Dist: {each}" for each in missing), rest]

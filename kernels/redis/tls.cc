@@ -106,7 +106,7 @@ std::unique_ptr<Tls> Tls::Start(const Url& url, const std::string& host) {
 std::unique_ptr<tfra_compat::redis::Tls> tfra_compat::redis::Tls::Start(const Url&,
                                                                         const std::string&) {
   Fail(ErrorCode::kUnimplemented, "rediss:// needs TLS, and this package was built without it. ",
-       "Install OpenSSL's headers (libssl-dev on Debian), and then install the package again");
+       "Install OpenSSL's headers (libssl-dev on Debian), and then run `tfra-compat doctor`");
 }
 
 #endif

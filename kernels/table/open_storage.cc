@@ -37,7 +37,7 @@ void* StorageFunction(const std::string& location, const char* name) {
   const std::string path = OwnFolder() + library.file;
   if (access(path.c_str(), F_OK) != 0) {
     Fail(ErrorCode::kUnimplemented, "this package was built without ", library.storage,
-         " storage. Install ", library.needs, ", and then install the package again");
+         " storage. Install ", library.needs, ", and then run `tfra-compat doctor`");
   }
   // Never closed: the tables that it makes may live until the process ends.
   void* handle = dlopen(path.c_str(), RTLD_NOW | RTLD_LOCAL);

@@ -10,5 +10,3 @@ $(TFRA_ALONE)/.has-tfra: benchmarks/requirements-tfra.txt | $(VENV)/.has-dev
 	touch $@
 
 test-python: $(TFRA_ALONE)/.has-tfra
-
-BUILD_REQUIRES += tensorflow==2.15.1

@@ -6,6 +6,7 @@ every copy of the sources and a compiler cache can answer them.
 
 from __future__ import annotations
 
+import dataclasses
 import os
 import shutil
 import subprocess
@@ -61,6 +62,7 @@ class _Recipe(NamedTuple):
     objects: list[Future[Path]]
     linker: list[str]
     link_flags: list[str]
+    has_tls: bool = False
 
 
 class _Build:
@@ -69,15 +71,18 @@ class _Build:
         self._sources = sources
         self._pool = pool
         self._compiler = toolchain.compiler()
-        self._command = [*self._compiler, *sources.flags, "-I."]
-        for flag in target.compile_flags:
-            self._command += ["-isystem", flag[2:]] if flag.startswith("-I") else [flag]
-        # An upgrade leaves TensorFlow's flags as they were, and its headers can look older.
-        self._folder = Path("build/ops", digest(self._command, target.version, target.build))
+        shared = [flag for flag in target.compile_flags if not flag.startswith("-I")]
+        self._command = [*self._compiler, *sources.flags, "-I.", *shared]
+        self._folder = Path("build/ops", digest(self._command))
         self._jobs: dict[Path, Future[Path]] = {}
 
     def start_ops(self) -> _Recipe:
-        objects = self._compile("OPS") + self._compile("TABLE") + self._compile("CHECKPOINT")
+        # An upgrade leaves TensorFlow's flags as they were, and neither `_is_current` nor a
+        # compiler cache need look at its headers. So the command names the build.
+        flags = [f"-DTFRA_COMPAT_TARGET={digest(self._target.version, self._target.build)}"]
+        for flag in self._target.compile_flags:
+            flags += ["-isystem", flag[2:]] if flag.startswith("-I") else []
+        objects = self._compile("OPS", flags) + self._compile("TABLE") + self._compile("CHECKPOINT")
         # As on Linux, the process that loads the ops has the rest of TensorFlow's symbols.
         late = ["-undefined", "dynamic_lookup"] if sys.platform == "darwin" else []
         return _Recipe(objects, self._compiler, [*self._target.link_flags, *late, "-ldl"])
@@ -85,7 +90,7 @@ class _Build:
     def start_redis(self) -> _Recipe:
         flags = toolchain.redis_flags() or toolchain.Flags([], [])
         objects = self._compile("REDIS", flags.compiling) + self._compile("TABLE")
-        return _Recipe(objects, self._compiler, [*flags.linking, "-ldl"])
+        return _Recipe(objects, self._compiler, [*flags.linking, "-ldl"], flags.has_tls)
 
     def start_gpu(self) -> _Recipe:
         nvcc = [toolchain.nvcc() or "nvcc"]
@@ -101,7 +106,8 @@ class _Build:
         return _Recipe(objects, nvcc, ["--no-device-link", *hiding])
 
     def link(self, name: str, recipe: _Recipe, into: Path) -> None:
-        stamp = Stamp.wanted(name, self._target, self._sources).as_source()
+        wanted = Stamp.wanted(name, self._target, self._sources)
+        stamp = dataclasses.replace(wanted, has_tls=recipe.has_tls).as_source()
         jobs = [*recipe.objects, self._compile_text(f"stamp{Path(name).stem}", stamp)]
         objects, linked = [str(job.result()) for job in jobs], self._folder / name
         self._run([*recipe.linker, "-shared", *objects, *recipe.link_flags, "-o", str(linked)])

@@ -106,7 +106,7 @@ def scratch() -> Iterator[Path]:
         with contextlib.suppress(OSError), open(folder / "in-use", "r+b") as lock:
             fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
             if folder.lstat().st_uid == os.geteuid():
-                shutil.rmtree(folder)
+                shutil.rmtree(folder, ignore_errors=True)
     folder = Path(tempfile.mkdtemp(prefix=_SCRATCH))
     try:
         with open(folder / "starting", "wb") as lock:

@@ -16,11 +16,15 @@ from pathlib import Path
 from tfra_compat.building import builder, cache, toolchain
 from tfra_compat.building.errors import BuildError, announce
 from tfra_compat.building.sources import Sources
-from tfra_compat.building.stamp import OPS, STORAGES, Stamp
+from tfra_compat.building.stamp import OPS, REDIS, STORAGES, Stamp, has_tls
 from tfra_compat.building.target import Target, digest
 
 PACKAGED = Path(__file__).resolve().parents[1] / "native"
 
+_BUILD_ELSEWHERE = (
+    f"Or run `tfra-compat doctor` with {cache.VARIABLE} set on a machine that has one and the same "
+    "system and packages, copy that folder here, and set the variable here too."
+)
 _TRY_LOADING = """
 import ctypes, sys
 try: ctypes.CDLL(sys.argv[1])
@@ -44,7 +48,7 @@ class Libraries:
     def provide(self) -> Path:
         folders = [*cache.readable(self._entry_name), self._packaged]
         if fitting := [folder for folder in folders if self._fits(folder / OPS)]:
-            return max(fitting, key=self._count_storages) / OPS
+            return max(fitting, key=_count_features) / OPS
         found = Stamp.read(self._packaged / OPS)
         if found and self._is_only_out_of_date(found):
             # Whoever edits the kernels would not want a whole build after each edit.
@@ -57,42 +61,41 @@ class Libraries:
 
     def build(self, reason: str) -> Path:
         """Compiles the ops, unless another process has by the time that this one may."""
+        for entry in cache.readable(self._entry_name):
+            if self._fits(entry / OPS):
+                return entry / OPS
+        need = f"{reason}, so they must be built for TensorFlow {self._target.version}"
         try:
-            for entry in cache.readable(self._entry_name):
-                if self._fits(entry / OPS):
-                    return entry / OPS
             toolchain.compiler()
+        except BuildError as error:
+            raise BuildError(f"{need}, but {error}\n{_BUILD_ELSEWHERE}") from None
+        try:
             entry = cache.writable(self._entry_name)
             with cache.locked(entry):
                 if not self._fits(entry / OPS):
-                    self._fill(entry, reason, donors=[self._packaged])
-            return entry / OPS
+                    self._fill(entry, reason, donor=self._packaged)
         except (BuildError, OSError) as error:
-            raise BuildError(
-                f"{reason}, so they must be built for TensorFlow {self._target.version}, but "
-                f"{error}\nOr build them elsewhere: run `tfra-compat doctor` beside the same "
-                f"TensorFlow with {cache.VARIABLE} set, copy that folder here, and set it here too."
-            ) from None
+            raise BuildError(f"{need}, but {error}") from None
+        return entry / OPS
 
     def add_storages(self, ops: Path) -> Path:
         """Builds the storages that `ops`, which is known to load, lacks and could now have."""
-        lacking = [name for name in STORAGES if not self._works(ops.with_name(name))]
-        if not builder.buildable(lacking):
+        if not self._addable(ops.parent):
             return ops
         try:
             entry = cache.writable(self._entry_name)
             with cache.locked(entry):
                 if not self._fits(entry / OPS) and self._fits(ops):
-                    self._copy_storages(entry, [ops.parent])
+                    self._copy_storages(entry, ops.parent)
                     cache.publish(ops, entry)
-                self._fill(entry, "more storages are possible here", donors=[ops.parent])
+                self._fill(entry, "more storages are possible here", donor=ops.parent)
         except OSError as error:
             raise BuildError(str(error)) from None
         return entry / OPS
 
-    def _fill(self, entry: Path, reason: str, donors: list[Path]) -> None:
-        self._copy_storages(entry, donors)
-        names = builder.buildable([name for name in STORAGES if not self._works(entry / name)])
+    def _fill(self, entry: Path, reason: str, donor: Path) -> None:
+        self._copy_storages(entry, donor)
+        names = self._addable(entry)
         # Last, because a reader that finds the ops takes the entry as finished.
         names += [] if self._fits(entry / OPS) else [OPS]
         if not names:
@@ -114,9 +117,16 @@ class Libraries:
                 elif name != OPS or not self._fits(entry / OPS):
                     cache.publish(scratch / name, entry)
 
-    def _copy_storages(self, entry: Path, donors: list[Path]) -> None:
+    def _addable(self, folder: Path) -> list[str]:
+        lacking = [name for name in STORAGES if not self._works(folder / name)]
+        names = builder.buildable(lacking)
+        if REDIS not in lacking and not has_tls(folder / REDIS) and toolchain.can_build_tls():
+            names.append(REDIS)
+        return names
+
+    def _copy_storages(self, entry: Path, donor: Path) -> None:
         """They fit any TensorFlow, and this machine may lack what it took to build them."""
-        for library in (donor / name for donor in donors for name in STORAGES):
+        for library in (donor / name for name in STORAGES):
             if not self._works(entry / library.name) and self._works(library):
                 cache.publish(library, entry)
 
@@ -128,9 +138,6 @@ class Libraries:
 
     def _works(self, storage: Path) -> bool:
         return self._fits(storage) and load_error(storage) is None
-
-    def _count_storages(self, folder: Path) -> int:
-        return sum(os.path.exists(folder / name) for name in STORAGES)
 
     def _is_only_out_of_date(self, found: Stamp) -> bool:
         with_these_sources = dataclasses.replace(found, sources=self._sources.digest)
@@ -154,3 +161,7 @@ def load_error(storage: Path) -> str | None:
     command = [sys.executable, "-I", "-S", "-c", _TRY_LOADING, str(storage)]
     result = subprocess.run(command, capture_output=True, text=True, errors="replace")
     return (result.stderr.strip() or "it crashes") if result.returncode else None
+
+
+def _count_features(folder: Path) -> int:
+    return sum(os.path.exists(folder / name) for name in STORAGES) + has_tls(folder / REDIS)

@@ -30,12 +30,13 @@ class Stamp:
     cxx_abi: str
     version: str = ""
     build: str = ""
+    has_tls: bool = dataclasses.field(default=False, compare=False)
 
     @classmethod
     def wanted(cls, library: str, target: Target, sources: Sources) -> Stamp:
         abi = " ".join(flag for flag in target.compile_flags if flag.startswith("-D_GLIBCXX"))
-        tensorflow = (target.version, target.build) if library == OPS else ()
-        return cls(f"{sys.platform} {platform.machine()}", sources.digest, abi, *tensorflow)
+        version, build = (target.version, target.build) if library == OPS else ("", "")
+        return cls(f"{sys.platform} {platform.machine()}", sources.digest, abi, version, build)
 
     @classmethod
     def read(cls, library: Path) -> Stamp | None:
@@ -48,3 +49,8 @@ class Stamp:
     def as_source(self) -> str:
         text = json.dumps(_MARK + json.dumps(dataclasses.astuple(self)))
         return f"__attribute__((used)) static const char kStamp[] = {text};\n"
+
+
+def has_tls(library: Path) -> bool:
+    found = Stamp.read(library)
+    return found is not None and found.has_tls

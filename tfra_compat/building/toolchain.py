@@ -21,6 +21,7 @@ GET_HIREDIS = (
     "Install hiredis (libhiredis-dev on Debian, libhiredis on conda-forge), or name its folder "
     "with HIREDIS_PREFIX."
 )
+GET_OPENSSL = "Install OpenSSL's headers (libssl-dev on Debian, openssl on conda-forge)."
 GET_NVCC = "Install the CUDA toolkit, and put nvcc on the PATH or name it with NVCC."
 
 
@@ -28,6 +29,7 @@ GET_NVCC = "Install the CUDA toolkit, and put nvcc on the PATH or name it with N
 class Flags:
     compiling: list[str]
     linking: list[str]
+    has_tls: bool = False
 
 
 def compiler() -> list[str]:
@@ -59,7 +61,16 @@ def redis_flags() -> Flags | None:
     return Flags(
         [*hiredis.compiling, *tls.compiling, "-DTFRA_COMPAT_HAS_OPENSSL"],
         [*hiredis.linking, *tls.linking],
+        has_tls=True,
     )
+
+
+def can_build_tls() -> bool:
+    try:
+        flags = redis_flags()
+    except BuildError:
+        return False
+    return flags is not None and flags.has_tls
 
 
 def _program(name: str) -> str | None:

@@ -51,6 +51,15 @@ def packages() -> dict[str, str]:
     return json.loads(result.stdout.splitlines()[-1])
 
 
+def missing_requirements(installed: dict[str, str]) -> list[str]:
+    """What pip can add to these `packages` without replacing any."""
+    if "tensorflow" not in installed:
+        return ["tfra-compat[tensorflow]"]
+    if installed["tensorflow"].startswith("2.22.") and "tf_keras" not in installed:
+        return ["tf-keras==2.22.*"]
+    return []
+
+
 def _python(*arguments: str) -> subprocess.CompletedProcess[str]:
     hiding = ("PYTHONPATH", "PYTHONNOUSERSITE") if is_hidden_by_pip() else ()
     variables = {name: value for name, value in os.environ.items() if name not in hiding}

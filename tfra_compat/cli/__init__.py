@@ -9,21 +9,38 @@ from __future__ import annotations
 import argparse
 import sys
 from collections.abc import Sequence
+from typing import Any, NoReturn
 
-from tfra_compat.cli import convert, inspect, run
+from tfra_compat.cli import convert, doctor, inspect, run
 from tfra_compat.cli.errors import CommandError
+from tfra_compat.storage_location import hide_urls
 
 __all__ = ["main"]
 
-_COMMANDS = {"run": run, "inspect": inspect, "convert": convert}
+_COMMANDS = {"run": run, "inspect": inspect, "convert": convert, "doctor": doctor}
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        # It quotes the arguments that it does not know.
+        super().error(hide_urls(message))
+
+
+class _ShowVersion(argparse.Action):
+    def __call__(self, parser: argparse.ArgumentParser, *_: Any, **__: Any) -> NoReturn:
+        from tfra_compat.cli.checks.host import package_version
+
+        print(parser.prog, package_version())
+        parser.exit()
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    parser = argparse.ArgumentParser(
+    parser = _Parser(
         prog="tfra-compat",
         description="Dynamic hash embeddings for unmodified TensorFlow Estimator and TF1 programs.",
         allow_abbrev=False,
     )
+    parser.add_argument("--version", action=_ShowVersion, nargs=0, help="show the version and exit")
     subparsers = parser.add_subparsers(dest="command", required=True, title="commands")
     for name, command in _COMMANDS.items():
         command.add_arguments(

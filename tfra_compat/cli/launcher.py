@@ -17,7 +17,7 @@ from typing import NoReturn
 from tfra_compat.cli.settings import Settings
 
 _BOOTSTRAP_FOLDER = str(Path(__file__).resolve().with_name("bootstrap"))
-_SETTINGS_VARIABLE = "TFRA_COMPAT_RUN"  # Read by bootstrap/sitecustomize.py.
+SETTINGS_VARIABLE = "TFRA_COMPAT_RUN"  # Read by bootstrap/sitecustomize.py.
 _FLAGS_THAT_SKIP_BOOTSTRAP = ("-E", "-I", "-S")
 
 
@@ -26,7 +26,7 @@ def become_python(arguments: Sequence[str], settings: Settings) -> NoReturn:
     environment = {
         **os.environ,
         "PYTHONPATH": os.pathsep.join(filter(None, [_BOOTSTRAP_FOLDER, inherited])),
-        _SETTINGS_VARIABLE: settings.to_json(),
+        SETTINGS_VARIABLE: settings.to_json(),
     }
     os.execve(sys.executable, [sys.executable, *_interpreter_flags(), *arguments], environment)
 

@@ -1,11 +1,13 @@
-"""What `inspect` shows of a Redis. docs/redis.md specifies the keys that it reads."""
+"""What `inspect` and `doctor` ask of a Redis. docs/redis.md specifies the keys that are read."""
 
 from __future__ import annotations
 
 import collections
+import contextlib
 import dataclasses
 import os
 import re
+from collections.abc import Iterator
 from typing import Any
 from urllib.parse import quote, unquote, urlsplit
 
@@ -26,16 +28,39 @@ class LiveTable:
 
 def summarize(location: StorageLocation) -> list[LiveTable]:
     """The tables in the URL's namespace."""
+    with _connected(location) as client:
+        return _tables(client, location.settings.get("namespace", ""))
+
+
+def ping(location: StorageLocation) -> None:
+    """Raises CommandError unless the server answers, and accepts the login."""
+    with _connected(location) as client:
+        import redis
+
+        # A user that may only read tables is refused this command, but has logged in by then.
+        with contextlib.suppress(redis.exceptions.NoPermissionError):
+            client.ping()
+
+
+@contextlib.contextmanager
+def _connected(location: StorageLocation) -> Iterator[Any]:
     try:
         import redis
     except ImportError:
         raise CommandError("reading Redis needs its Python client: pip install redis") from None
     try:
-        return _tables(_connect(location), location.settings.get("namespace", ""))
+        yield _connect(location)
     except (redis.RedisError, redis.exceptions.RedisClusterException, OSError) as error:
-        refused = isinstance(error, redis.AuthenticationError)
-        cause = "it does not accept the user and password" if refused else error
+        cause, password = str(error), _password(location)
+        # A server that does not know the AUTH command quotes the start of its arguments.
+        if isinstance(error, redis.AuthenticationError) or (password and "AUTH" in cause.upper()):
+            cause = "it does not accept the user and password"
         raise CommandError(f"cannot read {location}: {cause}") from None
+
+
+def _password(location: StorageLocation) -> str | None:
+    variable = location.settings.get("password_env", "TFRA_COMPAT_REDIS_PASSWORD")
+    return location.password or os.environ.get(variable)
 
 
 def _connect(location: StorageLocation) -> Any:
@@ -50,11 +75,7 @@ def _connect(location: StorageLocation) -> Any:
     default_port = 26379 if kind == "sentinel" else 6379
     urls = [urlsplit(f"//{host}") for host in hosts.split(",")]
     addresses = [(url.hostname or "", url.port or default_port) for url in urls]
-    variable = settings.get("password_env", "TFRA_COMPAT_REDIS_PASSWORD")
-    login: dict[str, Any] = {
-        "username": unquote(user) or None,
-        "password": location.password or os.environ.get(variable),
-    }
+    login: dict[str, Any] = {"username": unquote(user) or None, "password": _password(location)}
     link: dict[str, Any] = {"retry": Retry(NoBackoff(), 0), "protocol": 2}
     for name in ("socket_timeout", "socket_connect_timeout"):
         link[name] = int(settings.get("timeout_ms", 10_000)) / 1000
