@@ -41,9 +41,11 @@ case $source in
     ln -sf "$work"/usr/lib/*-linux-*/*.so* "$prefix/lib"
     # One program is the server or a checker, by the name that it is called by.
     ln -sf redis-check-rdb "$work/usr/bin/redis-server"
-    printf '#!/usr/bin/env bash\nLD_LIBRARY_PATH=%q exec %q "$@"\n' \
-      "$prefix/lib" "$work/usr/bin/redis-server" >"$prefix/bin/redis-server"
-    chmod +x "$prefix/bin/redis-server"
+    for program in redis-server redis-cli; do
+      printf '#!/usr/bin/env bash\nLD_LIBRARY_PATH=%q exec %q "$@"\n' \
+        "$prefix/lib" "$work/usr/bin/$program" >"$prefix/bin/$program"
+      chmod +x "$prefix/bin/$program"
+    done
     ;;
   *)
     echo "The tests need redis-server, hiredis and OpenSSL. Install them, or install micromamba." >&2
