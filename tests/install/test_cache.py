@@ -242,3 +242,18 @@ def test_openssl_that_comes_later_adds_tls(package):
     package.install_openssl()
     libraries.add_storages(libraries.provide())
     assert stamp.has_tls(libraries.provide().with_name("_redis.so"))
+
+
+def test_an_entry_from_another_environment_takes_nothing_away(package):
+    tensorflow = package.tensorflow(15)
+    libraries = package.libraries(tensorflow)
+    entry = libraries.provide().parent
+    package.install_hiredis()
+    package.build_in_place(tensorflow, "_redis.so")
+    # Any library with a storage's stamp will do for the GPU's.
+    cache.publish(shutil.copy(package.packaged / "_redis.so", package.folder / "_gpu.so"), entry)
+    assert libraries.provide().parent == package.packaged
+    cache.publish(package.packaged / "_redis.so", entry)
+    assert libraries.provide().parent == entry
+    (entry / "_gpu.so").unlink()
+    assert libraries.provide().parent == package.packaged

@@ -7,7 +7,7 @@ all its libraries from one folder: the package's, or one entry of the cache.
 from __future__ import annotations
 
 import dataclasses
-import os
+import functools
 import platform
 import subprocess
 import sys
@@ -46,9 +46,9 @@ class Libraries:
         self._entry_name = f"tensorflow-{target.version}-{key}"
 
     def provide(self) -> Path:
-        folders = [*cache.readable(self._entry_name), self._packaged]
+        folders = [self._packaged, *cache.readable(self._entry_name)]
         if fitting := [folder for folder in folders if self._fits(folder / OPS)]:
-            return max(fitting, key=_count_features) / OPS
+            return functools.reduce(self._better, fitting) / OPS
         found = Stamp.read(self._packaged / OPS)
         if found and self._is_only_out_of_date(found):
             # Whoever edits the kernels would not want a whole build after each edit.
@@ -126,9 +126,18 @@ class Libraries:
 
     def _copy_storages(self, entry: Path, donor: Path) -> None:
         """They fit any TensorFlow, and this machine may lack what it took to build them."""
-        for library in (donor / name for name in STORAGES):
-            if not self._works(entry / library.name) and self._works(library):
-                cache.publish(library, entry)
+        for name in STORAGES:
+            if self._abilities(donor, name) > self._abilities(entry, name):
+                cache.publish(donor / name, entry)
+
+    def _better(self, first: Path, second: Path) -> Path:
+        """Environments share the cache, so an entry may lack what this one's package has."""
+        is_more = self._abilities(second, *STORAGES) > self._abilities(first, *STORAGES)
+        return second if is_more else first
+
+    def _abilities(self, folder: Path, *storages: str) -> set[str]:
+        working = {name for name in storages if self._works(folder / name)}
+        return working | {"TLS"} if REDIS in working and has_tls(folder / REDIS) else working
 
     def _wanted(self, name: str) -> Stamp:
         return Stamp.wanted(name, self._target, self._sources)
@@ -159,9 +168,8 @@ class Libraries:
 def load_error(storage: Path) -> str | None:
     """Tried in another process, because a library cannot be unloaded for a better one."""
     command = [sys.executable, "-I", "-S", "-c", _TRY_LOADING, str(storage)]
-    result = subprocess.run(command, capture_output=True, text=True, errors="replace")
+    try:
+        result = subprocess.run(command, capture_output=True, text=True, errors="replace")
+    except OSError as error:
+        return str(error)
     return (result.stderr.strip() or "it crashes") if result.returncode else None
-
-
-def _count_features(folder: Path) -> int:
-    return sum(os.path.exists(folder / name) for name in STORAGES) + has_tls(folder / REDIS)
