@@ -13,6 +13,7 @@ from tfra_compat.patches import (
     ledger,
     lookups,
     monitoring,
+    removed,
     report,
     session,
     slim,
@@ -30,23 +31,25 @@ def install(options: Options) -> None:
     for _, table_options in options.tables:
         storages.prepare(table_options.storage)
     if not is_installed():
-        ledger.apply(
-            _GROUP,
-            [
-                *session.patches(lambda: _options),
-                *lookups.patches(lambda: _options),
-                *slim.patches(),
-                *export.patches(lambda: _options),
-                *checkpoint_reader.patches(),
-                *warm_start.patches(),
-                *cluster.patches(),
-                *monitoring.patches(),
-            ],
-        )
+        with removed.brought_back():
+            ledger.apply(_GROUP, _patches())
         report.start()
     else:
         report.warn_of_dropped_options(_options, options)
     _options = options
+
+
+def _patches() -> list[ledger.Patch]:
+    return [
+        *session.patches(lambda: _options),
+        *lookups.patches(lambda: _options),
+        *slim.patches(),
+        *export.patches(lambda: _options),
+        *checkpoint_reader.patches(),
+        *warm_start.patches(),
+        *cluster.patches(),
+        *monitoring.patches(),
+    ]
 
 
 def uninstall() -> None:

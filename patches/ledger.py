@@ -1,34 +1,54 @@
-"""The one place that assigns to TensorFlow's attributes, and undoes it."""
+"""The one place that changes TensorFlow, and undoes it."""
 
 from __future__ import annotations
 
 import dataclasses
 import functools
 import inspect
+import sys
 import threading
-from collections.abc import Callable, Iterable, Sequence
-from typing import Any
+from collections.abc import Callable, Iterable, MutableMapping, Sequence
+from contextlib import ExitStack
+from typing import Any, Union
+
+from tfra_compat import versions
 
 _ABSENT = object()
 
 
-class PatchError(RuntimeError):
-    """TensorFlow's internals are not the ones that a patch was written for."""
+def require_names(owner: Any, names: Iterable[str]) -> None:
+    for name in names:
+        if not hasattr(owner, name):
+            raise versions.unsupported(f"it has no {owner.__name__}.{name}")
 
 
 def require(owner: Any, name: str, parameters: Sequence[str]) -> Callable[..., Any]:
     """The function `owner.name`, if its parameters begin with `parameters`."""
-    original = getattr(owner, name, None)
-    target = f"{owner.__name__}.{name}"
-    if not callable(original):
-        raise PatchError(f"this TensorFlow has no {target}; nothing was patched")
-    found = list(inspect.signature(original).parameters)
-    if found[: len(parameters)] != list(parameters):
-        raise PatchError(
-            f"{target} takes {found}, where tfra_compat expects {list(parameters)}; "
-            "nothing was patched"
+    require_names(owner, [name])
+    original = getattr(owner, name)
+    found = list(inspect.signature(original).parameters) if callable(original) else None
+    if found is None or found[: len(parameters)] != list(parameters):
+        raise versions.unsupported(
+            f"{owner.__name__}.{name} takes {found}, where {list(parameters)} is expected"
         )
     return original
+
+
+@dataclasses.dataclass(frozen=True)
+class Set:
+    """Sets `owner.name`, which need not exist yet."""
+
+    owner: Any
+    name: str
+    value: Any
+
+    def apply(self, undo: ExitStack) -> None:
+        old = vars(self.owner).get(self.name, _ABSENT)
+        setattr(self.owner, self.name, self.value)
+        if old is _ABSENT:
+            undo.callback(delattr, self.owner, self.name)
+        else:
+            undo.callback(setattr, self.owner, self.name, old)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -43,62 +63,68 @@ class Wrap:
     parameters: Sequence[str]
     wrapper: Callable[..., Any]
 
-    def replacement(self) -> Any:
+    def checked(self) -> Set:
         original = require(self.owner, self.name, self.parameters)
 
         @functools.wraps(original)
         def patched(*args: Any, **kwargs: Any) -> Any:
             return self.wrapper(original, *args, **kwargs)
 
-        return patched
+        return Set(self.owner, self.name, patched)
 
 
 @dataclasses.dataclass(frozen=True)
-class Set:
-    """Sets `owner.name`, which need not exist yet."""
+class SetItem:
+    """Sets `mapping[name]`, which need not exist yet."""
 
-    owner: Any
+    mapping: MutableMapping[str, Any]
     name: str
     value: Any
 
-    def replacement(self) -> Any:
-        return self.value
+    def apply(self, undo: ExitStack) -> None:
+        if self.name in self.mapping:
+            undo.callback(self.mapping.__setitem__, self.name, self.mapping[self.name])
+        else:
+            undo.callback(self.mapping.pop, self.name, None)
+        self.mapping[self.name] = self.value
 
+
+@dataclasses.dataclass(frozen=True)
+class Finder:
+    """Has imports ask `finder` first."""
+
+    finder: Any
+    name: str = "meta_path"
+
+    def apply(self, undo: ExitStack) -> None:
+        sys.meta_path.insert(0, self.finder)
+        undo.callback(sys.meta_path.remove, self.finder)
+
+
+Patch = Union[Set, Wrap, SetItem, Finder]
 
 _lock = threading.RLock()
-_undo_by_group: dict[str, list[tuple[Any, str, Any]]] = {}
+_groups: dict[str, tuple[list[str], ExitStack]] = {}
 
 
-def apply(group: str, patches: Iterable[Wrap | Set]) -> None:
+def apply(group: str, patches: Iterable[Patch]) -> None:
     """Applies all of `patches` or none. A group that is already active is left as it is."""
-    with _lock:
-        if group in _undo_by_group:
+    with _lock, ExitStack() as on_failure:
+        if group in _groups:
             return
-        checked = [(patch.owner, patch.name, patch.replacement()) for patch in patches]
-        previous = _undo_by_group[group] = []
-        try:
-            for owner, name, value in checked:
-                old = vars(owner).get(name, _ABSENT)
-                setattr(owner, name, value)
-                previous.append((owner, name, old))
-        except BaseException:
-            undo(group)
-            raise
+        checked = [each.checked() if isinstance(each, Wrap) else each for each in patches]
+        for patch in checked:
+            patch.apply(on_failure)
+        _groups[group] = [patch.name for patch in checked], on_failure.pop_all()
 
 
 def undo(group: str) -> None:
     with _lock:
-        for owner, name, old in reversed(_undo_by_group.pop(group, [])):
-            if old is _ABSENT:
-                delattr(owner, name)
-            else:
-                setattr(owner, name, old)
+        if group in _groups:
+            _groups.pop(group)[1].close()
 
 
 def active() -> dict[str, list[str]]:
     """The patched names of each active group."""
     with _lock:
-        return {
-            group: [f"{owner.__name__}.{name}" for owner, name, _ in entries]
-            for group, entries in _undo_by_group.items()
-        }
+        return {group: list(names) for group, (names, _) in _groups.items()}

@@ -9,6 +9,27 @@ import tensorflow.compat.v1 as tf
 
 from tfra_compat.internals import c_api, c_api_util
 from tfra_compat.lowering.nodes import Node, Tensor, ports
+from tfra_compat.patches.ledger import require_names
+
+
+def require_internals() -> None:
+    """What Sessions call in TensorFlow without patching it."""
+    for owner, names in [
+        (
+            c_api,
+            """TF_GraphImportGraphDefWithResults TF_ImportGraphDefOptionsAddInputMapping
+            TF_ImportGraphDefOptionsAddReturnOperation TF_ImportGraphDefResultsReturnOperations
+            TF_ImportGraphDefOptionsRemapControlDependency TF_OperationName
+            TF_ImportGraphDefOptionsSetValidateColocationConstraints""",
+        ),
+        (
+            c_api_util,
+            "ScopedTFImportGraphDefOptions ScopedTFImportGraphDefResults tf_buffer tf_output",
+        ),
+        (tf.Graph, "_add_new_tf_operations _attr_scope _session_run_lock op_def_for_type"),
+        (tf.Operation, "_add_control_inputs _set_attr _update_input from_node_def"),
+    ]:
+        require_names(owner, names.split())
 
 
 class PrivateGraph:

@@ -19,6 +19,7 @@ from tfra_compat.options import Options
 from tfra_compat.patches import report
 from tfra_compat.patches.ledger import Set, Wrap, require
 from tfra_compat.patches.lowered_graph import LoweredGraph
+from tfra_compat.patches.private_graph import require_internals
 
 OPENED_TOO_EARLY = "a Session was opened before install(), and swaps nothing. Call install() first"
 
@@ -27,6 +28,7 @@ _unswapped_sessions: weakref.WeakSet[Any] = weakref.WeakSet()
 
 
 def patches(options: Callable[[], Options]) -> list[Wrap | Set]:
+    require_internals()
     for name, (parameters, _) in _METHODS.items():
         require(BaseSession, name, ["self", *parameters])
     wrapper = functools.partial(_open, options)

@@ -11,10 +11,8 @@ from typing import Any
 
 import numpy as np
 import tensorflow.compat.v1 as tf
-from tensorflow.python.framework import ops
-from tensorflow.python.layers import normalization
-from tensorflow.python.ops import array_ops, control_flow_ops, variable_scope
 
+from tfra_compat.internals import array_ops, control_flow_ops, normalization, ops, variable_scope
 from tfra_compat.patches.checkpoint_reader import holds_as_table
 from tfra_compat.patches.ledger import Set, Wrap
 
@@ -22,6 +20,8 @@ from tfra_compat.patches.ledger import Set, Wrap
 def patches() -> list[Wrap | Set]:
     return [
         *moved_names(),
+        # TensorFlow looks for its batch norm under a name that no Keras has.
+        Set(normalization, "normalization", tf.layers),
         Wrap(tf.train, "NewCheckpointReader", ["filepattern"], _open_reader),
         Wrap(tf.train.Saver, "__init__", ["self"], _make_saver),
     ]
@@ -39,8 +39,6 @@ def moved_names() -> list[Set]:
         Set(control_flow_ops, "cond", tf.cond),
         Set(control_flow_ops, "while_loop", tf.while_loop),
         Set(variable_scope, "variable", tf.Variable),
-        # TensorFlow 2.15 looks for this one in tf_keras, which it does not install.
-        Set(normalization, "BatchNormalization", tf.layers.BatchNormalization),
     ]
 
 

@@ -1,30 +1,48 @@
 """The private parts of TensorFlow that the swap relies on, imported in one place."""
 
-from tensorflow.core.framework.attr_value_pb2 import AttrValue
-from tensorflow.core.framework.function_pb2 import FunctionDef
-from tensorflow.core.framework.op_def_pb2 import OpDef
-from tensorflow.core.framework.types_pb2 import DataType
-from tensorflow.core.framework.variable_pb2 import VariableDef
-from tensorflow.python.client import pywrap_tf_session as c_api
-from tensorflow.python.client.session import BaseSession
-from tensorflow.python.distribute import summary_op_util
-from tensorflow.python.framework import c_api_util, convert_to_constants, op_def_registry
-from tensorflow.python.framework.meta_graph import stripped_op_list_for_graph
-from tensorflow.python.framework.ops import colocate_with, get_collection_proto_type
-from tensorflow.python.framework.tensor_util import try_evaluate_constant
-from tensorflow.python.ops import embedding_ops
-from tensorflow.python.ops.resource_variable_ops import (
-    BaseResourceVariable,
-    ResourceVariable,
-    variable_accessed,
-)
-from tensorflow.python.ops.variables import PartitionedVariable, Variable
-from tensorflow.python.saved_model import builder_impl, registration
-from tensorflow.python.trackable.base import Trackable
-from tensorflow.python.trackable.resource import TrackableResource
-from tensorflow.python.training import checkpoint_utils, py_checkpoint_reader, warm_starting_util
-from tensorflow.python.training.saving.saveable_object import SaveableObject, SaveSpec
-from tensorflow.python.util._pywrap_checkpoint_reader import CheckpointReader
+import tensorflow  # noqa: F401 (a fault in this import is no misfit)
+
+from tfra_compat import versions
+
+versions.warn_if_untested()
+
+with versions.relying_on_internals():
+    from tensorflow.core.framework.attr_value_pb2 import AttrValue
+    from tensorflow.core.framework.function_pb2 import FunctionDef
+    from tensorflow.core.framework.op_def_pb2 import OpDef
+    from tensorflow.core.framework.types_pb2 import DataType
+    from tensorflow.core.framework.variable_pb2 import VariableDef
+    from tensorflow.python.client import pywrap_tf_session as c_api
+    from tensorflow.python.client.session import BaseSession
+    from tensorflow.python.distribute import (
+        distribute_coordinator,
+        distribute_coordinator_context,
+        summary_op_util,
+    )
+    from tensorflow.python.framework import c_api_util, convert_to_constants, op_def_registry, ops
+    from tensorflow.python.framework.meta_graph import stripped_op_list_for_graph
+    from tensorflow.python.framework.ops import colocate_with, get_collection_proto_type
+    from tensorflow.python.framework.tensor_util import try_evaluate_constant
+    from tensorflow.python.layers import normalization
+    from tensorflow.python.ops import array_ops, control_flow_ops, embedding_ops, variable_scope
+    from tensorflow.python.ops.resource_variable_ops import (
+        BaseResourceVariable,
+        ResourceVariable,
+        variable_accessed,
+    )
+    from tensorflow.python.ops.variables import PartitionedVariable, Variable
+    from tensorflow.python.saved_model import builder_impl, registration
+    from tensorflow.python.trackable.base import Trackable
+    from tensorflow.python.trackable.resource import TrackableResource
+    from tensorflow.python.training import (
+        checkpoint_utils,
+        py_checkpoint_reader,
+        warm_starting_util,
+    )
+    from tensorflow.python.training.saving.saveable_object import SaveableObject, SaveSpec
+    from tensorflow.python.util import tf_export
+    from tensorflow.python.util._pywrap_checkpoint_reader import CheckpointReader
+    from tensorflow.python.util.lazy_loader import LazyLoader
 
 __all__ = [
     "AttrValue",
@@ -33,6 +51,7 @@ __all__ = [
     "CheckpointReader",
     "DataType",
     "FunctionDef",
+    "LazyLoader",
     "OpDef",
     "PartitionedVariable",
     "ResourceVariable",
@@ -42,20 +61,28 @@ __all__ = [
     "TrackableResource",
     "Variable",
     "VariableDef",
+    "array_ops",
     "builder_impl",
     "c_api",
     "c_api_util",
     "checkpoint_utils",
     "colocate_with",
+    "control_flow_ops",
     "convert_to_constants",
+    "distribute_coordinator",
+    "distribute_coordinator_context",
     "embedding_ops",
     "get_collection_proto_type",
+    "normalization",
     "op_def_registry",
+    "ops",
     "py_checkpoint_reader",
     "registration",
     "stripped_op_list_for_graph",
     "summary_op_util",
+    "tf_export",
     "try_evaluate_constant",
     "variable_accessed",
+    "variable_scope",
     "warm_starting_util",
 ]

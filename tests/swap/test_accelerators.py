@@ -14,6 +14,8 @@ from harness import (
     train,
 )
 
+from tfra_compat import versions
+
 
 def dense_layers(rows):
     return tf.tanh(tf.tanh(rows @ make_table("kernel", [DIM, 3], None)) * 2 + 0.5)
@@ -86,15 +88,19 @@ def test_tpu_embedding_columns_on_the_cpu():
         loss = tf.losses.mean_squared_error(labels, scores)
         return tpu.TPUEstimatorSpec(mode, loss=loss, train_op=minimize(loss))
 
+    # Later versions have no optimizers for a TPU's embeddings. The CPU makes no use of them.
+    spec = None
+    if versions.has_estimator():
+        optimizer = tf.tpu.experimental.AdagradParameters(0.1)
+        spec = tpu.experimental.EmbeddingConfigSpec(dense + sequence, optimizer)
+
     def make_estimator(**config):
         return tpu.TPUEstimator(
             model_fn,
             config=tpu.RunConfig(**config),
             use_tpu=False,
             train_batch_size=BATCH_SIZE,
-            embedding_config_spec=tpu.experimental.EmbeddingConfigSpec(
-                dense + sequence, tf.tpu.experimental.AdagradParameters(0.1)
-            ),
+            embedding_config_spec=spec,
         )
 
     def inputs(batch):

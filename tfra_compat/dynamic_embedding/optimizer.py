@@ -16,9 +16,10 @@ from tfra_compat.dynamic_embedding.trainable import (
     summed,
     trainable_wrapper_filter,
 )
+from tfra_compat.versions import keras_2
 
 Pairs = list[tuple[Any, Any]]
-_v1 = tf.compat.v1
+_v1, _keras = tf.compat.v1, keras_2.module()
 
 
 def DynamicEmbeddingOptimizer(
@@ -41,6 +42,7 @@ def DynamicEmbeddingOptimizer(
             "Horovod's DistributedOptimizer would mix the gradients of the ranks' tables. Use "
             "DynamicEmbeddingOptimizer(optimizer, synchronous=True) on the plain optimizer"
         )
+    keras_2.refuse_keras_3("This optimizer", self)
     inner = update_rules.innermost(self)
     if not hasattr(inner, "_tables_are_synchronous"):
         _adapt(inner, synchronous)
@@ -52,9 +54,9 @@ def DynamicEmbeddingOptimizer(
 def _adapt(optimizer: Any, synchronous: bool) -> None:
     if isinstance(optimizer, _v1.train.Optimizer):
         methods = _V1_METHODS
-    elif isinstance(optimizer, tf.keras.optimizers.legacy.Optimizer):
+    elif isinstance(optimizer, _keras.optimizers.legacy.Optimizer):
         methods = _LEGACY_METHODS
-    elif isinstance(optimizer, tf.keras.optimizers.Optimizer):
+    elif isinstance(optimizer, _keras.optimizers.Optimizer):
         methods = _KERAS_METHODS
     else:
         raise TypeError(
@@ -177,7 +179,7 @@ def _keras_slot_scope(optimizer: Any, variable: TrainableWrapper) -> str:
 
 
 def _decay(optimizer: Any, variable: TrainableWrapper, keys: Any) -> list[Any]:
-    if not isinstance(optimizer, tf.keras.optimizers.Optimizer) or optimizer.weight_decay is None:
+    if not isinstance(optimizer, _keras.optimizers.Optimizer) or optimizer.weight_decay is None:
         return []
     if not optimizer._use_weight_decay(variable):
         return []

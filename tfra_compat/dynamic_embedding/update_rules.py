@@ -11,7 +11,10 @@ from typing import Any, NamedTuple
 
 import tensorflow.compat.v2 as tf
 
-_v1, _legacy, _keras = tf.compat.v1.train, tf.keras.optimizers.legacy, tf.keras.optimizers
+from tfra_compat.versions import keras_2
+
+_v1, _keras = tf.compat.v1.train, keras_2.module().optimizers
+_legacy = _keras.legacy
 
 
 class Step(NamedTuple):

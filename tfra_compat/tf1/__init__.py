@@ -23,11 +23,13 @@ def install() -> None:
     global _undo
     # First and outside the lock: under the launcher, this import calls `install` itself.
     importlib.import_module("tensorflow")
-    from tfra_compat.tf1 import behaviour, imports, moved_names, namespace
+    from tfra_compat.patches import removed
 
-    with _lock, contextlib.ExitStack() as stack:
+    with _lock, removed.brought_back(), contextlib.ExitStack() as stack:
         if _undo is not None:
             return
+        from tfra_compat.tf1 import behaviour, imports, moved_names, namespace
+
         behaviour.install(stack)
         moved_names.install(stack)
         imports.install(namespace.install(stack), stack)

@@ -43,7 +43,7 @@ def _names_by_module() -> dict[ModuleType, dict[str, Any]]:
         (feature_column_v2, tf.compat.v2.__internal__.feature_column, ["FeatureColumn"]),
         (graph_util, tf.graph_util, ["convert_variables_to_constants"]),
         (nn, tf.nn, ["bidirectional_dynamic_rnn", "dynamic_rnn", "raw_rnn", "static_rnn"]),
-        (normalization, tf.layers, ["batch_normalization"]),
+        (normalization, tf.layers, ["BatchNormalization", "batch_normalization"]),
         (ops, indexed_slices, ["IndexedSlicesValue", "convert_to_tensor_or_indexed_slices"]),
         (ops, tf, ["register_tensor_conversion_function"]),
         (pywrap_tensorflow, tf.train, ["NewCheckpointReader"]),

@@ -17,7 +17,8 @@ from types import ModuleType
 from typing import Any
 
 # These import TensorFlow and the swap imports them, so it has to wait until they are whole.
-_WATCHED = {"tensorflow", "tensorflow_estimator", "keras", "tf_slim", "tfra_compat"}
+# Estimator is not among them: on a current TensorFlow, it can be imported only after the swap.
+_WATCHED = {"tensorflow", "keras", "tf_keras", "tf_slim", "tfra_compat"}
 
 
 class _AfterTensorFlow:

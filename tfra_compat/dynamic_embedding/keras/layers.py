@@ -12,6 +12,7 @@ from tfra_compat.dynamic_embedding import horovod, lookups, registry
 from tfra_compat.dynamic_embedding.keras import serialization
 from tfra_compat.dynamic_embedding.trainable import TrainableWrapper
 from tfra_compat.dynamic_embedding.variable import default_partition_fn, get_variable
+from tfra_compat.versions import keras_2
 
 __all__ = [
     "BasicEmbedding",
@@ -22,11 +23,12 @@ __all__ = [
 ]
 
 _DEFAULT_NAMES = ("DynamicEmbeddingLayer", "SlotDynamicEmbeddingLayer")
-_loadable = tf.keras.utils.register_keras_serializable("tfra_compat")
+_keras = keras_2.module()
+_loadable = _keras.utils.register_keras_serializable("tfra_compat")
 
 
 @_loadable
-class Embedding(tf.keras.layers.Layer):
+class Embedding(_keras.layers.Layer):
     """Gives the rows of ids of any shape, dense or ragged. There is no vocabulary to declare.
 
     Args:
@@ -60,6 +62,7 @@ class Embedding(tf.keras.layers.Layer):
         with_unique: bool = True,
         **kwargs: Any,
     ) -> None:
+        keras_2.require_as_tf_keras()
         table = {
             "partitioner": kwargs.pop("partitioner", default_partition_fn),
             "checkpoint": kwargs.pop("checkpoint", True),
@@ -82,7 +85,7 @@ class Embedding(tf.keras.layers.Layer):
         self.keep_distribution = keep_distribution
 
         if initializer is None or isinstance(initializer, (str, dict, type)):
-            initializer = tf.keras.initializers.get(initializer or "random_normal")
+            initializer = _keras.initializers.get(initializer or "random_normal")
         self.params = get_variable(
             f"{self.name}-parameter",
             key_dtype=key_dtype,
@@ -102,6 +105,10 @@ class Embedding(tf.keras.layers.Layer):
                 stacklevel=2,
             )
         self.params.trainable_store[f"{self.name}-shadow"] = self.shadow
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        keras_2.refuse_keras_3_caller([args, kwargs])
+        return super().__call__(*args, **kwargs)
 
     def call(self, ids: Any) -> Any:
         if isinstance(ids, tf.RaggedTensor):

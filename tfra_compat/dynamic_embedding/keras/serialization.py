@@ -5,10 +5,12 @@ from __future__ import annotations
 from typing import Any
 
 import numpy as np
-import tensorflow.compat.v2 as tf
 
 from tfra_compat.dynamic_embedding import creators, restrict
 from tfra_compat.dynamic_embedding.variable import Variable, default_partition_fn
+from tfra_compat.versions import keras_2
+
+_keras = keras_2.module()
 
 # Functions and classes go into a config by their names.
 _BY_NAME = ("partitioner", "restrict_policy", "slot_map_fn")
@@ -24,8 +26,8 @@ _OWN = {
 
 def config_of(table: Variable, keep_distribution: bool) -> dict[str, Any]:
     initializer = table.initializer
-    if isinstance(initializer, tf.keras.initializers.Initializer):
-        initializer = tf.keras.initializers.serialize(initializer)
+    if isinstance(initializer, _keras.initializers.Initializer):
+        initializer = _keras.initializers.serialize(initializer)
     elif hasattr(initializer, "get_config"):
         initializer = _as_keras_config(initializer)
     elif callable(initializer):
@@ -48,7 +50,7 @@ def config_of(table: Variable, keep_distribution: bool) -> dict[str, Any]:
 
 def name_of(function: Any) -> str:
     named = function if hasattr(function, "__name__") else type(function)
-    return tf.keras.utils.get_registered_name(named)
+    return _keras.utils.get_registered_name(named)
 
 
 def _as_keras_config(initializer: Any) -> dict[str, Any]:
@@ -61,7 +63,7 @@ def arguments_of(config: dict[str, Any]) -> dict[str, Any]:
     arguments = dict(config)
     for key in _BY_NAME:
         if isinstance(name := config.get(key), str):
-            arguments[key] = _OWN.get(name) or tf.keras.utils.get_registered_object(name)
+            arguments[key] = _OWN.get(name) or _keras.utils.get_registered_object(name)
             if arguments[key] is None:
                 # On a ValueError, load_model falls back on the layer's saved graph.
                 raise ValueError(f"{key}: pass {name!r} in custom_objects")

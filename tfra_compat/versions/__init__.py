@@ -1,0 +1,66 @@
+"""All that differs between versions of TensorFlow. See docs/tensorflow-versions.md.
+
+Nothing here changes TensorFlow: `patches/removed.py` does that. This file does not import it.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import logging
+import sys
+from collections.abc import Iterator
+
+TESTED = ((2, 15), (2, 22))
+_LAST_WITH_ESTIMATOR = (2, 15)
+_TESTED_IN_WORDS = " and ".join(f"{major}.{minor}" for major, minor in TESTED)
+
+
+class UnsupportedTensorFlow(RuntimeError):
+    """TensorFlow's internals are not the ones that this package was written for."""
+
+
+def release_of(version: str) -> tuple[int, ...]:
+    """(2, 22) for "2.22.0-rc1"."""
+    return tuple(map(int, version.split(".")[:2]))
+
+
+def is_tested(version: str) -> bool:
+    return release_of(version) in TESTED
+
+
+def running() -> str:
+    """The version of the TensorFlow that has been imported."""
+    return sys.modules["tensorflow"].__version__
+
+
+def has_estimator() -> bool:
+    """Whether Estimator and Keras 2 come with this TensorFlow."""
+    return release_of(running()) <= _LAST_WITH_ESTIMATOR
+
+
+def warn_if_untested() -> None:
+    if not is_tested(running()):
+        logging.getLogger("tfra_compat").warning(
+            "tfra_compat: TensorFlow %s is untested; %s are tested. Before you rely on it, "
+            "compare a run under --keep-buckets with one on static tables",
+            running(),
+            _TESTED_IN_WORDS,
+        )
+
+
+def unsupported(cause: object) -> UnsupportedTensorFlow:
+    return UnsupportedTensorFlow(
+        f"tfra_compat does not fit TensorFlow {running()}, and has changed nothing in it: "
+        f"{cause}. TensorFlow {_TESTED_IN_WORDS} are tested; install one of them"
+    )
+
+
+@contextlib.contextmanager
+def relying_on_internals() -> Iterator[None]:
+    """Turns a name that TensorFlow no longer has into a refusal."""
+    try:
+        yield
+    except (ImportError, AttributeError) as error:
+        if "'tensorflow." not in str(error):
+            raise
+        raise unsupported(error) from error
