@@ -31,7 +31,7 @@ class Copier : public tf::DeviceContext {
   void CopyTensorInSameDevice(const tf::Tensor* from, tf::Device*, tf::Tensor* to,
                               tf::StatusCallback done) const override {
     std::copy_n(BytesOf(*from), from->TotalBytes(), BytesOf(*to));
-    done(tf::Status());
+    done(absl::Status());
   }
 };
 
@@ -53,17 +53,17 @@ class StandIn : public tf::LocalDevice {
     static_cast<void>(backend::WaitForDevice());
   }
 
-  tf::Status Sync() override { return tf::Status(); }
+  absl::Status Sync() override { return absl::Status(); }
   tf::Allocator* GetAllocator(tf::AllocatorAttributes) override { return tf::cpu_allocator(); }
 
-  tf::Status TryGetDeviceContext(tf::DeviceContext** context) override {
+  absl::Status TryGetDeviceContext(tf::DeviceContext** context) override {
     (*context = copier_.get())->Ref();
-    return tf::Status();
+    return absl::Status();
   }
 
-  tf::Status MakeTensorFromProto(const tf::TensorProto& proto, tf::AllocatorAttributes,
-                                 tf::Tensor* tensor) override {
-    return tensor->FromProto(proto) ? tf::Status() : absl::InvalidArgumentError("bad tensor");
+  absl::Status MakeTensorFromProto(const tf::TensorProto& proto, tf::AllocatorAttributes,
+                                   tf::Tensor* tensor) override {
+    return tensor->FromProto(proto) ? absl::Status() : absl::InvalidArgumentError("bad tensor");
   }
 
   void CopyTensorInSameDevice(const tf::Tensor* from, tf::Tensor* to, const tf::DeviceContext*,
@@ -77,19 +77,19 @@ class StandIn : public tf::LocalDevice {
 };
 
 class Factory : public tf::DeviceFactory {
-  tf::Status ListPhysicalDevices(std::vector<std::string>* devices) override {
+  absl::Status ListPhysicalDevices(std::vector<std::string>* devices) override {
     devices->push_back(std::string("/physical_device:") + backend::kDeviceType + ":0");
-    return tf::Status();
+    return absl::Status();
   }
 
-  tf::Status CreateDevices(const tf::SessionOptions& options, const std::string& task,
-                           std::vector<std::unique_ptr<tf::Device>>* devices) override {
+  absl::Status CreateDevices(const tf::SessionOptions& options, const std::string& task,
+                             std::vector<std::unique_ptr<tf::Device>>* devices) override {
     const auto& counts = options.config.device_count();
     if (counts.count(backend::kDeviceType) && counts.at(backend::kDeviceType) == 0)
-      return tf::Status();
+      return absl::Status();
     devices->push_back(
         std::make_unique<StandIn>(options, task + "/device:" + backend::kDeviceType + ":0"));
-    return tf::Status();
+    return absl::Status();
   }
 };
 

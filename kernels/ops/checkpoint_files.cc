@@ -5,6 +5,7 @@
 
 #include "kernels/ops/checkpoint_folder.h"
 #include "kernels/ops/support.h"
+#include "kernels/ops/tensorflow_versions.h"
 #include "tensorflow/core/framework/allocation_description.pb.h"
 #include "tensorflow/core/lib/hash/crc32c.h"
 #include "tensorflow/core/lib/io/table_options.h"
@@ -244,8 +245,8 @@ class BundleFile final : public TensorReader {
                 std::string* buffer, uint32_t* checksum) {
     if (buffer->empty()) return;
     absl::string_view result;
-    Check(Open(name, entry)
-              .file->Read(entry.offset() + offset, buffer->size(), &result, buffer->data()));
+    Check(ReadAt(*Open(name, entry).file, entry.offset() + offset, buffer->size(), &result,
+                 buffer->data()));
     if (result.data() != buffer->data()) buffer->assign(result);
     *checksum = tf::crc32c::Extend(*checksum, buffer->data(), buffer->size());
   }
@@ -316,7 +317,7 @@ class SliceFile final : public TensorReader {
 }  // namespace
 
 bool IsBundle(const std::string& prefix) {
-  const tf::Status status = tf::Env::Default()->FileExists(tf::MetaFilename(prefix));
+  const absl::Status status = tf::Env::Default()->FileExists(tf::MetaFilename(prefix));
   if (!absl::IsNotFound(status)) Check(status);
   return status.ok();
 }

@@ -9,6 +9,7 @@
 
 #include "kernels/ops/checkpoint_files.h"
 #include "kernels/ops/support.h"
+#include "kernels/ops/tensorflow_versions.h"
 #include "tensorflow/core/platform/hash.h"
 #include "tensorflow/core/platform/path.h"
 
@@ -76,7 +77,7 @@ class RawFiles final : public TensorReader {
     for (int64_t at = range.start; at < range.end(); at += buffer.size()) {
       buffer.resize(std::min(bytes_per_chunk, range.end() - at));
       absl::string_view bytes;
-      Check(file->Read(at, buffer.size(), &bytes, buffer.data()));
+      Check(ReadAt(*file, at, buffer.size(), &bytes, buffer.data()));
       visit({at, static_cast<int64_t>(bytes.size())}, bytes.data());
     }
   }
@@ -139,7 +140,7 @@ class BaseFolder::Store final : public BaseStore {
   }
 
   void Sweep(const std::string& id_in_use) override {
-    const tf::Status status = Catching({}, [&] {
+    const absl::Status status = Catching({}, [&] {
       for (const std::string& file : folder_.files_) {
         const std::string id = file.substr(0, file.find('.'));
         if (id == id_in_use || !Owns(id) || folder_.Referenced().count(id)) continue;
@@ -164,7 +165,7 @@ class BaseFolder::Store final : public BaseStore {
 };
 
 BaseFolder::BaseFolder(const std::string& prefix) : checkpoint_(FinalPlaceOf(prefix)) {
-  const tf::Status status = Files().GetChildren(BasePath(checkpoint_, ""), &files_);
+  const absl::Status status = Files().GetChildren(BasePath(checkpoint_, ""), &files_);
   if (!absl::IsNotFound(status)) Check(status);
 }
 

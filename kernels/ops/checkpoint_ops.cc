@@ -24,7 +24,7 @@ std::string PrefixInput(tf::OpKernelContext* context) {
 }
 
 void RequireInputs(tf::OpKernelConstruction* c, bool counts_agree) {
-  if (!counts_agree) c->SetStatus(tf::errors::InvalidArgument("there must be one name per input"));
+  if (!counts_agree) c->SetStatus(absl::InvalidArgumentError("there must be one name per input"));
 }
 
 // A Saver's description of a partition.
@@ -50,7 +50,7 @@ std::unique_ptr<tf::OpKernel> StockKernel(tf::OpKernelConstruction* c, tf::NodeD
                                           const char* op, const char* extra_attribute) {
   node.set_op(op);
   node.mutable_attr()->erase(extra_attribute);
-  tf::Status status;
+  absl::Status status;
   auto kernel = tf::CreateOpKernel(c->device_type(), c->device(), tf::cpu_allocator(), node,
                                    c->graph_def_version(), &status);
   c->SetStatus(status);

@@ -23,7 +23,7 @@ class ShardsKernel : public Kernel {
       columns_.back().push_back({columns[i], names[i]});
     }
     if (static_cast<int>(columns_.size()) != num_inputs() - 1) {
-      c->SetStatus(tf::errors::InvalidArgument("every shard must have named columns"));
+      c->SetStatus(absl::InvalidArgumentError("every shard must have named columns"));
     }
   }
 

@@ -106,7 +106,7 @@ class ShardHandleKernel : public Kernel {
       Check(resources.LookupOrCreate<ExplicitResource>(container, shared_name_, &found,
                                                        [&](ExplicitResource** resource) {
                                                          (*resource = made.get())->Ref();
-                                                         return tf::Status();
+                                                         return absl::Status();
                                                        }));
     }
     const tf::core::ScopedUnref unref(found);

@@ -12,9 +12,9 @@
 namespace tfra_compat {
 namespace {
 
-tf::Status Vectors(InferenceContext* c) {
+absl::Status Vectors(InferenceContext* c) {
   for (int i = 0; i < c->num_outputs(); ++i) c->set_output(i, c->UnknownShapeOfRank(1));
-  return tf::Status();
+  return absl::Status();
 }
 
 // Each shard's indices of `ids`, and where in `ids` they were.
@@ -40,7 +40,7 @@ REGISTER_OP("TfraCompatPartitionDistinct")
     .SetShapeFn([](InferenceContext* c) {
       TF_RETURN_IF_ERROR(Vectors(c));
       c->set_output(c->num_outputs() - 1, c->Vector(c->NumElements(c->input(0))));
-      return tf::Status();
+      return absl::Status();
     });
 
 // The rows at `places` in the concatenation of `parts`.

@@ -91,7 +91,7 @@ class ColumnKernel : public Kernel {
     Resource* resource = nullptr;
     Check(resources.LookupOrCreate<Resource>(container, name, &resource, [&](Resource** made) {
       *made = new Resource(content);
-      return tf::Status();
+      return absl::Status();
     }));
     return resource;
   }

@@ -6,12 +6,12 @@
 namespace tfra_compat {
 namespace {
 
-tf::Status SomeRows(InferenceContext* c) { return RowsOf(c, c->UnknownShapeOfRank(1), 0); }
+absl::Status SomeRows(InferenceContext* c) { return RowsOf(c, c->UnknownShapeOfRank(1), 0); }
 
-tf::Status TwoLikeInput(InferenceContext* c) {
+absl::Status TwoLikeInput(InferenceContext* c) {
   c->set_output(0, c->input(0));
   c->set_output(1, c->input(0));
-  return tf::Status();
+  return absl::Status();
 }
 
 // Handles.
@@ -190,7 +190,7 @@ REGISTER_OP("TfraCompatSortedUnique")
     .SetShapeFn([](InferenceContext* c) {
       c->set_output(0, c->UnknownShapeOfRank(1));
       c->set_output(1, c->input(0));
-      return tf::Status();
+      return absl::Status();
     });
 
 // Stands for an op that cannot be run on a table, and fails with `message`.
@@ -265,7 +265,7 @@ REGISTER_OP("TfraCompatLoadAndRemapMatrix")
       TF_RETURN_IF_ERROR(c->GetAttr("num_rows", &rows));
       TF_RETURN_IF_ERROR(c->GetAttr("num_cols", &columns));
       c->set_output(0, c->Matrix(rows, columns));
-      return tf::Status();
+      return absl::Status();
     });
 
 }  // namespace

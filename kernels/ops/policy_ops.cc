@@ -22,7 +22,7 @@ REGISTER_OP("TfraCompatCounters")
     .Output("counters: double")
     .SetShapeFn([](tf::shape_inference::InferenceContext* c) {
       c->set_output(0, c->Vector(kCounters));
-      return tf::Status();
+      return absl::Status();
     });
 
 class SetGlobalStepKernel : public Kernel {

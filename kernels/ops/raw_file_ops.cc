@@ -14,6 +14,7 @@
 #include "kernels/checkpoint/format.h"
 #include "kernels/ops/explicit_resource.h"
 #include "kernels/ops/signatures.h"
+#include "kernels/ops/tensorflow_versions.h"
 #include "tensorflow/core/platform/env.h"
 #include "tensorflow/core/platform/path.h"
 
@@ -53,7 +54,7 @@ REGISTER_OP("TfraCompatListRawChunks")
     .SetShapeFn([](InferenceContext* c) {
       c->set_output(0, c->Vector(c->UnknownDim()));
       c->set_output(1, c->Matrix(c->UnknownDim(), 2));
-      return tf::Status();
+      return absl::Status();
     });
 
 REGISTER_OP("TfraCompatReadRawChunk")
@@ -70,7 +71,7 @@ REGISTER_OP("TfraCompatReadRawChunk")
       TF_RETURN_IF_ERROR(c->GetAttr("dim", &dim));
       c->set_output(0, c->Vector(c->UnknownDim()));
       c->set_output(1, c->Matrix(c->UnknownDim(), dim));
-      return tf::Status();
+      return absl::Status();
     });
 
 std::vector<std::string> StemsIn(const tf::Tensor& tensor) {
@@ -250,7 +251,7 @@ class ReadRawChunkKernel : public Kernel {
     Check(env->NewRandomAccessFile(path, &file));
     const size_t bytes = out->TotalBytes();
     absl::string_view read;
-    Check(file->Read(start * (bytes / out->dim_size(0)), bytes, &read, BytesOf(out)));
+    Check(ReadAt(*file, start * (bytes / out->dim_size(0)), bytes, &read, BytesOf(out)));
     if (read.data() != BytesOf(out)) std::memcpy(BytesOf(out), read.data(), read.size());
   }
 

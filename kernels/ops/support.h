@@ -20,10 +20,10 @@ namespace tfra_compat {
 namespace tf = ::tensorflow;
 
 struct StatusError {
-  tf::Status status;
+  absl::Status status;
 };
 
-inline void Check(tf::Status status) {
+inline void Check(absl::Status status) {
   if (!status.ok()) throw StatusError{std::move(status)};
 }
 
@@ -56,19 +56,19 @@ struct Subject {
   std::string table;
   std::string checkpoint;
 
-  tf::Status Error(absl::StatusCode code, absl::string_view cause) const {
+  absl::Status Error(absl::StatusCode code, absl::string_view cause) const {
     std::string where = table.empty() ? "" : "table '" + table + "': ";
     if (!checkpoint.empty()) where += "checkpoint '" + checkpoint + "': ";
-    return tf::Status(code, "tfra_compat: " + where + std::string(cause));
+    return absl::Status(code, "tfra_compat: " + where + std::string(cause));
   }
 };
 
 // Runs `work`. No exception may reach TensorFlow, where it would end the process.
 template <typename Work>
-tf::Status Catching(const Subject& subject, Work&& work) {
+absl::Status Catching(const Subject& subject, Work&& work) {
   try {
     work();
-    return tf::Status();
+    return absl::Status();
   } catch (const StatusError& error) {
     // An input pipeline's end is the only OutOfRange that training loops expect, and swallow.
     const bool early_end = error.status.code() == absl::StatusCode::kOutOfRange;
@@ -112,8 +112,10 @@ inline ParallelFor ThreadsOf(tf::OpKernelContext* context) {
   return [context](size_t tasks, const std::function<void(size_t)>& task) {
     // The table has already judged that the work is worth splitting.
     constexpr int64_t kCyclesPerTask = 1 << 20;
+    using Pool = tf::thread::ThreadPool;
+    const Pool::SchedulingParams schedule(Pool::SchedulingStrategy::kAdaptive, kCyclesPerTask, {});
     context->device()->tensorflow_cpu_worker_threads()->workers->ParallelFor(
-        tasks, kCyclesPerTask, [&](int64_t first, int64_t last) {
+        tasks, schedule, [&](int64_t first, int64_t last) {
           for (int64_t i = first; i < last; ++i) task(i);
         });
   };

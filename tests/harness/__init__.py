@@ -9,7 +9,6 @@ A pattern is a function that builds a model and returns the fetches of one step:
         assert_matches_stock(model, dynamic=["table"])
 """
 
-from harness import current_tensorflow  # noqa: F401 (it must come first)
 from harness.batches import BATCH_SIZE, ROWS, Batch, weights_for
 from harness.checks import assert_close, assert_decisions, assert_ran_on_tables, tracing
 from harness.estimators import assert_estimator_matches_stock
