@@ -1,10 +1,9 @@
-"""After TensorFlow 2.15, even the oracle needs the Estimator that `install` leaves behind."""
+"""After TensorFlow 2.15, even the oracle needs the Estimator that `install` leaves behind.
 
-import tensorflow  # noqa: F401
+`make test-current` gives this to pytest as a plugin. It loads none of the package's ops.
+"""
 
-from tfra_compat import versions
 from tfra_compat.patches import removed
 
-if not versions.has_estimator():
-    with removed.brought_back():
-        pass
+with removed.brought_back():
+    pass

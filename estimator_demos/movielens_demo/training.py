@@ -12,9 +12,12 @@ import sys
 from collections.abc import Iterable
 from pathlib import Path
 
+from tfra_compat import versions
+
 TABLES = ("user_embeddings", "movie_embeddings")
 _SCRIPT = Path(__file__).parent.with_name("movielens.py")
 _PROGRESS_EVERY = 3000
+_RUN = ["-m", "tfra_compat", "run"]
 
 
 class TrainingError(Exception):
@@ -47,7 +50,7 @@ class Job:
 
     def run(self, model_dir: Path, swap: bool) -> Outcome:
         report = model_dir / "report.json"
-        launcher = ["-m", "tfra_compat", "run", f"--report={report}"] if swap else []
+        launcher = [*_RUN, f"--report={report}"] if swap else _static_launcher()
         command = [sys.executable, *launcher, str(_SCRIPT), *self.flags(model_dir)]
         with subprocess.Popen(
             command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, errors="replace"
@@ -69,6 +72,11 @@ class Job:
             peak_bytes=usage.ru_maxrss * 1024,
             steps_per_second=statistics.median(speeds) if speeds else None,
         )
+
+
+def _static_launcher() -> list[str]:
+    """A TensorFlow without Estimator cannot run the program by itself."""
+    return [] if versions.has_estimator() else [*_RUN, "--exclude=."]
 
 
 def _follow(lines: Iterable[str]) -> str:

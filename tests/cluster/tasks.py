@@ -1,6 +1,6 @@
 """Runs functions as the tasks of a cluster, each in a process of its own.
 
-They are forked from one process that has imported TensorFlow and nothing of this package, which
+They are forked from one process that has imported TensorFlow and no ops of this package, which
 saves seconds per task.
 """
 
@@ -14,8 +14,10 @@ import traceback
 import types
 
 _PATIENCE = 300
+# On a TensorFlow without Estimator, one that brings it back.
+_PLUGINS = os.environ.get("PYTEST_PLUGINS", "").split()
 context = multiprocessing.get_context("forkserver")
-context.set_forkserver_preload(["tensorflow", "tensorflow_estimator", "keras"])
+context.set_forkserver_preload(["tensorflow", *_PLUGINS, "tensorflow_estimator"])
 
 
 class TaskFailed(Exception):

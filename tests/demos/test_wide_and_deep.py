@@ -3,6 +3,8 @@ import random
 
 import pytest
 
+from tfra_compat import versions
+
 HASHED = ["workclass", "education", "marital_status", "occupation"]
 CROSSED = ["education_X_occupation", "age_bucketized_X_education_X_occupation"]
 EMBEDDED = ["education", "occupation", "native_country"]
@@ -30,7 +32,9 @@ def test_the_canned_estimator_runs_unmodified(python, run_swapped, tmp_path):
         f"--eval_data={write_census(tmp_path / 'adult.test', ['|1x3 Cross validator'], '.')}",
         "--train_steps=100",
     ]
-    stock = json.loads(python(*command, f"--model_dir={tmp_path / 'stock'}").splitlines()[-1])
+    static = [] if versions.has_estimator() else ["-m", "tfra_compat", "run", "--exclude=."]
+    output = python(*static, *command, f"--model_dir={tmp_path / 'stock'}")
+    stock = json.loads(output.splitlines()[-1])
     metrics, tables = run_swapped(*command, f"--model_dir={tmp_path / 'swapped'}")
     # So few words do not collide, and tables so small keep their seeded initial values.
     assert metrics == pytest.approx(stock, rel=1e-4)

@@ -1,13 +1,13 @@
 """All that differs between versions of TensorFlow. See docs/tensorflow-versions.md.
 
-Nothing here changes TensorFlow: `patches/removed.py` does that. This file does not import it.
+Nothing here changes TensorFlow: `patches/removed.py` does that.
 """
 
 from __future__ import annotations
 
 import contextlib
+import importlib
 import logging
-import sys
 from collections.abc import Iterator
 
 TESTED = ((2, 15), (2, 22))
@@ -29,8 +29,8 @@ def is_tested(version: str) -> bool:
 
 
 def running() -> str:
-    """The version of the TensorFlow that has been imported."""
-    return sys.modules["tensorflow"].__version__
+    """TensorFlow's version. This imports it."""
+    return importlib.import_module("tensorflow").__version__
 
 
 def has_estimator() -> bool:

@@ -53,7 +53,8 @@ def test_the_patches_are_exactly_what_tf_slim_misses():
     assert missing_attributes() == set()
     ledger.undo("slim alone")
     patched = {f"{patch.owner.__name__}.{patch.name}" for patch in slim_patches.moved_names()}
-    assert missing_attributes() == patched
+    batch_norm = "tensorflow.python.layers.normalization.BatchNormalization"
+    assert missing_attributes() == {*patched, batch_norm}
 
 
 def test_batch_norm_and_clipping_under_tensorflow_2_behaviour():
