@@ -3,6 +3,7 @@
 #   make demo       MovieLens with and without the swap, side by side
 #   make demo-cluster  a chief, workers, parameter servers and an evaluator on this machine
 #   make test       the hash table's C++ tests, then pytest (PYTEST_ARGS=...)
+#   make test-current  the demos and the comparisons with stock on TensorFlow 2.22, from the wheel
 #   make test-c-api exports against TensorFlow's C library (needs micromamba, or LIBTENSORFLOW=...)
 #   make test-horovod  two Horovod ranks (the first run takes minutes to build Horovod)
 #   make test-installs  a wheel, an sdist and a git URL, each in a clean environment (or test-wheel, ...)
@@ -112,6 +113,7 @@ include tests/dynamic_embedding/tfra.mk
 include gpu/gpu.mk
 include kernels/portability.mk
 include tests/install/install.mk
+include tests/versions/current.mk
 
 # A C program serves exports, as TensorFlow Serving and Triton do. LIBTENSORFLOW is a folder with
 # TensorFlow's C library in lib/ and include/. By default it is fetched from conda-forge.
