@@ -44,10 +44,7 @@ class EmbeddingVariable(_de.TrainableWrapper, internals.SaveableObject):
     def sparse_read(self, indices: Any, name: str | None = None) -> tf.Tensor:
         # TensorFlow's lookups colocate this with the anchor, which is not where the rows are.
         with tf.name_scope(name, "Gather"), internals.colocate_with(None, ignore_existing=True):
-            ids = tf.convert_to_tensor(indices, dtype_hint=self.params.key_dtype)
-            if ids.dtype == tf.int32 and self.params.key_dtype == tf.int64:
-                ids = tf.cast(ids, tf.int64)
-            return self._look_up(self.params._as_keys(ids))
+            return self._look_up(self.params._table.as_keys(indices))
 
     def total_count(self) -> tf.Tensor:
         """The number of rows and their length."""

@@ -70,6 +70,7 @@ CASES = {
     "does not take triger": lambda: restrict(1, triger=2),
     "cannot hold the strings": lambda: de.Variable(tf.string).save_to_file_system("unused"),
     "file_name_list": lambda: de.Variable().load_from_file_system("unused", file_name_list="ab"),
+    "int32, and 4294967297 is not": lambda: de.embedding_lookup(de.Variable(tf.int32), [2**32 + 1]),
     "int64 keys, but the ids are int32": lambda: de.embedding_lookup(de.Variable(), tf.range(2)),
     "params must be a dynamic": lambda: de.embedding_lookup(tf.Variable([[1.0]]), [0]),
     "params must be one table": lambda: de.embedding_lookup([de.Variable()] * 2, [0]),

@@ -9,7 +9,7 @@ import tensorflow as tf
 from harness import fresh_graph
 
 from tfra_compat.explicit import Table
-from tfra_compat.explicit.table import VALUE_TYPES
+from tfra_compat.explicit.inputs import VALUE_TYPES
 
 v1 = tf.compat.v1
 KEYS = {
@@ -118,6 +118,30 @@ def test_an_unseen_key_reads_one_row_everywhere(key_dtype, make):
     assert np.array_equal(table.find(keys), rows)
 
 
+@pytest.mark.parametrize(
+    "kind", [v1.constant_initializer, tf.constant_initializer, tf.keras.initializers.Constant]
+)
+def test_a_constant_initializer_may_hold_a_row(kind):
+    assert (
+        Table("t", 3, initializer=kind([1, 2, 3])).find([7, 8]).numpy().tolist() == [[1, 2, 3]] * 2
+    )
+
+
+@pytest.mark.parametrize("dim", [1, 100, 20_000])
+def test_rare_large_values_do_not_pass_for_columns_that_differ(dim):
+    def mostly_zero(shape):
+        return np.random.default_rng(dim).binomial(1, 0.002, shape) * 1e6
+
+    rows = Table("t", dim, initializer=mostly_zero).find(np.arange(100_000 // dim))
+    assert np.unique(rows).tolist() == [0, 1e6]
+
+
+def test_an_unsigned_hash_is_a_key():
+    table = Table("t", 1)
+    table.upsert(np.array([2**64 - 1], np.uint64), [[3.0]])
+    assert table.find([-1]).numpy().tolist() == [[3]]
+
+
 @pytest.mark.parametrize("initializer", [0.5, [0.5, 1, 2]])
 @pytest.mark.parametrize("key_dtype", [tf.int64, tf.string], ids=str)
 def test_training_equals_a_static_variable(key_dtype, initializer):
@@ -191,6 +215,10 @@ def test_it_goes_where_a_variable_would():
     assert devices == [f"/job:ps/task:{task}/device:CPU:0" for task in range(2)]
 
 
+def random_but_for_a_bias(shape):
+    return tf.pad(tf.random.normal([shape[0], shape[1] - 1]), [[0, 0], [0, 1]])
+
+
 @pytest.mark.parametrize(
     ("call", "message"),
     [
@@ -200,6 +228,13 @@ def test_it_goes_where_a_variable_would():
         (lambda t: Table("t", 1, dtype=tf.complex64), "but not complex64"),
         (lambda t: Table("t", 2, initializer=[1, 2, 3]), "one row of 2 values"),
         (lambda t: Table("t", 2, initializer=lambda shape: tf.zeros(3)), r"gave shape \[3\]"),
+        (lambda t: Table("t", 2, initializer=v1.constant_initializer(np.eye(2))), "one row of 2"),
+        (lambda t: Table("t", 2, initializer=v1.random_normal_initializer([0.0, 1.0])), "places"),
+        (lambda t: Table("t", 64, initializer=random_but_for_a_bias), "places in a row"),
+        (lambda t: Table("t", 1, dtype=tf.int8, initializer=300), "are int8, and 300 is not"),
+        (lambda t: Table("t", 1, tf.int32).find([1, 2**32 + 1]), "int32, and 4294967297 is not"),
+        (lambda t: t.upsert(np.array([1.0, 1.5]), np.ones((2, 2))), "int64, and 1.5 is not"),
+        (lambda t: Table("i", 1, dtype=tf.int8).upsert([1], np.array([[300]])), "300 is not"),
         (lambda t: Table("t", 1, devices=[]), "1 to 1021 devices"),
         (lambda t: Table("t", 1, storage="gpu"), "kept in 'memory', or in Redis"),
         (lambda t: Table("t", 1, tf.string, max_rows=5), "only if it holds no strings"),

@@ -101,6 +101,22 @@ def test_training_equals_a_static_variable(mode, optimizer, name, address):
     assert all_keys(bank) == [b"a", b"c"]
 
 
+def test_lookups_in_a_loop_and_in_a_branch_of_a_graph_train(name):
+    bank = (kb.Config(dim=1), name)
+
+    def total(key):
+        return tf.reduce_sum(kb.dynamic_embedding_lookup([key], *bank))
+
+    def make_loss():
+        _, looped = tf.while_loop(
+            lambda i, _: i < 2, lambda i, x: (i + 1, x + total("a")), [0, 0.0]
+        )
+        return looped + tf.cond(looped < 1, lambda: total("b"), lambda: total("c"))
+
+    descend("graph", make_loss)
+    assert rows_in(bank, ["a", "b", "c"]).ravel() == pytest.approx([-0.2, -0.1, 0])
+
+
 def test_a_tape_around_a_function_trains(name, address):
     bank = (kb.Config(dim=1), name, address)
     lookup, other = tf.function(lambda: kb.dynamic_embedding_lookup(["a"], *bank)), tf.Variable(2.0)

@@ -15,6 +15,7 @@ from tfra_compat.dynamic_embedding.creators import CuckooHashTableCreator, KVCre
 from tfra_compat.dynamic_embedding.restrict import RestrictPolicy
 from tfra_compat.dynamic_embedding.update_rules import Step, innermost
 from tfra_compat.explicit import Table
+from tfra_compat.explicit.inputs import check_fit, tensor_of
 
 if TYPE_CHECKING:
     from tfra_compat.dynamic_embedding.trainable import TrainableWrapper
@@ -113,7 +114,10 @@ class Variable(internals.Trackable):
         """
         with tf.name_scope(name, "accum"):
             keys = self._as_keys(keys)
-            old, new = (tf.convert_to_tensor(v, self.value_dtype) for v in (old_values, new_values))
+            old, new = (
+                tensor_of(each, self.value_dtype, "values", self.name)
+                for each in (old_values, new_values)
+            )
             expected = tf.reshape(tf.convert_to_tensor(exists, tf.bool), [tf.size(keys)])
             old, new = (tf.reshape(rows, [tf.size(keys), self.dim]) for rows in (old, new))
             keys = tf.reshape(keys, [-1])
@@ -199,6 +203,7 @@ class Variable(internals.Trackable):
     # For the other modules of this package.
 
     def _as_keys(self, ids: Any) -> tf.Tensor:
+        check_fit(ids, self.key_dtype, "keys", self.name)
         keys = tf.convert_to_tensor(ids, dtype_hint=self.key_dtype)
         if keys.dtype != self.key_dtype:
             raise TypeError(

@@ -13,6 +13,7 @@ import numpy as np
 import tensorflow.compat.v1 as tf
 
 from tfra_compat.checkpoints.format import EXPLICIT_ROWS
+from tfra_compat.explicit.inputs import check_fit
 
 POOL_SIZE = 1 << 14
 # A table whose keys all start from one row stores that row this often.
@@ -36,10 +37,14 @@ def initial_of(initializer: Any, name: str, dim: int, dtype: tf.DType) -> Initia
         initializer = b"" if dtype == tf.string else np.zeros((), dtype.as_numpy_dtype)
     if inspect.isclass(initializer):
         initializer = initializer()
+    if type(initializer).__name__ == "Constant" and hasattr(initializer, "value"):
+        # Asked for many rows, it would raise, or fill all but the first with its last value.
+        initializer = initializer.value
     if callable(initializer):
         rows = _sample(initializer, name, dim, dtype)
     else:
         rows = _constant(initializer, name, dtype)
+        check_fit(rows, dtype, "values", name)
         if rows.size not in (1, dim) or rows.size != np.prod(rows.shape[-1:]):
             raise ValueError(
                 f"The initial value of table '{name}' must be a scalar or one row of {dim} values, "
@@ -55,7 +60,25 @@ def initial_of(initializer: Any, name: str, dim: int, dtype: tf.DType) -> Initia
         return Initial([rows[0, :1].tobytes()], is_row=False)
     if (rows == rows[0]).all():
         return Initial([rows[0].tobytes()], is_row=True)
+    if _columns_differ(rows):
+        raise ValueError(
+            f"The initializer of table '{name}' treats the places in a row differently, but all "
+            "random values of a table come from one distribution. Use a table for each part."
+        )
     return Initial([rows.reshape(-1)[:POOL_SIZE].tobytes()], is_row=False)
+
+
+def _columns_differ(rows: np.ndarray) -> bool:
+    """In their middle or their spread. Chance gives True less than once in 10^9 tables."""
+    values = rows.astype(np.float64)
+    # Hoeffding's bound on the mean of ranks, which holds for any distribution.
+    limit = np.sqrt(15 / len(rows))
+    for each in (values, np.abs(values - np.median(values))):
+        in_order = np.sort(each, axis=None)
+        ranks = sum(np.searchsorted(in_order, each, side) for side in ("left", "right"))
+        if np.abs(np.mean(ranks, axis=0) / (2 * each.size) - 0.5).max() > limit:
+            return True
+    return False
 
 
 def _constant(value: Any, name: str, dtype: tf.DType) -> np.ndarray:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import operator
 import uuid
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -11,8 +10,9 @@ from typing import Any
 import numpy as np
 import tensorflow.compat.v1 as tf
 
-from tfra_compat.explicit.initial import MAX_SHARDS, initial_of
-from tfra_compat.explicit.location import location_of
+from tfra_compat.explicit import inputs
+from tfra_compat.explicit.initial import initial_of
+from tfra_compat.explicit.location import devices_of, location_of
 from tfra_compat.explicit.objects import TrackedShards
 from tfra_compat.explicit.saver import TableSaveable
 from tfra_compat.explicit.shard import (
@@ -25,11 +25,6 @@ from tfra_compat.explicit.shard import (
 )
 from tfra_compat.native import ops
 
-KEY_TYPES = (tf.int64, tf.int32, tf.string)
-VALUE_TYPES = (
-    *(tf.float32, tf.float64, tf.float16, tf.bfloat16),
-    *(tf.int8, tf.int32, tf.int64, tf.bool, tf.string),
-)
 _NAMES = ("tfra_compat", "table names")
 
 # The backward pass of a tf.function asks for the gradient of every op that takes a resource.
@@ -74,7 +69,7 @@ class Table(TrackedShards):
         evict: str = "lru",
     ) -> None:
         key_dtype, dtype = tf.as_dtype(key_dtype), tf.as_dtype(dtype)
-        _check(name, dim, key_dtype, dtype, devices)
+        inputs.check_declaration(name, dim, key_dtype, dtype)
         if max_rows is not None and (
             max_rows < len(devices or [""]) or tf.string in (key_dtype, dtype)
         ):
@@ -87,10 +82,10 @@ class Table(TrackedShards):
         location, keeps_live_rows = location_of(storage)
         initial = initial_of(initializer, name, self.dim, dtype)
         with tf.init_scope(), tf.name_scope(None):
+            self.devices = devices_of(name, devices)
             in_graph = not tf.executing_eagerly()
             if in_graph and shared_as is None:
                 _claim(name)
-            self.devices = tuple(map(_on_cpu, devices)) if devices else (_variable_device(),)
             # Two eager tables may have one name, and still go into one SavedModel.
             unique = name if in_graph or shared_as is not None else f"{name}_{uuid.uuid4().hex}"
             self._spec = ShardSpec(
@@ -140,10 +135,15 @@ class Table(TrackedShards):
         if self._slots.setdefault(name, column) != column:
             raise ValueError(f"Slot '{name}' of table '{self.name}' has another initial value.")
 
+    def as_keys(self, keys: Any) -> tf.Tensor:
+        if getattr(keys, "dtype", None) == tf.int32 and self.key_dtype == tf.int64:
+            return tf.cast(keys, tf.int64)
+        return inputs.tensor_of(keys, self.key_dtype, "keys", self.name)
+
     @as_written
     def shard_of(self, keys: Any) -> tf.Tensor:
         return ops.tfra_compat_shard_of(
-            self._keys(keys), declared_rows=self._spec.declared_rows, shards=len(self.shards)
+            self.as_keys(keys), declared_rows=self._spec.declared_rows, shards=len(self.shards)
         )
 
     @as_written
@@ -180,7 +180,7 @@ class Table(TrackedShards):
 
     @as_written
     def remove(self, keys: Any) -> Any:
-        parts = self._split(self._keys(keys))
+        parts = self._split(self.as_keys(keys))
         return _group(self._on_shards(ops.tfra_compat_shard_remove, *parts))
 
     @as_written
@@ -266,19 +266,6 @@ class Table(TrackedShards):
                 results.append(op(shard.resource_handle, *own, **arguments))
         return results
 
-    def _keys(self, keys: Any) -> tf.Tensor:
-        if getattr(keys, "dtype", None) == tf.int32 and self.key_dtype == tf.int64:
-            return tf.cast(keys, tf.int64)
-        return self._tensor(keys, self.key_dtype, "keys")
-
-    def _tensor(self, value: Any, dtype: tf.DType, role: str) -> tf.Tensor:
-        try:
-            return tf.convert_to_tensor(value, dtype)
-        except (TypeError, ValueError) as error:
-            raise TypeError(
-                f"The {role} of table '{self.name}' must be a tensor of {dtype.name}. {error}"
-            ) from None
-
     def _split(self, keys: tf.Tensor, *others: tf.Tensor) -> list[list[tf.Tensor]]:
         """For each tensor, its part for each shard."""
         if len(self.shards) == 1:
@@ -287,7 +274,7 @@ class Table(TrackedShards):
         return [tf.dynamic_partition(each, shards, len(self.shards)) for each in (keys, *others)]
 
     def _find(self, keys: Any, slot: str | None, op: Any) -> Sequence[tf.Tensor]:
-        keys = self._keys(keys)
+        keys = self.as_keys(keys)
         attrs = {"dtype": self.dtype, "dim": self.dim, **self._columns([slot])}
         if len(self.shards) == 1:
             return self._on_shards(op, [keys], **attrs)[0]
@@ -310,29 +297,18 @@ class Table(TrackedShards):
         scalars: Sequence[Any] = (),
         flag: bool = False,
     ) -> Any:
-        keys, operands = self._keys(keys), self._tensor(operands, self.dtype, "values")
+        keys = self.as_keys(keys)
+        operands = inputs.tensor_of(operands, self.dtype, "values", self.name)
         shape = keys.shape.concatenate([self.dim])
         if not shape.is_compatible_with(operands.shape):
             raise ValueError(
                 f"The values of table '{self.name}' must have shape {shape} to match their keys, "
                 f"not {operands.shape}."
             )
-        attrs = {"rule": rule, "flag": flag, "scalars": _doubles(scalars), **self._columns(slots)}
+        attrs = {"rule": rule, "flag": flag, "scalars": inputs.doubles(scalars)}
+        attrs.update(self._columns(slots))
         parts = self._split(keys, operands)
         return _group(self._on_shards(ops.tfra_compat_shard_update, *parts, **attrs))
-
-
-def _check(name: str, dim: int, key_dtype: tf.DType, dtype: tf.DType, devices: Any) -> None:
-    if not isinstance(name, str) or not name:
-        raise ValueError(f"A table needs a name, not {name!r}.")
-    if operator.index(dim) < 1:
-        raise ValueError(f"The rows of table '{name}' need a dimension above 0, not {dim}.")
-    for role, given, known in (("keys", key_dtype, KEY_TYPES), ("values", dtype, VALUE_TYPES)):
-        if given not in known:
-            names = ", ".join(each.name for each in known)
-            raise TypeError(f"The {role} of table '{name}' can be {names}, but not {given.name}.")
-    if devices is not None and (isinstance(devices, str) or not 1 <= len(devices) <= MAX_SHARDS):
-        raise ValueError(f"Table '{name}' needs a list of 1 to {MAX_SHARDS} devices.")
 
 
 def _claim(name: str) -> None:
@@ -340,29 +316,6 @@ def _claim(name: str) -> None:
     if name in names:
         raise ValueError(f"This graph already has a table named '{name}'.")
     names.append(name)
-
-
-def _on_cpu(device: str) -> str:
-    spec = tf.DeviceSpec.from_string(device)
-    if spec.device_type != "CPU":
-        spec = spec.replace(device_type="CPU", device_index=0)
-    return spec.to_string()
-
-
-def _variable_device() -> str:
-    """Asks the device scopes, which a replica device setter answers with a parameter server."""
-    if tf.executing_eagerly():
-        device = tf.identity(0).device
-        return _on_cpu("" if "/job:localhost/" in device else device)
-    return _on_cpu(tf.raw_ops.VarHandleOp(dtype=tf.float32, shape=[], name="table_device").device)
-
-
-def _doubles(scalars: Sequence[Any]) -> tf.Tensor:
-    if not any(map(tf.is_tensor, scalars)):
-        return tf.constant(np.array(scalars, np.float64))
-    return tf.stack(
-        [tf.cast(each, tf.float64) if tf.is_tensor(each) else np.float64(each) for each in scalars]
-    )
 
 
 def _group(writes: list[Any]) -> Any:

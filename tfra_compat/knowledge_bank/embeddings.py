@@ -91,7 +91,8 @@ def read_and_train(bank: Bank, keys: tf.Tensor) -> tf.Tensor:
     def watched(anchor: tf.Tensor) -> Any:
         def apply(gradient: Any) -> tf.Tensor:
             # In a graph, a gradient need not depend on the rows, and so could overtake the read.
-            with tf.control_dependencies([] if tf.executing_eagerly() else [rows]):
+            # The gradient of a loop or a branch is a function, which Identity brings them into.
+            with tf.control_dependencies([] if tf.executing_eagerly() else [tf.identity(rows)]):
                 (zero,) = bank.run(operations.learn, keys, tf.convert_to_tensor(gradient))
             return tf.reshape(zero, [])
 
