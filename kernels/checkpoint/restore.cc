@@ -8,6 +8,18 @@
 #include "kernels/checkpoint/static_table.h"
 
 namespace tfra_compat {
+namespace {
+
+// A safe lookup would pass over their rows without a word.
+void RefuseNegativeKeys(const std::string& name, Keys keys) {
+  for (const int64_t key : keys) {
+    if (key >= 0) continue;
+    Fail(ErrorCode::kFailedPrecondition, name, " holds id ", key, ", and this graph does not take ",
+         "negative ids as keys. Set TableOptions(negative_ids=True)");
+  }
+}
+
+}  // namespace
 
 TableRestore::TableRestore(TensorReader& file, std::vector<RestoreTarget> targets, Shape row_shape)
     : file_(file),
@@ -224,15 +236,15 @@ void TableRestore::PlanRows(const KeyGroup& group) {
 
 void TableRestore::AddIdRows(const std::vector<std::string>& names, bool are_buckets,
                              const std::function<void(const RowSink&)>& stream) {
-  if (!are_buckets) return pieces_.push_back({Level::kOwn, names, stream});
-  // The rows of buckets are what a widened hash starts from.
-  const auto checked = [this, name = names.front(), stream](const RowSink& sink) {
+  const auto checked = [this, name = names.front(), are_buckets, stream](const RowSink& sink) {
     stream([&](Keys keys, const std::vector<const char*>& values) {
-      RefuseUndeclaredKeys(name, keys, shape_[0], "a table keyed by hashes");
+      if (are_buckets) RefuseUndeclaredKeys(name, keys, shape_[0], "a table keyed by hashes");
+      if (!spec_.negative_keys) RefuseNegativeKeys(name, keys);
       sink(keys, values);
     });
   };
-  pieces_.push_back({Level::kLegacy, names, checked});
+  // The rows of buckets are what a widened hash starts from.
+  pieces_.push_back({are_buckets ? Level::kLegacy : Level::kOwn, names, checked});
 }
 
 bool TableRestore::ReplacesValues() const {

@@ -88,6 +88,20 @@ def test_hashes_start_from_their_buckets_and_then_part(tmp_path, options):
             job.restore(prefix)
 
 
+@pytest.mark.parametrize("parts", [3, None])
+def test_negative_ids_do_not_restore_into_a_graph_that_would_drop_them(tmp_path, parts):
+    signed = {"tables": {"table": tfra_compat.TableOptions(negative_ids=True)}}
+    with swapped(signed) as job:
+        before = job.initialize().train([3]).save(tmp_path / "a")
+        expected = job.read([3])
+        after = job.train([3, -7]).save(tmp_path / "b")
+    with swapped(parts=parts) as job:
+        job.restore(before)
+        with pytest.raises(tf.errors.FailedPreconditionError, match=r"id -7.*negative_ids=True"):
+            job.restore(after)
+        np.testing.assert_array_equal(job.read([3]), expected)
+
+
 def test_stock_tensorflow_fails_on_a_dynamic_checkpoint(tmp_path):
     prefix, _ = trained_checkpoint(tmp_path, swapped(), DECLARED)
     with stock() as job, pytest.raises(tf.errors.NotFoundError, match=r"Key table.* not found"):
