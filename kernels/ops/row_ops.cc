@@ -220,6 +220,18 @@ class RefuseKernel : public Kernel {
   const std::string message_;
 };
 
+// Runs only in a Session that does not lower its graph.
+class TableCallKernel : public Kernel {
+ public:
+  using Kernel::Kernel;
+
+ private:
+  void Run(tf::OpKernelContext*, Subject&) override {
+    Fail(ErrorCode::kInvalidArgument,
+         "tfra_compat.table() needs a swapped table. Call install() before the Session is opened");
+  }
+};
+
 TFRA_COMPAT_REGISTER(Find);
 TFRA_COMPAT_REGISTER(Update);
 TFRA_COMPAT_REGISTER(Scale);
@@ -227,6 +239,7 @@ TFRA_COMPAT_REGISTER(Route);
 TFRA_COMPAT_REGISTER(RouteConcatenated);
 TFRA_COMPAT_REGISTER(SortedUnique);
 TFRA_COMPAT_REGISTER(Refuse);
+TFRA_COMPAT_REGISTER(TableCall);
 
 }  // namespace
 }  // namespace tfra_compat

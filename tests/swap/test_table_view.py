@@ -113,3 +113,10 @@ def test_static_table_has_no_view():
     refusal = pytest.raises((ValueError, tf.errors.OpError), match=r"(?s)words.*exclude=")
     with initialized_session() as session, refusal:
         session.run(tfra_compat.table(table).size())
+
+
+def test_a_view_without_install_says_so():
+    size = tfra_compat.table(make_table()).size()
+    refusal = pytest.raises(tf.errors.InvalidArgumentError, match=r"Call install\(\) before")
+    with initialized_session() as session, refusal:
+        session.run(size)
