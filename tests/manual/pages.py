@@ -22,6 +22,7 @@ NOT_RUN = {
     ("architecture.md", "user's code"): "is a diagram",
     ("clusters.md", "pip install"): "builds Horovod, as `make test-horovod` does",
     ("clusters.md", "tfra_compat.install"): "needs Horovod; `make test-horovod` has this set-up",
+    ("tensorflow-versions.md", "pip install"): "installs a package",
     ("gpu.md", "make -j gpu-check"): "needs a GPU",
 }
 
