@@ -36,7 +36,7 @@ def test_a_sound_installation_passes_and_gives_the_librarys_path(tmp_path):
     assert result.returncode == 0, result.stderr
     assert Path(result.stdout.removesuffix("\n")).read_bytes() == native.LIBRARY.read_bytes()
     passed = {line.split()[1] for line in result.stderr.splitlines() if line.startswith("ok")}
-    assert passed >= {"python", "compiler", "tensorflow", "ops", "redis", "self-test"}
+    assert passed >= {"python", "compiler", "tensorflow", "estimator", "ops", "redis", "self-test"}
 
 
 @pytest.mark.parametrize(

@@ -7,6 +7,7 @@ import importlib.util
 from collections.abc import Callable
 from pathlib import Path
 
+from tfra_compat import versions
 from tfra_compat.building import libraries, stamp, target, toolchain
 from tfra_compat.building.errors import BuildError, announce
 from tfra_compat.cli.checks.finding import NOTE, OK, PROBLEM, Finding
@@ -31,7 +32,25 @@ def tensorflow() -> Finding:
         both = " and ".join(f"{name} {version}" for name, version in installed.items())
         mend = f"{both} overwrite each other's files. Uninstall all, and install one."
         return Finding("tensorflow", PROBLEM, detail, mend)
+    if not versions.is_tested(tf.__version__):
+        tested = " and ".join(".".join(map(str, release)) for release in versions.TESTED)
+        return Finding(
+            "tensorflow", NOTE, detail, f"This version is untested. {tested} are tested."
+        )
     return Finding("tensorflow", OK, detail)
+
+
+def estimator() -> Finding:
+    if versions.has_estimator():
+        return Finding("estimator", OK, "it comes with this TensorFlow")
+    from tfra_compat.versions import removed
+
+    try:
+        removed.require_packages()
+    except ImportError as error:
+        return Finding("estimator", PROBLEM, str(error))
+    found = (f"{name} {version_of(name)}" for name in ("tensorflow-estimator", "tf-keras"))
+    return Finding("estimator", OK, " and ".join(found))
 
 
 def ops() -> Finding:
@@ -70,7 +89,11 @@ def gpu() -> Finding:
 def self_test() -> Finding:
     from tfra_compat.cli.checks import trial
 
-    if fault := trial.find_fault():
+    try:
+        fault = trial.find_fault()
+    except (ImportError, versions.UnsupportedTensorFlow) as error:
+        return Finding("self-test", PROBLEM, f"install() refuses: {error}")
+    if fault:
         return Finding("self-test", PROBLEM, fault, remedy("self-test"))
     return Finding(
         "self-test", OK, "a swapped table trains, saves and restores as a stock one does"
@@ -79,6 +102,7 @@ def self_test() -> Finding:
 
 CHECKS: dict[str, Callable[[], Finding]] = {
     "tensorflow": tensorflow,
+    "estimator": estimator,
     "ops": ops,
     "redis": redis,
     "redis-tls": redis_tls,
