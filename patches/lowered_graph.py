@@ -52,12 +52,8 @@ class LoweredGraph:
             if self._options.strict and lowered.failures:
                 lines = "".join(f"\n  {each.name}: {each.reason}" for each in lowered.failures)
                 raise ValueError(f"tfra_compat: strict=True, and these tables stay static:{lines}")
-            for each in lowered.failures:
-                # A static variable would silently read and train other rows than the shared ones.
-                if self._options.for_table(each.name).storage.is_redis:
-                    raise ValueError(
-                        f"tfra_compat: the table '{each.name}' cannot be in Redis: {each.reason}"
-                    )
+            if lowered.errors:
+                raise ValueError(f"tfra_compat: {lowered.errors[0]}")
             news = lowering.news(lowered)
             news.versions.CopyFrom(graph.graph_def_versions)
             news.library.gradient.extend(self._user.gradient_functions)

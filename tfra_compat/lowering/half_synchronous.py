@@ -26,12 +26,17 @@ class _Unsupported(Exception):
     """Completes the sentence "it has asynchronous=True, but ..."."""
 
 
-def lower(columns: Columns, tables: Iterable[Table]) -> None:
-    graph = columns.graph
+def lower(columns: Columns, tables: Iterable[Table]) -> list[str]:
+    """Returns why the graph must not run, if so.
+
+    An op that refused would not do. It can stop one rank before a collective op in which another
+    already waits, and Horovod cannot cancel that.
+    """
+    graph, errors = columns.graph, []
     chosen = [table for table in tables if table.options.asynchronous]
     shared = {name for table in chosen for name in table.columns}
     for table in chosen:
-        found = [(a, op) for _, a, op in broadcasts.find(columns, table) if "Horovod" in op.op]
+        found = [op for _, _, op in broadcasts.find(columns, table) if "Horovod" in op.op]
         exchanges = _exchanges(graph, table)
         # The graphs that evaluate and export have neither.
         if not found and not exchanges:
@@ -41,11 +46,10 @@ def lower(columns: Columns, tables: Iterable[Table]) -> None:
             for exchange in exchanges:
                 _skip(columns, exchange, shared)
         except _Unsupported as reason:
-            message = f"the table '{table.name}' has asynchronous=True, but {reason}"
-            for node in [assign for assign, _ in found] or exchanges:
-                columns.refuse(node, message)
-            continue
-        _leave_loading_to_root(columns, table, found[0][1])
+            errors.append(f"the table '{table.name}' has asynchronous=True, but {reason}")
+        else:
+            _leave_loading_to_root(columns, table, found[0])
+    return errors
 
 
 def _check(columns: Columns, table: Table, is_broadcast: bool) -> None:

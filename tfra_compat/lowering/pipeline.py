@@ -87,6 +87,8 @@ class Lowered:
     failures: list[TableRecord]
     tables: dict[str, Choice]
     regrouped: set[Tensor]
+    # Why no Session may run the graph.
+    errors: list[str]
 
 
 def lower(
@@ -139,9 +141,10 @@ class _Pipeline:
         )
         wide_ids.lower(columns, widening)
         self._refuse(widening.refusals)
+        errors = []
         if not alone:
             terms.enforce(columns, self.tables, widening.widened)
-            half_synchronous.lower(columns, self.tables)
+            errors = half_synchronous.lower(columns, self.tables)
             expiry.lower(columns, settled.nodes)
             monitoring.add_summaries(columns, swapped)
         columns.stop_waiting_for_values()
@@ -169,7 +172,14 @@ class _Pipeline:
             for record in records
             if not record.dynamic and not self.options.why_not_selected(record.name)
         ]
-        return Lowered(graph, [*records, *self._strays()], failures, choices, widening.regrouped)
+        # A static variable would silently read and train other rows than the shared ones.
+        errors += [
+            f"the table '{each.name}' cannot be in Redis: {each.reason}"
+            for each in failures
+            if self.options.for_table(each.name).storage.is_redis
+        ]
+        records += self._strays()
+        return Lowered(graph, records, failures, choices, widening.regrouped, errors)
 
     def _is_swapped(self, table: Table) -> bool:
         return table.name in self.settled.tables or not table.obstacles

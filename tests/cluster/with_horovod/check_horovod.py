@@ -127,9 +127,9 @@ def test_half_synchronous_trains_whole_hashes(tasks, launch, tmp_path):
 def test_half_synchronous_refuses(tasks, launch, tmp_path, servers, changes, options, remedy):
     settings = Settings(str(tmp_path), **changes)
     settings = with_servers(tasks, settings) if servers else settings
-    root, _ = launch(train, settings, install={**_ASYNCHRONOUS, **options})
-    with pytest.raises(TaskFailed, match=f"'table' has asynchronous=True, but .*{remedy}"):
-        root.result()
+    for rank in launch(train, settings, install={**_ASYNCHRONOUS, **options}):
+        with pytest.raises(TaskFailed, match=f"'table' has asynchronous=True, but .*{remedy}"):
+            rank.result()
 
 
 @pytest.mark.parametrize(("unique", "compiled"), [(True, True), (False, False)])
