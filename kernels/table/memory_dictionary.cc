@@ -45,31 +45,40 @@ class MemoryDictionary::Cell {
   uint32_t size_;
 };
 
-MemoryDictionary::Cell& MemoryDictionary::CellAt(Row row) const { return cells_.As<Cell>(row); }
+inline MemoryDictionary::Cell& MemoryDictionary::CellAt(Row row) const {
+  return cells_.As<Cell>(row);
+}
 
-std::optional<int64_t> MemoryDictionary::IndexOf(std::string_view text, int64_t home,
-                                                 Row at_home) const {
-  if (at_home != kNoRow && CellAt(at_home).text() == text) return home;
+inline const MemoryDictionary::Cell* MemoryDictionary::CellOf(Row row) const {
+  return row == kNoRow ? nullptr : &CellAt(row);
+}
+
+inline std::optional<int64_t> MemoryDictionary::IndexOf(std::string_view text, int64_t home,
+                                                        const Cell* at_home) const {
+  if (at_home && at_home->text() == text) return home;
   const auto found = displaced_.find(text);
   return found == displaced_.end() ? std::nullopt : std::optional(found->second);
 }
 
 std::vector<size_t> MemoryDictionary::Resolve(const std::string_view* texts,
                                               std::vector<int64_t>& indices) const {
-  constexpr size_t kGroup = 32;
+  // How many keys lie between asking for some memory and using it.
+  constexpr size_t kAhead = 16, kInFlight = 4 * kAhead;
   const size_t count = indices.size();
+  const KeyIndex::Bucket* homes[kInFlight];
+  const Cell* cells[kInFlight];
   std::vector<size_t> unknown;
   const std::shared_lock lock(mutex_);
-  for (size_t first = 0; first < count; first += kGroup) {
-    const size_t end = std::min(first + kGroup, count);
-    Row rows[kGroup];
-    for (size_t i = first; i < end; ++i) {
-      if (i + kGroup < count) index_.Prefetch(indices[i + kGroup]);
-      const Row row = rows[i - first] = index_.Find(indices[i]);
-      if (row != kNoRow) PrefetchLine(cells_.At(row));
+  // Before a stage has begun, its position has wrapped around.
+  for (size_t step = 0; step < count + 3 * kAhead; ++step) {
+    if (step < count) homes[step % kInFlight] = index_.Prefetch(indices[step]);
+    if (const size_t i = step - kAhead; i < count) KeyIndex::PrefetchOverflow(homes[i % kInFlight]);
+    if (const size_t i = step - 2 * kAhead; i < count) {
+      PrefetchLine(cells[i % kInFlight] = CellOf(index_.Find(indices[i], homes[i % kInFlight])));
     }
-    for (size_t i = first; i < end; ++i) {
-      if (const std::optional<int64_t> index = IndexOf(texts[i], indices[i], rows[i - first])) {
+    if (const size_t i = step - 3 * kAhead; i < count) {
+      if (const std::optional<int64_t> index =
+              IndexOf(texts[i], indices[i], cells[i % kInFlight])) {
         indices[i] = *index;
       } else {
         unknown.push_back(i);
@@ -89,7 +98,8 @@ void MemoryDictionary::Insert(const std::string_view* texts, std::vector<int64_t
   const std::lock_guard lock(mutex_);
   for (const size_t i : unknown) {
     // It may have come meanwhile, from this batch or from another thread.
-    const std::optional<int64_t> index = IndexOf(texts[i], indices[i], index_.Find(indices[i]));
+    const std::optional<int64_t> index =
+        IndexOf(texts[i], indices[i], CellOf(index_.Find(indices[i])));
     indices[i] = index ? *index : Add(texts[i], indices[i]);
   }
 }
@@ -117,7 +127,7 @@ int64_t MemoryDictionary::Add(std::string_view text, int64_t home) {
 void MemoryDictionary::Erase(const std::string_view* texts, const std::vector<int64_t>& homes) {
   const std::lock_guard lock(mutex_);
   for (size_t i = 0; i < homes.size(); ++i) {
-    const std::optional<int64_t> index = IndexOf(texts[i], homes[i], index_.Find(homes[i]));
+    const std::optional<int64_t> index = IndexOf(texts[i], homes[i], CellOf(index_.Find(homes[i])));
     if (!index) continue;
     if (*index != homes[i]) displaced_.erase(displaced_.find(texts[i]));
     const Row row = index_.Erase(*index);

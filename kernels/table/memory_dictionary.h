@@ -35,7 +35,8 @@ class MemoryDictionary final : public Dictionary {
   static constexpr size_t kCellBytes = 32;
 
   Cell& CellAt(Row row) const;
-  std::optional<int64_t> IndexOf(std::string_view text, int64_t home, Row at_home) const;
+  const Cell* CellOf(Row row) const;  // Null for kNoRow.
+  std::optional<int64_t> IndexOf(std::string_view text, int64_t home, const Cell* at_home) const;
   // Replaces the homes of the strings that it knows, and returns the positions of the others.
   std::vector<size_t> Resolve(const std::string_view* texts, std::vector<int64_t>& indices) const;
   int64_t Add(std::string_view text, int64_t home);
