@@ -1,5 +1,7 @@
 """One rank of a job with an all-to-all layer, and what a single process makes of the same data."""
 
+import uuid
+
 import numpy as np
 import tensorflow as tf
 from harness import assert_close
@@ -38,7 +40,9 @@ def alone():
     batches = [
         np.concatenate([batch(step, rank) for rank in range(RANKS)]) for step in range(STEPS)
     ]
-    return _train(de.keras.layers.Embedding(2, initializer=[0.1, 0.2]), batches)
+    # Layers of one name share their table.
+    layer = de.keras.layers.Embedding(2, initializer=[0.1, 0.2], name=uuid.uuid4().hex)
+    return _train(layer, batches)
 
 
 def as_rank(unique, compiled=False):

@@ -33,14 +33,16 @@ def ask_owners(
 ) -> tf.Tensor:
     """The rows of a vector of keys, each from the `look_up` of the rank that owns it."""
     hvd = module("HvdAllToAllEmbedding")
-    owners = tf.cast(owners, tf.int32)
-    # Fails for an owner that is no rank.
-    by_rank = tf.dynamic_partition(tf.range(tf.size(keys)), owners, hvd.size())
-    order = tf.concat(by_rank, 0)
-    counts = tf.stack([tf.size(positions) for positions in by_rank])
-    asked, asked_counts = hvd.alltoall(tf.gather(keys, order), splits=counts)
-    rows, _ = hvd.alltoall(look_up(asked), splits=asked_counts)
-    return tf.scatter_nd(order[:, None], rows, tf.shape(rows))
+    # Horovod pairs ops by name. The slash leaves the layer's scope, which may differ by rank.
+    with tf.name_scope("all_to_all/"):
+        owners = tf.cast(owners, tf.int32)
+        # Fails for an owner that is no rank.
+        by_rank = tf.dynamic_partition(tf.range(tf.size(keys)), owners, hvd.size())
+        order = tf.concat(by_rank, 0)
+        counts = tf.stack([tf.size(positions) for positions in by_rank])
+        asked, asked_counts = hvd.alltoall(tf.gather(keys, order), splits=counts)
+        rows, _ = hvd.alltoall(look_up(asked), splits=asked_counts)
+        return tf.scatter_nd(order[:, None], rows, tf.shape(rows))
 
 
 class PartOfRank(internals.Trackable):
