@@ -22,6 +22,7 @@ _SETTINGS = {
     "timeout_ms": (r"[1-9]\d{0,8}", "a positive number of milliseconds"),
     "replicas": (r"\d{1,3}", "a number"),
     "cache_mb": (r"\d{1,6}", "a number of megabytes below a million"),
+    "after_tfra": ("0|1", "0 or 1"),
     "master": _TEXT,
     "password_env": _TEXT,
     "ca": _TEXT,

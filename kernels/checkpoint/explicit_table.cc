@@ -203,6 +203,7 @@ void ExplicitRestore::PlanTfra(const SavedColumn& saved, const PairReader& read_
   const ShardSpec& spec = shard_.storage().spec();
   const KeyType key_type = shard_.spec().key_type;
   const size_t planned = sources_.size();
+  if (shard_.spec().keeps_live_rows) TfraTable::CheckIsNoStandIn(file_, saved.name);
   if (key_type == KeyType::kString || shard_.holds_texts()) {
     for (const std::string& stem : TfraTable::StemsIn(file_, saved.name)) {
       sources_.push_back({saved.column, [=](const Sink& sink) { read_pair(stem, sink); }});

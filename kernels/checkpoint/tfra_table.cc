@@ -91,6 +91,21 @@ void CheckComplete(const std::vector<ShardName>& shards) {
   }
 }
 
+// With table_store_mode 1, a table in Redis is saved as one row of uninitialised memory per shard.
+bool AreStandIns(TensorReader& file, const std::vector<ShardName>& shards) {
+  return std::all_of(shards.begin(), shards.end(), [&](const ShardName& shard) {
+    const std::optional<TensorInfo> keys = file.Find(shard.stem + "-keys");
+    return keys && keys->shape == Shape{1};
+  });
+}
+
+[[noreturn]] void RefuseStandIn() {
+  Fail(ErrorCode::kInvalidArgument,
+       "TFRA saved one key for each shard, which is what it writes in ",
+       "place of rows that stay in Redis. Have TFRA save it with table_store_mode 0. If these are ",
+       "its real rows, move them with save_to_file_system");
+}
+
 std::vector<ShardName> ShardsFor(TensorReader& file, const std::string& name) {
   std::vector<ShardName> all, found;
   for (const std::string& tensor : file.NamesStartingWith("", SIZE_MAX)) {
@@ -105,7 +120,10 @@ std::vector<ShardName> ShardsFor(TensorReader& file, const std::string& name) {
   for (const std::string& flat : FlatNamesFor(name)) {
     select([&](const ShardName& shard) { return shard.flat() == flat; });
   }
-  if (!found.empty()) CheckComplete(found);
+  if (found.empty()) return found;
+  CheckComplete(found);
+  // Not `found`: among many tables, one may well have a single key.
+  if (AreStandIns(file, all)) RefuseStandIn();
   return found;
 }
 
@@ -128,6 +146,11 @@ std::vector<std::string> TfraTable::StemsIn(TensorReader& file, const std::strin
   std::vector<std::string> stems;
   for (const ShardName& shard : ShardsFor(file, name)) stems.push_back(shard.stem);
   return stems;
+}
+
+void TfraTable::CheckIsNoStandIn(TensorReader& file, const std::string& name) {
+  const std::vector<ShardName> shards = ShardsFor(file, name);
+  if (!shards.empty() && AreStandIns(file, shards)) RefuseStandIn();
 }
 
 void TfraTable::AddShard(const std::string& stem, ValueType type, size_t width,

@@ -25,6 +25,8 @@ class TfraTable {
                                          size_t raw_key_bytes = sizeof(int64_t));
   // What comes before "-keys" and "-values" in the names of its shards in `file` itself.
   static std::vector<std::string> StemsIn(TensorReader& file, const std::string& name);
+  // For a table that TFRA may have had in Redis, where it leaves the rows out of a checkpoint.
+  static void CheckIsNoStandIn(TensorReader& file, const std::string& name);
 
   int64_t rows() const { return rows_; }
   void Stream(const RowSink& sink) const;

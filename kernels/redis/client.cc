@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <optional>
 #include <random>
+#include <set>
 #include <thread>
 
 namespace tfra_compat::redis {
@@ -61,7 +62,8 @@ class Client::Call {
     Surviving(nullptr, [&] {
       const std::shared_ptr<const Servers::Map> map = servers_.CurrentMap(Patience());
       for (Item& item : pending_) {
-        const int slot = map->size() == 1 ? 0 : SlotOf(commands_[item.index].key());
+        const Command& command = commands_[item.index];
+        const int slot = map->size() == 1 ? 0 : command.slot().value_or(SlotOf(command.key()));
         shares[item.asked.value_or(std::prev(map->upper_bound(slot))->second)].items.push_back(
             &item);
       }
@@ -177,6 +179,20 @@ std::vector<Reply> Client::Read(const std::vector<Command>& commands) {
 
 std::vector<Reply> Client::Write(const std::vector<Command>& commands, Clock::time_point began) {
   return Call(*this, commands, url_.replicas, url_.timeout).Run(began);
+}
+
+std::vector<int> Client::OneSlotOfEachServer() {
+  try {
+    const std::shared_ptr<const Servers::Map> map = servers_.CurrentMap(url_.timeout);
+    std::set<Address> seen;
+    std::vector<int> slots;
+    for (const auto& [slot, address] : *map) {
+      if (seen.insert(address).second) slots.push_back(slot);
+    }
+    return slots;
+  } catch (const Interruption& interruption) {
+    Fail(ErrorCode::kUnreachable, "Redis gave no answer (", interruption.cause, ")");
+  }
 }
 
 Client::Outcome Client::TryTransaction(const std::vector<Command>& reads,

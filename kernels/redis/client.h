@@ -35,6 +35,8 @@ class Client {
   Reply Read(const Command& command) { return std::move(Read(std::vector{command}).front()); }
   Reply Write(const Command& command) { return std::move(Write(std::vector{command}).front()); }
 
+  std::vector<int> OneSlotOfEachServer();
+
   enum class Outcome { kDone, kNotDone, kUnknown };
   // One attempt to run `writes` as a transaction: only if `accept` likes the
   // replies to `reads`, and nobody writes their keys meanwhile. Not in a cluster or with replicas=.

@@ -6,6 +6,7 @@
 #include <cstdint>
 #include <cstring>
 #include <map>
+#include <optional>
 #include <string>
 #include <string_view>
 #include <utility>
@@ -59,6 +60,10 @@ class Command {
     return *this;
   }
 
+  // For a command with no key, in a cluster.
+  void SendToSlot(int slot) { slot_ = slot; }
+
+  std::optional<int> slot() const { return slot_; }
   const Script* script() const { return script_; }
   const std::string& key() const { return key_; }
 
@@ -77,6 +82,7 @@ class Command {
 
   const Script* script_ = nullptr;
   std::string key_;
+  std::optional<int> slot_;
   std::string arguments_;
   size_t count_ = 0, operands_from_ = 0;
 };

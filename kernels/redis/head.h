@@ -58,6 +58,7 @@ class Head {
   Head(std::shared_ptr<Client> client, const std::string& table, int shard);
 
   const std::shared_ptr<Client>& client() const { return client_; }
+  const std::string& table() const { return table_; }
   const std::string& key() const { return key_; }
   // What Redis knows this user of the shard by.
   const std::string& session() const { return session_; }

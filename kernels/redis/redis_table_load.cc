@@ -4,6 +4,7 @@
 
 #include "kernels/redis/builder.h"
 #include "kernels/redis/redis_table.h"
+#include "kernels/redis/tfra_rows.h"
 
 namespace tfra_compat::redis {
 namespace {
@@ -86,6 +87,9 @@ class RedisTable::Load final : public Loader {
     head_.CollectLeftovers();
     const bool shares = table_.mode_ == Mode::kShare;
     state_ = head_.Read();
+    if (state_.live().empty() && head_.client()->url().after_tfra) {
+      RefuseIfTfraHasRows(*head_.client(), head_.table());
+    }
     const auto is_mine = [&] {
       return !state_.live().empty() && state_.Get("owner") == head_.session();
     };

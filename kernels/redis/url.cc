@@ -63,6 +63,8 @@ void Set(Url& url, const std::string& key, const std::string& value) {
     url.timeout = std::chrono::milliseconds(Number(value));
   } else if (key == "replicas") {
     url.replicas = Number(value);
+  } else if (key == "after_tfra") {
+    url.after_tfra = Number(value) != 0;
   } else if (key == "cache_mb") {
     url.cache_bytes = static_cast<size_t>(Number(value)) << 20;
   } else {

@@ -50,6 +50,7 @@ struct Url {
   size_t cache_bytes = size_t{256} << 20;
   std::string name_space;
   Mode mode = Mode::kOwn;
+  bool after_tfra = false;
 };
 
 // Percent-encodes all that could mean something in a Redis key or pattern.

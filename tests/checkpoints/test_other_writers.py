@@ -132,8 +132,8 @@ def test_tfra_files_that_do_not_fit_are_refused(tmp_path, width, victim, keep, m
 def test_tfra_names_that_flatten_alike_are_not_guessed_between(tmp_path):
     tensors = {}
     for value, scope in enumerate(["a/b", "a_b"]):
-        tensors[f"{scope}/a_b_mht_1of1-keys"] = np.int64([5])
-        tensors[f"{scope}/a_b_mht_1of1-values"] = np.float32([[value, 2, 3]])
+        tensors[f"{scope}/a_b_mht_1of1-keys"] = np.int64([5, 6])
+        tensors[f"{scope}/a_b_mht_1of1-values"] = np.float32([[value, 2, 3], [4, 5, 6]])
     prefix = write_tensors(tmp_path / "model", tensors)
     with fresh_graph({}):
         rows = look_up([5], "a/b")

@@ -6,6 +6,7 @@ is random. As a script, this runs them all in a folder and pickles their results
 
 import functools
 import inspect
+import json
 import pickle
 import shutil
 import sys
@@ -371,9 +372,36 @@ def read_raw_files(folder):
     return results
 
 
+def in_redis(folder, port, store_mode, tag, start, **settings):
+    """Runs `start(table, saver, session)` on a table in Redis, and returns the table's rows."""
+    settings.update(redis_connection_mode=2, redis_host_port=[port], table_store_mode=store_mode)
+    path = folder / "redis.json"
+    path.write_text(json.dumps({**settings, "model_tag_runtime": tag, "model_tag_import": tag}))
+    creator = de.RedisTableCreator(de.RedisTableConfig(str(path)))
+    with v1.Graph().as_default(), v1.Session() as session:
+        with v1.variable_scope("model"):
+            table = de.get_variable("items", dim=DIM, kv_creator=creator, initializer=0.0)
+        v1.Variable(0, name="dense")
+        session.run(v1.global_variables_initializer())
+        start(table, v1.train.Saver(), session)
+        return session.run(table.lookup(tf.constant(KEYS)))
+
+
+def write_to_redis(folder, port, store_mode):
+    def fill_and_save(table, saver, session):
+        session.run(table.upsert(tf.constant(KEYS), tf.constant(ROWS)))
+        saver.save(session, str(folder / f"redis-{store_mode}"))
+
+    in_redis(
+        folder, port, store_mode, f"mode{store_mode}", fill_and_save, model_lib_abs_dir=f"{folder}/"
+    )
+
+
 if __name__ == "__main__":
-    own, others = map(Path, sys.argv[1:])
+    own, others = map(Path, sys.argv[1:3])
     results = {name: run(own) for name, run in PROGRAMS.items()}
     write_object_checkpoint(own)
+    for store_mode in range(3):
+        write_to_redis(own, int(sys.argv[3]), store_mode)
     results["read_raw_files"] = read_raw_files(others)
     (own / "results.pickle").write_bytes(pickle.dumps(results))

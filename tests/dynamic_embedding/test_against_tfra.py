@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 import tensorflow as tf
 from dynamic_embedding.ported import SOURCE, programs
-from harness import assert_close
+from harness import assert_close, redis_servers
 
 from tfra_compat import dynamic_embedding as de
 
@@ -20,12 +20,18 @@ TFRA = Path(__file__).parents[2] / ".venv-tfra-alone"
 
 
 @pytest.fixture(scope="module")
-def tfra(tmp_path_factory):
+def server():
+    with redis_servers.standalone() as running:
+        yield running
+
+
+@pytest.fixture(scope="module")
+def tfra(tmp_path_factory, server):
     assert TFRA.is_dir(), f"there is no {TFRA}; `make test` installs it"
     theirs, ours = tmp_path_factory.mktemp("tfra"), tmp_path_factory.mktemp("ours")
     programs.write_raw_files(ours)
     run = subprocess.run(
-        [sys.executable, SOURCE, theirs, ours],
+        [sys.executable, SOURCE, theirs, ours, str(server.port)],
         env={**os.environ, "PYTHONPATH": str(TFRA)},
         capture_output=True,
         text=True,
@@ -67,3 +73,31 @@ def test_tfras_object_checkpoint_is_refused(tfra):
     checkpoint = tf.train.Checkpoint(layer=de.keras.layers.Embedding(programs.DIM, name="saved"))
     with pytest.raises(LookupError, match="DECustomSaver"):
         checkpoint.read(str(tfra.folder / "objects"))
+
+
+def resume_in_redis(tfra, server, store_mode, tag, saved_in_mode=None):
+    def start(table, saver, session):
+        if saved_in_mode is not None:
+            saver.restore(session, str(tfra.folder / f"redis-{saved_in_mode}"))
+
+    return programs.in_redis(tfra.folder, server.port, store_mode, tag, start)
+
+
+def test_rows_in_redis_move_over_by_a_checkpoint(tfra, server):
+    np.testing.assert_array_equal(resume_in_redis(tfra, server, 0, "mode0", 0), programs.ROWS)
+    np.testing.assert_array_equal(resume_in_redis(tfra, server, 2, "mode0"), programs.ROWS)
+
+
+@pytest.mark.parametrize("store_mode", [1, 2])
+def test_a_table_does_not_start_empty_beside_tfras_rows(tfra, server, store_mode):
+    with pytest.raises(tf.errors.FailedPreconditionError, match="TFRA has rows for it in Redis"):
+        resume_in_redis(tfra, server, store_mode, f"mode{store_mode}")
+    assert not resume_in_redis(tfra, server, store_mode, "mode?").any()
+
+
+def test_a_checkpoint_whose_rows_stayed_in_redis_is_refused(tfra, server):
+    with pytest.raises(tf.errors.InvalidArgumentError, match="rows that stay in Redis"):
+        resume_in_redis(tfra, server, 1, "elsewhere", 1)
+    table = de.Variable(dim=programs.DIM, name="in_memory")
+    with pytest.raises(tf.errors.InvalidArgumentError, match="rows that stay in Redis"):
+        de.warm_start(str(tfra.folder / "redis-1"), [table], {"in_memory": "model/items"})

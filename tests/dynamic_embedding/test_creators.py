@@ -22,12 +22,13 @@ def server():
 @pytest.fixture
 def creator(server, tmp_path, monkeypatch):
     monkeypatch.delenv("TFRA_REDIS_CONFIG_PATH", raising=False)
+    server.client.flushall()
 
-    def creator(tag):
-        path, tag = tmp_path / f"{tag}.json", f"{tmp_path.name}/{tag}"
+    def creator(tag, **others):
+        path = tmp_path / f"{tag}.json"
         settings = {"redis_connection_mode": 2, "model_tag_runtime": tag, "model_tag_import": tag}
         address = {"redis_host_ip": ["127.0.0.1"], "redis_host_port": [server.port]}
-        path.write_text(json.dumps({**settings, **address}))
+        path.write_text(json.dumps({**settings, **address, **others}))
         return de.RedisTableCreator(de.RedisTableConfig(str(path)))
 
     return creator
@@ -72,3 +73,16 @@ def test_hkv_evicts_beyond_its_capacity(strategy, kept):
     for key in (1, 1, 1, 2, 3):
         table.upsert([key], [[1.0]])
     assert np.sort(table.export()[0]).tolist() == kept
+
+
+def test_a_cluster_config_trains_and_notices_tfras_rows_on_any_node(creator):
+    with redis_servers.cluster() as cluster:
+        settings = {"redis_connection_mode": 0, "redis_host_port": [cluster.nodes[0].port]}
+        expected = programs.in_order(trained(tf.constant(KEYS), None).export())
+        table = trained(tf.constant(KEYS), creator("new", **settings))
+        assert_close(programs.in_order(table.export()), expected)
+        # These tags lie in the first, the second and the last third of the slots.
+        for node, slot_tag in zip(cluster.nodes, "bca"):
+            node.client.hset(f"old:left_{slot_tag}{{{slot_tag}}}", "key", "row")
+            with pytest.raises(tf.errors.FailedPreconditionError, match="TFRA has rows"):
+                de.Variable(name=f"left/{slot_tag}", kv_creator=creator("old", **settings)).size()

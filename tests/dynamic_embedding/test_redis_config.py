@@ -10,6 +10,7 @@ STANDALONE = {
     "redis_connection_mode": 2,
     "redis_host_ip": ["cache.invalid"],
     "redis_host_port": [7],
+    "table_store_mode": 0,
 }
 
 
@@ -71,7 +72,8 @@ def test_store_mode_2_keeps_rows_out_of_checkpoints(read):
         {"redis_sentinel_password": "1234", "redis_connection_mode": 1},
         {"redis_hash_tags_runtime": ["{a}"]},
         {"expire_model_tag_in_seconds": 60},
-        {"model_lib_abs_dir": "/dumps"},
+        {"model_lib_abs_dir": "/dumps", "table_store_mode": 1},
+        {"using_md5_prefix_name": True, "table_store_mode": 2},
         {"model_tag_import": "yesterday"},
     ],
     ids=str,

@@ -11,7 +11,7 @@ from tfra_compat import storage_location
 
 _PATH_VARIABLE = "TFRA_REDIS_CONFIG_PATH"
 _SCHEMES = {0: "redis+cluster", 1: "redis+sentinel", 2: "redis"}
-_ROWS_STAY_IN_REDIS = 2
+_ROWS_IN_CHECKPOINTS, _ROWS_STAY_IN_REDIS = 0, 2
 
 # With TFRA's defaults, which also give the types.
 _HONOURED: dict[str, Any] = {
@@ -31,7 +31,7 @@ _HONOURED: dict[str, Any] = {
 _TUNING = """keys_sending_size redis_conn_pool_size redis_connect_keep_alive
     redis_connection_lifetime redis_hash_tags_hypodispersion redis_sentinel_connect_timeout
     redis_sentinel_socket_timeout redis_wait_timeout storage_slice storage_slice_import
-    using_hash_storage_slice using_md5_prefix_name""".split()
+    using_hash_storage_slice""".split()
 # TFRA's default, which is all that is accepted, and why.
 _FIXED: dict[str, tuple[Any, str]] = {
     "redis_read_access_slave": (False, "rows are read from masters"),
@@ -40,6 +40,7 @@ _FIXED: dict[str, tuple[Any, str]] = {
     "redis_hash_tags_import": ([], "the table chooses its own cluster slots"),
     "redis_hash_tags_runtime": ([], "the table chooses its own cluster slots"),
     "expire_model_tag_in_seconds": (604800, "nothing in Redis gets a time to live"),
+    "using_md5_prefix_name": (False, "rows that TFRA left under such names would go unnoticed"),
     "model_lib_abs_dir": ("/tmp/", "a checkpoint holds its own rows"),
     "model_tag_import": (None, "it must equal model_tag_runtime. Copy rows by a checkpoint"),
 }
@@ -93,6 +94,8 @@ def _is_moot(key: str, value: Any, settings: dict[str, Any]) -> bool:
         return value == settings["model_tag_runtime"]
     if key == "expire_model_tag_in_seconds":
         return isinstance(value, int) and value < 0
+    if key == "using_md5_prefix_name":
+        return settings["table_store_mode"] == _ROWS_IN_CHECKPOINTS
     if key == "model_lib_abs_dir":
         return settings["table_store_mode"] != 1
     return key.startswith("redis_sentinel_") and settings["redis_connection_mode"] != 1
@@ -117,6 +120,8 @@ def _url(settings: dict[str, Any]) -> str:
     query = {"namespace": settings["model_tag_runtime"], "mode": "share"}
     if scheme == "redis+sentinel":
         query["master"] = settings["redis_master_name"]
+    if settings["table_store_mode"] != _ROWS_IN_CHECKPOINTS:
+        query["after_tfra"] = "1"
     if timeout := max(settings["redis_connect_timeout"], settings["redis_socket_timeout"]):
         query["timeout_ms"] = str(timeout)
     text = "&".join(f"{key}={quote(value, safe='')}" for key, value in query.items())
