@@ -8,6 +8,7 @@
 #   make test-horovod  two Horovod ranks (the first run takes minutes to build Horovod)
 #   make test-installs  a wheel, an sdist and a git URL, each in a clean environment (or test-wheel, ...)
 #   make test-gpu-build  compile and link all device code (needs nvcc, and no GPU)
+#   make test-bazel build and test with Bazel (needs micromamba, or BAZEL=...)
 #   make test-aarch64  the hash table's tests, compiled for Arm and run under QEMU
 #   make check-macos   compile the native code for macOS, which does not run it
 #   make gpu-check  on a GPU: the GPU table against the one in memory, then its speed (needs only nvcc)
@@ -112,6 +113,7 @@ include kernels/redis/redis.mk
 include tests/dynamic_embedding/tfra.mk
 include gpu/gpu.mk
 include kernels/portability.mk
+include kernels/bazel/bazel.mk
 include tests/install/install.mk
 include tests/versions/current.mk
 

@@ -3,6 +3,8 @@
 #include <dlfcn.h>
 #include <unistd.h>
 
+#include <map>
+
 #include "kernels/table/memory_table.h"
 
 namespace tfra_compat {
@@ -30,10 +32,22 @@ std::string OwnFolder() {
   return path.substr(0, path.rfind('/') + 1);
 }
 
+std::map<std::string, void*>& LinkedRedisFunctions() {
+  static auto* const functions = new std::map<std::string, void*>;
+  return *functions;
+}
+
 }  // namespace
+
+bool LinkRedisFunction(const char* name, void* function) {
+  return LinkedRedisFunctions().emplace(name, function).second;
+}
 
 void* StorageFunction(const std::string& location, const char* name) {
   const Library& library = LibraryOf(location);
+  if (const auto& linked = LinkedRedisFunctions(); &library == &kRedis && linked.count(name)) {
+    return linked.at(name);
+  }
   const std::string path = OwnFolder() + library.file;
   if (access(path.c_str(), F_OK) != 0) {
     Fail(ErrorCode::kUnimplemented, "this package was built without ", library.storage,

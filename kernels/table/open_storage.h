@@ -26,6 +26,9 @@ std::unique_ptr<Storage> OpenStorage(const StorageRequest& request);
 // The function `name` of the library behind `location`.
 void* StorageFunction(const std::string& location, const char* name);
 
+// For a program that has Redis storage linked in. Only static initialisers may call it.
+bool LinkRedisFunction(const char* name, void* function);
+
 }  // namespace tfra_compat
 
 // What such a library defines. It may throw TableError. The caller owns the result.
