@@ -118,7 +118,7 @@ REGISTER_OP("TfraCompatReadWrittenRows")
 
 // tfra_compat.table(). These take and give global keys, and each shard picks its own.
 
-// What the user's graph holds. It has no kernel: lowering replaces it.
+// What the user's graph holds. Lowering replaces it, and its own kernel only fails.
 REGISTER_OP("TfraCompatTableCall")
     .Input("variables: Tvariables")
     .Input("arguments: Targuments")

@@ -20,10 +20,15 @@ NOT_RUN = {
     ("README.md", "pip install"): "installs the package",
     ("README.md", "make demo"): "is this suite, and tests/demos runs the demo",
     ("architecture.md", "user's code"): "is a diagram",
+    ("building.md", "PYTHON_BIN_PATH"): "needs Bazel, which `make test-bazel` runs",
+    ("building.md", "local_repository"): "needs a build of TensorFlow Serving",
     ("clusters.md", "pip install"): "builds Horovod, as `make test-horovod` does",
     ("clusters.md", "tfra_compat.install"): "needs Horovod; `make test-horovod` has this set-up",
-    ("tensorflow-versions.md", "pip install"): "installs a package",
     ("gpu.md", "make -j gpu-check"): "needs a GPU",
+    ("installing.md", "pip install"): "installs the package, as `make test-installs` does",
+    ("installing.md", "tfra_compat: the"): "comes from a build for another TensorFlow",
+    ("installing.md", "ENV"): "needs Docker",
+    ("tensorflow-versions.md", "pip install"): "installs a package",
 }
 
 _FENCED = re.compile(r"^ *(?:```|~~~)(.*)\n((?:.*\n)*?) *(?:```|~~~)$", re.MULTILINE)

@@ -52,6 +52,12 @@ def repository_paths():
 
 
 @functools.cache
+def all_source():
+    paths = [path for path in repository_paths() if path.endswith((".py", ".h", ".cc", ".mk"))]
+    return "".join((ROOT / path[1:]).read_text(encoding="utf-8") for path in paths)
+
+
+@functools.cache
 def make_targets():
     makefiles = [ROOT / path[1:] for path in repository_paths() if path.endswith(".mk")]
     text = "\n".join(path.read_text() for path in [ROOT / "Makefile", *makefiles])
@@ -91,8 +97,8 @@ def test_a_test_runs_its_examples(page):
 @pytest.mark.parametrize(("page", "start"), NOT_RUN)
 def test_a_block_that_is_not_run_is_well_formed(page, start):
     (block,) = (each for each in blocks(page) if each.text.startswith(start))
-    assert block.language in ("python", "sh", "console", "text")
-    if block.language == "python":
+    assert block.language
+    if block.language in ("python", "starlark"):
         ast.parse(block.text)
     elif block.language == "sh":
         subprocess.run(["bash", "-n"], input=block.text, text=True, check=True)
@@ -109,6 +115,18 @@ def test_links_lead_somewhere(page):
 def test_the_readme_lists_every_page():
     listed = re.findall(r"docs/([\w-]+\.md)", str(table_under("README.md", "Manual")))
     assert sorted(listed) == sorted(set(PAGES) - {"README.md"})
+
+
+def test_the_source_points_to_pages_that_exist():
+    assert set(re.findall(r"docs/([\w-]+\.md)", all_source())) <= set(PAGES)
+
+
+@every_page
+def test_bazel_targets_and_our_environment_variables_exist(page):
+    for target in re.findall(r"//:([\w.]+)(?![\w./])", text_of(page)):
+        assert f'name = "{target}"' in (ROOT / "BUILD.bazel").read_text(), target
+    for variable in re.findall(r"\bTFRA_COMPAT_\w+", text_of(page)):
+        assert f'"{variable}"' in all_source(), variable
 
 
 @every_page
