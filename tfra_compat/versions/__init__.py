@@ -8,6 +8,7 @@ from __future__ import annotations
 import contextlib
 import importlib
 import logging
+import re
 from collections.abc import Iterator
 
 TESTED = ((2, 15), (2, 22))
@@ -61,6 +62,6 @@ def relying_on_internals() -> Iterator[None]:
     try:
         yield
     except (ImportError, AttributeError) as error:
-        if "'tensorflow." not in str(error):
+        if not re.search(r"\btensorflow\.\w", str(error)):
             raise
         raise unsupported(error) from error
