@@ -51,9 +51,9 @@ def state(table):
 
 
 def decisions(graph):
-    """What `explain` says, or nothing in a process without the package."""
-    package = sys.modules.get("tfra_compat")
-    records = package.explain(graph) if package else []
+    """What `explain` says, or nothing in a process that never called `install`."""
+    installation = sys.modules.get("tfra_compat.patches.installation")
+    records = installation.explain(graph) if installation else []
     return [(each.name, each.dynamic, each.collision_free) for each in records]
 
 

@@ -16,6 +16,7 @@ from harness import (
 )
 
 import tfra_compat
+from tfra_compat import versions
 
 SOURCE_LINE = r"\w\.py:\d+"
 DENSE_USE = ["MatMul|ResourceApplyAdagrad", SOURCE_LINE]
@@ -32,6 +33,17 @@ def test_table_tied_to_the_output_softmax_leaves_its_neighbour_swapped():
         return train(tf.nn.softmax(tf.matmul(hidden, tied, transpose_b=True)))
 
     assert_matches_stock(model, dynamic=["table"], static={"tied": DENSE_USE})
+
+
+@pytest.mark.skipif(versions.has_estimator(), reason="TensorFlow 2.15 has no bad_indices_policy")
+def test_gather_that_ignores_bad_ids_still_reads_zeros_for_them():
+    def model(batch):
+        table = make_table(parts=None)
+        places = tf.stack([batch.ids(), batch.ids() + ROWS], 1)[..., None]
+        rows = tf.gather_nd(table, places, bad_indices_policy="IGNORE")
+        return InTurn(rows, train(lookup(table, batch)))
+
+    assert_matches_stock(model, dynamic=["table"])
 
 
 def test_one_hot_matmul_beside_a_lookup():

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tfra_compat.lowering import accesses, buckets, constants
+from tfra_compat.lowering import accesses, buckets, constants, stitch_masks
 from tfra_compat.lowering.graph import Graph, is_in_body
 from tfra_compat.lowering.nodes import INT32, INT64, Node, Tensor
 from tfra_compat.lowering.patterns import match
@@ -126,6 +126,7 @@ def _partition(graph: Graph, route: Node) -> None:
     graph.replace(by_kind[True], "IdentityN", outputs[:shards])
     graph.replace(by_kind[False], "IdentityN", outputs[shards:])
     graph.retire(counted.nodes, REASON)
+    stitch_masks.drop(graph, graph.outputs(by_kind[False]), REASON)
 
 
 def _prepare_sparse(graph: Graph, unique: Node) -> None:

@@ -65,6 +65,9 @@ def is_lookup(graph: Graph, use: Use) -> bool:
     node = graph[use.node]
     if use.position != 0 or node.op not in marks.LOOKUP_OPS or node.attr("batch_dims").i != 0:
         return False
+    # It reads zeros for the ids beyond the declared rows, where a table has rows.
+    if node.attr("bad_indices_policy").s == b"IGNORE":
+        return False
     if node.op == "GatherV2":
         return constants.integer(graph, node.inputs[2]) == 0
     return len(use.parts) == 1 or node.op != "GatherNd"

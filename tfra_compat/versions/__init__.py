@@ -39,6 +39,11 @@ def has_estimator() -> bool:
     return release_of(running()) <= _LAST_WITH_ESTIMATOR
 
 
+def counts_constant_ids() -> bool:
+    """Whether a partitioned lookup of constants has each shard's number of ids in its shapes."""
+    return release_of(running()) > (2, 15)
+
+
 def warn_if_untested() -> None:
     if not is_tested(running()):
         logging.getLogger("tfra_compat").warning(
