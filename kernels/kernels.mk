@@ -17,9 +17,11 @@ TENSORFLOW = $(shell $(BIN)/python -c "$(FIND_TENSORFLOW)")
 # Variants. The plain one has the flags of the library, so the tests run the code that users get.
 
 TABLE_FLAGS := $(LIBRARY_FLAGS) -pthread -I. -Wall -Wextra
-address_FLAGS := -O1 -g1 -fsanitize=address,undefined,float-cast-overflow \
+# Instrumenting an inlined copy of the arithmetic for each rule takes long, and checks no more.
+SANITIZED := -O1 -g1 -Dflatten=
+address_FLAGS := $(SANITIZED) -fsanitize=address,undefined,float-cast-overflow \
                  -fno-sanitize-recover=all -fno-omit-frame-pointer
-thread_FLAGS := -O1 -g1 -fsanitize=thread
+thread_FLAGS := $(SANITIZED) -fsanitize=thread
 compiler = $(or $($(1)_CXX),$(CXX))
 
 # The objects of variant $(1) for the sources $(2). A pattern gives one: see sources.bzl.
