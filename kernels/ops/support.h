@@ -10,6 +10,7 @@
 #include <utility>
 #include <vector>
 
+#include "kernels/ops/tensorflow_versions.h"
 #include "kernels/table/error.h"
 #include "kernels/table/storage.h"
 #include "tensorflow/core/framework/op_kernel.h"
@@ -112,8 +113,7 @@ inline ParallelFor ThreadsOf(tf::OpKernelContext* context) {
   return [context](size_t tasks, const std::function<void(size_t)>& task) {
     // The table has already judged that the work is worth splitting.
     constexpr int64_t kCyclesPerTask = 1 << 20;
-    using Pool = tf::thread::ThreadPool;
-    const Pool::SchedulingParams schedule(Pool::SchedulingStrategy::kAdaptive, kCyclesPerTask, {});
+    const auto schedule = AdaptiveSchedule<tf::thread::ThreadPool>(kCyclesPerTask);
     context->device()->tensorflow_cpu_worker_threads()->workers->ParallelFor(
         tasks, schedule, [&](int64_t first, int64_t last) {
           for (int64_t i = first; i < last; ++i) task(i);

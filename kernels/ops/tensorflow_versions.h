@@ -33,6 +33,21 @@ absl::Status ReadAt(const File& file, uint64_t offset, size_t bytes, absl::strin
   }
 }
 
+template <typename Schedule, typename = void>
+inline constexpr bool kHasAdaptive = false;
+template <typename Schedule>
+inline constexpr bool kHasAdaptive<Schedule, std::void_t<decltype(Schedule::Adaptive(0))>> = true;
+
+// For ThreadPool::ParallelFor.
+template <typename Pool, typename Schedule = typename Pool::SchedulingParams>
+Schedule AdaptiveSchedule(int64_t cycles_per_task) {
+  if constexpr (kHasAdaptive<Schedule>) {
+    return Schedule::Adaptive(cycles_per_task);
+  } else {
+    return Schedule(Pool::SchedulingStrategy::kAdaptive, cycles_per_task, {});
+  }
+}
+
 }  // namespace tfra_compat
 
 #endif  // KERNELS_OPS_TENSORFLOW_VERSIONS_H_
