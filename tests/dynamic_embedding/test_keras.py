@@ -131,6 +131,11 @@ def test_an_initializer_survives_the_config(initializer):
     assert np.abs(rows - 1).max() < 0.21
 
 
+def test_one_field_for_a_whole_example_takes_all_its_ids():
+    layer = layers.FieldWiseEmbedding(1, 2, lambda ids: ids[:, :1] % 2, initializer=1.0)
+    assert layer(np.array([[1, 2, 3], [4, 5, 6]]))[..., 0].numpy().tolist() == [[0, 3], [3, 0]]
+
+
 def test_the_config_keeps_every_argument():
     layer = layers.FieldWiseEmbedding(
         DIM,

@@ -42,6 +42,11 @@ class OwnArithmetic(keras.SGD):
         pass
 
 
+class OwnSparseStep(v1.train.AdamOptimizer):
+    def _resource_apply_sparse(self, gradient, variable, indices):
+        return super()._resource_apply_sparse(tf.sign(gradient), variable, indices)
+
+
 class OwnRate(keras.legacy.SGD):
     def _prepare_local(self, device, dtype, state):
         state[device, dtype]["lr_t"] = 0.5
@@ -81,6 +86,7 @@ CASES = {
     "takes an optimizer object": lambda: wrap("adam"),
     "already wrapped": lambda: wrap(wrap(keras.SGD()), synchronous=True),
     "Nadam cannot train": lambda: step(wrap(keras.Nadam())),
+    "OwnSparseStep cannot train": lambda: step(wrap(OwnSparseStep())),
     "OwnArithmetic cannot train": lambda: step(wrap(OwnArithmetic())),
     "OwnRate cannot train": lambda: step(wrap(OwnRate())),
     "needs a momentum": lambda: step(wrap(keras.legacy.RMSprop(centered=True))),

@@ -11,6 +11,7 @@ from harness import assert_close
 import tfra_compat
 from tfra_compat import dynamic_embedding as de
 from tfra_compat import embedding_variable as ev
+from tfra_compat.tf1.contrib.lazy_adam import LazyAdamOptimizer
 
 v1 = tf.compat.v1
 KEYS, ROWS, DIM = programs.KEYS, programs.ROWS, programs.DIM
@@ -64,6 +65,19 @@ def test_repeated_ids_and_lookups_are_summed_under_a_tape(name):
         stock.minimize(lambda: loss_of(dense_rows(static)), [static])
     assert_close(table.lookup(keys).numpy(), static.numpy())
     assert np.abs(static - ROWS).max() > 0.01
+
+
+def test_contribs_lazy_adam_trains_a_table_as_it_does_a_variable(session):
+    table, static = de.get_variable("table", dim=DIM), tf.Variable(ROWS)
+    positions = v1.placeholder(tf.int32, [None])
+    rows = de.embedding_lookup(table, tf.gather(KEYS, positions)), tf.gather(static, positions)
+    optimizer = de.DynamicEmbeddingOptimizer(LazyAdamOptimizer(0.1))
+    step = optimizer.minimize(tf.reduce_sum(tf.sin(rows)))
+    session.run([v1.global_variables_initializer(), table.upsert(KEYS, ROWS)])
+    for batch in (FIRST, [1, 7], FIRST):
+        session.run(step, {positions: batch})
+    assert_close(*session.run([table.lookup(KEYS), static]))
+    assert np.abs(session.run(static) - ROWS).max() > 0.01
 
 
 def test_clipping_and_max_norm_equal_a_static_table(session):

@@ -36,15 +36,21 @@ def step_of(optimizer: Any, dtype: tf.DType) -> Step:
     dtype = tf.float64 if dtype == tf.float64 else tf.float32
     for classes, methods, describe in _FAMILIES:
         for known in classes:
-            # A subclass qualifies as long as it inherits the arithmetic.
-            if all(
-                getattr(type(optimizer), name, None) is getattr(known, name) for name in methods
-            ):
+            if _inherits(type(optimizer), known, [*methods, *_SPARSE_METHODS]):
                 return describe(known, optimizer, dtype)
     names = sorted({known.__name__ for classes, _, _ in _FAMILIES for known in classes})
     raise NotImplementedError(
         f"{type(optimizer).__name__} cannot train a dynamic table. These can, and their subclasses "
         f"that keep the arithmetic: {', '.join(names)}"
+    )
+
+
+def _inherits(subclass: type, known: type, methods: Sequence[str]) -> bool:
+    """The LazyAdams of tf.contrib and of Addons have methods that do what the table's rule does."""
+    return all(
+        (own := getattr(subclass, name, None)) is getattr(known, name, None)
+        or (name in _SPARSE_METHODS and getattr(own, "__qualname__", "").startswith("LazyAdam"))
+        for name in methods
     )
 
 
@@ -175,7 +181,10 @@ def _classes(module: Any, names: str, suffix: str = "") -> list[type]:
 
 _V1_NAMES = """Adadelta Adagrad AdagradDA Adam Ftrl GradientDescent Momentum ProximalAdagrad
     ProximalGradientDescent RMSProp"""
+_SPARSE_METHODS = """_apply_sparse_shared _resource_apply_sparse
+    _resource_apply_sparse_duplicate_indices""".split()
 _KERAS_NAMES = "Adadelta Adagrad Adam Ftrl RMSprop SGD"
+# A subclass qualifies as long as it inherits the arithmetic.
 _FAMILIES: list[tuple[list[type], list[str], Callable[[type, Any, tf.DType], Step]]] = [
     (_classes(_v1, _V1_NAMES, "Optimizer"), ["_resource_apply_dense"], _of_v1),
     (_classes(_legacy, _KERAS_NAMES), ["_resource_apply_dense", "_prepare_local"], _of_legacy),

@@ -201,7 +201,7 @@ class FieldWiseEmbedding(Embedding):
         ids = self.params._as_keys(ids)
         if ids.shape.rank not in (2, None):
             raise ValueError(f"{self.name} needs ids of shape [batch, n], not {ids.shape}")
-        fields = tf.cast(self.slot_map_fn(ids), tf.int64)
+        fields = tf.broadcast_to(tf.cast(self.slot_map_fn(ids), tf.int64), tf.shape(ids))
         batch = tf.shape(ids, tf.int64)[0]
         in_range = tf.debugging.Assert(
             tf.reduce_all((fields >= 0) & (fields < self.nslots)),
