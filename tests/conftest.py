@@ -48,3 +48,9 @@ def own_temporary_folder(tmp_path_factory):
         patch.setattr(tempfile, "tempdir", folder)
         patch.setenv("TMPDIR", folder)
         yield
+
+
+@pytest.fixture
+def quick_children(monkeypatch):
+    """Calms the collector in the Python programs that a test starts, as it is calmed here."""
+    monkeypatch.setenv("PYTHONPATH", str(Path(__file__).parent / "harness/startup"), os.pathsep)

@@ -16,6 +16,7 @@ from harness import (
     make_table,
     tracing,
 )
+from harness.graphs import without_graph_rewrites
 
 DATA = Path(__file__).with_name("data")
 DECLARED = list(range(ROWS))
@@ -56,7 +57,8 @@ class Job:
     def session(self):
         if self._options is not None:
             assert_decisions(**self._decisions())
-        return tf.Session(self._cluster.target if self._cluster else "")
+        config = without_graph_rewrites() if self._options is None else None
+        return tf.Session(self._cluster.target if self._cluster else "", config=config)
 
     @functools.cached_property
     def saver(self):

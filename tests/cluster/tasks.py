@@ -105,6 +105,7 @@ _servers = []
 def _main(pipe, function, arguments, install, environment):
     # A collection would touch, and so copy, all that was imported before the fork.
     gc.freeze()
+    gc.set_threshold(50_000)
     # Also when the tests themselves are killed.
     threading.Thread(target=_exit_with_parent, daemon=True).start()
     try:

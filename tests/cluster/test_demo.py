@@ -12,7 +12,7 @@ from cluster.tasks import wait_until
 
 
 @pytest.fixture
-def start_demo(pytestconfig, tmp_path):
+def start_demo(pytestconfig, tmp_path, quick_children):
     started = []
 
     def start_demo(*flags):

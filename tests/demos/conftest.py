@@ -6,7 +6,7 @@ import pytest
 
 
 @pytest.fixture
-def python(pytestconfig):
+def python(pytestconfig, quick_children):
     """Runs Python in the repository's root, and returns what it printed."""
 
     def python(*arguments):

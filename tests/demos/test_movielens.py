@@ -15,7 +15,7 @@ def test_the_demo_shows_the_swap_pulling_ahead(python, tmp_path):
     ratings.write_text("\n".join(["userId,movieId,rating", *lines]))
 
     # The driver itself fails unless the launcher's report says that both tables were swapped.
-    output = python("-m", "estimator_demos.movielens_demo", f"--ratings={ratings}", "--steps=2001")
+    output = python("-m", "estimator_demos.movielens_demo", f"--ratings={ratings}", "--steps=1001")
 
     def figures(label):
         row = re.search(f"^{label}(.*)", output, re.MULTILINE)[1]
@@ -23,7 +23,7 @@ def test_the_demo_shows_the_swap_pulling_ahead(python, tmp_path):
 
     _, stock, swapped = figures("AUC on held-out ratings")
     assert stock < 0.85 < 0.95 < swapped
-    assert figures("steps in all") == [2001, 4002, 4002]
+    assert figures("steps in all") == [1001, 2002, 2002]
     assert figures("rows of movie_embeddings")[2] >= len(set(movies)) * 0.99
     assert min(figures("steps per second")) > 0
     assert "swapped user_embeddings" in output

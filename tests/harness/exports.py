@@ -12,7 +12,7 @@ from tensorflow.core.protobuf import saved_model_pb2
 
 from harness import checks
 from harness.batches import Batch
-from harness.graphs import fresh_graph, initialized_session
+from harness.graphs import fresh_graph, initialized_session, without_graph_rewrites
 
 
 class ServingError(Exception):
@@ -96,7 +96,9 @@ def assert_export_matches_stock(model, folder, routes, *, dynamic=("table",), **
                 dict(zip(inputs, map(_plain, batch.feeds(number).values()))) for number in range(4)
             ]
             saver = tf.train.Saver()
-            with initialized_session() as session:
+            with initialized_session(
+                config=None if install else without_graph_rewrites()
+            ) as session:
                 if install is None:
                     saver.save(session, f"{folder}/start", write_meta_graph=False)
                 saver.restore(session, f"{folder}/start")

@@ -27,8 +27,8 @@ def fresh_graph(install=None, ref_variables=False, control_flow_v2=True):
         _set_behaviour(*before)
 
 
-def initialized_session(target=""):
-    session = tf.Session(target)
+def initialized_session(target="", config=None):
+    session = tf.Session(target, config=config)
     session.run([tf.global_variables_initializer(), tf.tables_initializer()])
     return session
 

@@ -19,6 +19,7 @@ from harness import (
     train,
     weights_for,
 )
+from harness.graphs import without_graph_rewrites
 
 import tfra_compat
 
@@ -85,12 +86,12 @@ def assert_learns_like_a_vocabulary(
 
     with fresh_graph():
         *_, every_word = build(bucket_table(parts), to_ids)
-        with initialized_session() as session:
+        with initialized_session(config=without_graph_rewrites()) as session:
             start = session.run(every_word)
             static_path = tf.train.Saver().save(session, f"{folder}/static")
     with fresh_graph():
         batch, step, every_word = build(table_of(start, parts=None), number)
-        with initialized_session() as session:
+        with initialized_session(config=without_graph_rewrites()) as session:
             expected = run(session, batch, step, range(8)), session.run(every_word)
     assert len(np.unique(start, axis=0)) <= BUCKETS < len(np.unique(expected[1], axis=0))
 

@@ -6,6 +6,10 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
+pytestmark = pytest.mark.usefixtures("quick_children")
+
 HERE = Path(__file__).parent
 DEMO = HERE.parents[1] / "estimator_demos" / "tf1_slim.py"
 

@@ -4,11 +4,13 @@ import json
 
 import numpy as np
 import pytest
+from harness.graphs import without_graph_rewrites
 from tf1.in_tf1_mode import models
 
 import tfra_compat
 
 RECORDED = json.loads(models.RECORDED.read_text())
+NO_REWRITES = without_graph_rewrites()
 DEEP = "model/input_from_feature_columns"
 WIDE = "weighted_sum_from_feature_columns"
 TABLES = {
@@ -58,7 +60,7 @@ def assert_same(found, expected):
 
 @pytest.mark.parametrize("name", models.MODELS)
 def test_matches_tensorflow_1_15(name):
-    result = models.run(name)
+    result = models.run(name, config=NO_REWRITES)
     assert result["variables"] == RECORDED[name]["variables"]
     assert_same(result["history"][0], RECORDED[name]["first"])
     assert_same(result["history"][-1], RECORDED[name]["last"])
@@ -73,7 +75,7 @@ def test_swapped_matches_static(name, tmp_path):
         decisions.append({record.name: record.dynamic for record in tfra_compat.explain(graph)})
 
     tfra_compat.install(exclude=".*")
-    static = models.run(name, save_to=checkpoint, inspect_graph=explain)
+    static = models.run(name, save_to=checkpoint, inspect_graph=explain, config=NO_REWRITES)
     tfra_compat.install(keep_buckets=True)
     swapped = models.run(name, restore_from=checkpoint, inspect_graph=explain)
 

@@ -21,13 +21,13 @@ def model(function):
     return function
 
 
-def run(name, restore_from=None, save_to=None, inspect_graph=None):
+def run(name, restore_from=None, save_to=None, inspect_graph=None, config=None):
     """The model's variables, and its outputs before each training step and after the last."""
     with tf.Graph().as_default() as graph:
         step = tf.placeholder(tf.int64, [])
         outputs, train_op = MODELS[name](step)
         saver = tf.train.Saver() if restore_from or save_to else None
-        with tf.Session() as session:
+        with tf.Session(config=config) as session:
             session.run([tf.local_variables_initializer(), tf.tables_initializer()])
             if restore_from:
                 saver.restore(session, restore_from)
@@ -48,14 +48,16 @@ def run(name, restore_from=None, save_to=None, inspect_graph=None):
 def _initialize(session):
     """Describes the variables, then gives the trainable ones values that all differ."""
     session.run(tf.global_variables_initializer())
-    described = {}
+    described, feeds = {}, {}
     for variable, value in zip(tf.global_variables(), session.run(tf.global_variables())):
         name = variable.op.name
         start = f"{value.flat[0]:.3g}" if np.ptp(value) == 0 else "random"
         described[name] = f"{list(value.shape)} {start}"
         if variable in tf.trainable_variables():
             phases = zlib.crc32(name.encode()) % 100 + 0.7 * np.arange(value.size)
-            variable.load(0.5 * np.sin(phases).reshape(value.shape), session)
+            feeds[variable.initializer.inputs[1]] = 0.5 * np.sin(phases).reshape(value.shape)
+    # As `Variable.load` does, but in one run.
+    session.run([variable.initializer for variable in tf.trainable_variables()], feeds)
     return described
 
 
