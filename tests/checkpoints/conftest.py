@@ -1,9 +1,1 @@
-import pytest
-from harness import fresh_graph
-
-
-@pytest.fixture(autouse=True)
-def default_graph():
-    """Every test starts on stock TensorFlow with an empty graph, and leaves no patch behind."""
-    with fresh_graph() as graph:
-        yield graph
+from harness.fixtures import default_graph  # noqa: F401

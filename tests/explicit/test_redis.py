@@ -1,25 +1,11 @@
 """Tables that a program holds directly, in Redis."""
 
-import uuid
-
 import numpy as np
 import pytest
 import tensorflow as tf
 from harness import redis_servers
 
 from tfra_compat.explicit import Table
-
-
-@pytest.fixture(scope="module")
-def server():
-    with redis_servers.standalone() as running:
-        yield running
-
-
-@pytest.fixture
-def url(server):
-    namespace = uuid.uuid4().hex
-    return lambda **settings: server.url(namespace=namespace, **settings)
 
 
 def contents(table):

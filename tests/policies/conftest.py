@@ -1,6 +1,6 @@
 import pytest
 from cluster.tasks import Tasks
-from harness import fresh_graph
+from harness.fixtures import default_graph  # noqa: F401
 
 pytest.register_assert_rewrite("policies.jobs")
 
@@ -9,9 +9,3 @@ pytest.register_assert_rewrite("policies.jobs")
 def tasks():
     with Tasks() as tasks:
         yield tasks
-
-
-@pytest.fixture(autouse=True)
-def graph_mode():
-    with fresh_graph():
-        yield

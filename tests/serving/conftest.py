@@ -1,12 +1,6 @@
 import pytest
-from harness import fresh_graph
 from harness.exports import Consumer
-
-
-@pytest.fixture(autouse=True)
-def default_graph():
-    with fresh_graph() as graph:
-        yield graph
+from harness.fixtures import default_graph  # noqa: F401
 
 
 @pytest.fixture(scope="session")

@@ -28,7 +28,7 @@ _loadable = _keras.utils.register_keras_serializable("tfra_compat")
 
 
 @_loadable
-class Embedding(_keras.layers.Layer):
+class Embedding(_keras.layers.Layer):  # type: ignore[name-defined]
     """Gives the rows of ids of any shape, dense or ragged. There is no vocabulary to declare.
 
     Args:

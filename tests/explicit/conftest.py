@@ -1,0 +1,1 @@
+from harness.redis_fixtures import server, url  # noqa: F401
