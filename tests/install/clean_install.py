@@ -57,15 +57,14 @@ class Environment:
 
     def train(self, jobs):
         """Starts them together, and returns how many built the ops."""
-        script = shutil.copy(ROOT / "estimator_demos/clicks.py", self.folder)
+        script = shutil.copy(Path(__file__).with_name("legacy_job.py"), self.folder)
         folders = [Path(tempfile.mkdtemp(prefix="job-", dir=self.folder)) for _ in range(jobs)]
         processes = []
         for folder in folders:
             command = ["run", "--strict", f"--report={folder}/report.json", script]
-            flags = [f"--model_dir={folder}/model", "--train_steps=600"]
             with open(folder / "out", "w") as out, open(folder / "log", "w") as log:
                 processes.append(
-                    self.start("tfra-compat", *command, *flags, stdout=out, stderr=log)
+                    self.start("tfra-compat", *command, folder, stdout=out, stderr=log)
                 )
         statuses = [process.wait() for process in processes]
         logs = [(folder / "log").read_text() for folder in folders]
@@ -73,9 +72,8 @@ class Environment:
             assert status == 0, log
             (table,) = json.loads((folder / "report.json").read_text())["tables"]
             assert (table["name"], table["dynamic"]) == (TABLE, True), table
-            # The static table's 100 buckets cannot hold 2,000 items apart, and stay near 0.6.
-            metrics = json.loads((folder / "out").read_text().splitlines()[-1])
-            assert metrics["auc"] > 0.75, metrics
+            accuracy = float((folder / "out").read_text())
+            assert accuracy == 1, accuracy
         return sum(BUILDING in log for log in logs)
 
     def library(self):
