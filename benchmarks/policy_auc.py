@@ -73,7 +73,7 @@ def plot(series: dict[str, list[Point]], unbounded: Point, path: Path) -> None:
     axes.set_xticks(ticks, [f"{tick:,}" for tick in ticks])
     axes.minorticks_off()
     axes.grid(alpha=0.3)
-    axes.legend()
+    axes.legend(loc="lower right")
     # So that the same figures give the same file.
     with matplotlib.rc_context({"svg.hashsalt": "", "svg.fonttype": "none"}):
         figure.savefig(path, metadata={"Date": None, "Creator": None})
