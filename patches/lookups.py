@@ -68,7 +68,7 @@ def _notice_eager_mode(params: Any) -> None:
     """Such a program never opens a Session, so nothing else would tell its user."""
     first = params[0] if isinstance(params, (list, tuple)) and params else params
     # A variable of no rows stands for a table of `embedding_variable`.
-    is_static = isinstance(first, Variable) and first.shape[:1] != [0]
+    is_static = isinstance(first, Variable) and first.shape.num_elements() != 0
     if is_static and tf.executing_eagerly_outside_functions():
         name = first.name.partition(":")[0]
         report.warn_once(
