@@ -8,9 +8,17 @@ import inspect
 from collections.abc import Callable, Collection
 from typing import Any
 
+import numpy as np
 import tensorflow.compat.v1 as tf
 
-from tfra_compat.internals import AttrValue, Variable, embedding_ops, try_evaluate_constant
+from tfra_compat import versions
+from tfra_compat.internals import (
+    AttrValue,
+    PartitionedVariable,
+    Variable,
+    embedding_ops,
+    try_evaluate_constant,
+)
 from tfra_compat.lowering import marks
 from tfra_compat.options import Options
 from tfra_compat.patches import report
@@ -57,11 +65,36 @@ def marking(name: str, value: AttrValue, ops: Collection[str]) -> Any:
 def _mark_lookup(
     ops: Collection[str], original: Callable[..., Any], *args: Any, **kwargs: Any
 ) -> Any:
-    arguments = inspect.signature(original).bind(*args, **kwargs).arguments
+    call = inspect.signature(original).bind(*args, **kwargs)
+    arguments = call.arguments
     _notice_eager_mode(arguments["params"])
+    if ops is marks.GATHER_OPS and _would_be_miscounted(arguments["params"], arguments["ids"]):
+        arguments["ids"] = _hidden(arguments["ids"])
     strategy = "div" if arguments.get("partition_strategy") == "div" else "mod"
     with marking(marks.LOOKUP, AttrValue(s=strategy.encode()), ops):
-        return original(*args, **kwargs)
+        return original(*call.args, **call.kwargs)
+
+
+def _would_be_miscounted(params: Any, ids: Any) -> bool:
+    """Whether constant ids lie outside the declared rows, where a table routes them otherwise."""
+    parts = list(params) if isinstance(params, (list, PartitionedVariable)) else []
+    if len(parts) < 2 or not versions.counts_constant_ids() or tf.executing_eagerly():
+        return False
+    if tf.is_symbolic_tensor(ids):
+        ids = try_evaluate_constant(ids)
+    elif any(map(tf.is_tensor, tf.nest.flatten(ids))):
+        return False
+    if ids is None or not all(isinstance(part, Variable) and part.shape.rank for part in parts):
+        return False
+    rows = sum(tf.dimension_value(part.shape[0]) or 0 for part in parts)
+    return bool(np.any(np.less(ids, 0) | np.greater_equal(ids, rows)))
+
+
+def _hidden(ids: Any) -> tf.Tensor:
+    """The same ids, where shape inference cannot see their values."""
+    ids = tf.convert_to_tensor(ids)
+    with marking(marks.HIDES_CONSTANT_IDS, AttrValue(b=True), ["PlaceholderWithDefault"]):
+        return tf.placeholder_with_default(ids, ids.shape, "tfra_compat_ids")
 
 
 def _notice_eager_mode(params: Any) -> None:
@@ -86,8 +119,7 @@ def _mark_sparse_lookup(
     may_widen = options().may_remove_buckets() and not tf.executing_eagerly()
     if may_widen and len(call.arguments["params"]) > 1 and _is_computed_constant(ids):
         # TensorFlow would count the distinct buckets now, and build that number into gradients.
-        with marking(marks.HIDES_CONSTANT_IDS, AttrValue(b=True), ["PlaceholderWithDefault"]):
-            call.arguments["ids"] = tf.placeholder_with_default(ids, ids.shape, "tfra_compat_ids")
+        call.arguments["ids"] = _hidden(ids)
     return _mark_lookup(marks.SEGMENT_OPS, original, *call.args, **call.kwargs)
 
 
