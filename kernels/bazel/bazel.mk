@@ -3,7 +3,8 @@
 
 BAZEL_ENV := .venv-bazel
 BAZEL_PREFIX := $(abspath $(BAZEL_ENV))
-# conda-forge's script splits arguments at spaces, and its Bazel must be told where its parts are.
+# Not conda-forge's wrapper, which splits arguments at spaces. The programs that Bazel unpacks need
+# that environment's libraries.
 BAZEL ?= JAVA_HOME='$(BAZEL_PREFIX)/lib/jvm' LD_LIBRARY_PATH='$(BAZEL_PREFIX)/lib' \
          '$(BAZEL_PREFIX)/bin/bazel-real'
 
