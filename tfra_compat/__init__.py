@@ -66,7 +66,10 @@ def install(
 
 
 def uninstall() -> None:
-    """Undoes `install`. Sessions that are already open keep their tables."""
+    """Undoes `install`. Sessions that are already open keep their tables.
+
+    A TensorFlow after 2.15 keeps the Estimator and the Keras 2 that `install` gave it.
+    """
     from tfra_compat.patches import installation
 
     installation.uninstall()
