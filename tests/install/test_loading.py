@@ -22,7 +22,7 @@ LACKS_A_SYMBOL = "extern int from_a_newer_system; int* used = &from_a_newer_syst
 @pytest.fixture
 def import_ops(tmp_path, monkeypatch):
     package = tmp_path / "tfra_compat"
-    shutil.copytree(PACKAGED.parent, package, ignore=shutil.ignore_patterns("*.so"))
+    shutil.copytree(PACKAGED.parent, package, ignore=shutil.ignore_patterns("*.so", "__pycache__"))
     Sources.of_package().copy(package / CARRIED)
     monkeypatch.setenv("TFRA_COMPAT_CACHE", str(tmp_path / "cache"))
 

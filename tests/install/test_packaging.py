@@ -2,6 +2,7 @@
 
 import email
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -32,7 +33,7 @@ def call_backend(folder, hook, output, **variables):
 
 def test_with_no_compiler_an_sdist_makes_a_wheel_that_carries_the_sources(tmp_path):
     unwanted = shutil.ignore_patterns(".*", "build", "tests", "*.egg-info", "__pycache__")
-    checkout = shutil.copytree(ROOT, tmp_path / "check out", ignore=unwanted)
+    checkout = shutil.copytree(ROOT, tmp_path / "check out", symlinks=True, ignore=unwanted)
     with tarfile.open(call_backend(checkout, "build_sdist", tmp_path)) as sdist:
         assert not any(name.endswith(".so") for name in sdist.getnames())
         sdist.extractall(tmp_path / "sdist")
@@ -46,11 +47,9 @@ def test_with_no_compiler_an_sdist_makes_a_wheel_that_carries_the_sources(tmp_pa
     assert list(installed.rglob("*.so")) == []
     (metadata,) = installed.glob("*.dist-info/METADATA")
     required = email.message_from_bytes(metadata.read_bytes()).get_all("Requires-Dist")
-    always = {each.partition(";")[0] for each in required if "extra ==" not in each}
-    assert {"numpy", "tensorflow-estimator"} <= always
-    assert [each for each in always if "tensorflow" in each or "keras" in each] == [
-        "tensorflow-estimator"
-    ]
+    always = {re.match(r"[\w-]+", each)[0] for each in required if "extra ==" not in each}
+    assert "tensorflow-estimator" in always
+    assert always.isdisjoint({"tensorflow", "tf-keras", "keras", "numpy"})
 
 
 @pytest.mark.parametrize(
