@@ -1,5 +1,6 @@
 """Every call of the knowledge bank: in this process and shared, eagerly and in graphs."""
 
+import functools
 import os
 import re
 import signal
@@ -397,3 +398,18 @@ def test_bad_input_is_refused(call, message, name):
     with pytest.raises((TypeError, ValueError, tf.errors.OpError), match=message):
         call(bank)
     assert all_keys(bank) == [b"kept"]
+
+
+@pytest.mark.parametrize(
+    "scaled",
+    [
+        lambda scale: lambda shape: tf.random.normal(shape, stddev=scale),
+        lambda scale: functools.partial(tf.random.normal, stddev=scale),
+    ],
+    ids=["lambda", "partial"],
+)
+def test_nameless_initializers_are_told_apart(scaled, name):
+    for _ in range(2):
+        kb.dynamic_embedding_lookup(["a"], kb.Config(2, scaled(0.5)), name)
+    with pytest.raises(ValueError, match=r"another config: initializer is .*0\.5.*, not .*0\.25"):
+        kb.dynamic_embedding_lookup(["a"], kb.Config(2, scaled(0.25)), name)

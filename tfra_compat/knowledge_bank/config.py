@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import inspect
+import itertools
 import math
 import numbers
 from typing import Any
@@ -80,5 +82,18 @@ def _describe(initializer: Any) -> str:
         return str(np.float32(initializer).tolist())
     if inspect.isclass(initializer):
         initializer = initializer()
+    if isinstance(initializer, functools.partial):
+        bound = [*initializer.args, *itertools.chain(*sorted(initializer.keywords.items()))]
+        return f"{_describe(initializer.func)}{_plain(bound)}"
     name = getattr(initializer, "__qualname__", type(initializer).__name__)
+    if name.endswith("<lambda>"):
+        # Lambdas share their name, so what they call and the values in them must tell them apart.
+        code, captured = initializer.__code__, inspect.getclosurevars(initializer).nonlocals
+        values = [*code.co_consts, *(initializer.__defaults__ or ()), *captured.values()]
+        return f"lambda{_plain([*code.co_names, *values])}"
     return f"{name}{initializer.get_config() if hasattr(initializer, 'get_config') else ''}"
+
+
+def _plain(values: list[Any]) -> list[Any]:
+    """Those that read the same in every process."""
+    return [each for each in values if isinstance(each, (int, float, str))]
