@@ -124,7 +124,7 @@ def test_v1_adam_trains_a_table_alone_in_a_function(dtype):
     step()
     step()
     # Under a constant gradient, each step of Adam is as long as its rate.
-    assert float(layer.params.lookup(1)) == pytest.approx(0.5, abs=0.01)
+    assert float(layer.params.lookup(1)[0]) == pytest.approx(0.5, abs=0.01)
 
 
 def test_a_gradient_that_a_loop_made_dense_is_refused(session):
