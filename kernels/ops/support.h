@@ -140,7 +140,8 @@ inline Strategy StrategyNamed(const std::string& name) {
   return name == "mod" ? Strategy::kMod : Strategy::kDiv;
 }
 
-inline const char* BytesOf(const tf::Tensor& tensor) { return tensor.tensor_data().data(); }
+// Not tensor_data(), which in newer versions of TensorFlow ends the process on strings.
+inline const char* BytesOf(const tf::Tensor& tensor) { return static_cast<char*>(tensor.data()); }
 inline char* BytesOf(tf::Tensor* tensor) { return const_cast<char*>(BytesOf(*tensor)); }
 
 // How many elements of an int64 tensor hold so many bytes.

@@ -9,6 +9,7 @@ CROSSING_TESTS := tests/versions/check_crossing.py tests/versions/test_first_cal
 CURRENT_TESTS ?= $(CROSSING_TESTS) tests/demos tests/tf1 \
   tests/cluster/test_demo.py::test_demo_learns_what_its_buckets_cannot \
   tests/cluster/test_jobs.py::test_train_and_evaluate \
+  tests/explicit/test_table.py::test_it_behaves_like_a_dict \
   tests/cluster/test_strategies.py::test_parameter_server_strategy_matches_stock \
   tests/cluster/test_strategies.py::test_mirrored_workers_match_stock \
   $(patsubst %,tests/checkpoints/test_%.py,keras_slots reader saver warm_start) \
