@@ -17,7 +17,12 @@ from tfra_compat import TableOptions
 
 
 @pytest.fixture(scope="module")
-def running(tmp_path_factory):
+def workers_folder(tmp_path_factory):
+    return tmp_path_factory.mktemp("worker")
+
+
+@pytest.fixture(scope="module")
+def running(tmp_path_factory, workers_folder):
     """Three servers with a working folder of their own, a fourth without the package, a worker."""
     cluster = free_cluster(ps=4, worker=1)
     folder = str(tmp_path_factory.mktemp("servers"))
@@ -26,7 +31,7 @@ def running(tmp_path_factory):
             tasks.start(server, cluster, "ps", index, folder, install={} if index < 3 else None)
             for index in range(4)
         ]
-        [worker] = tasks.serve(cluster, "worker", install={})
+        worker = tasks.start(server, cluster, "worker", 0, str(workers_folder), install={})
         for each in servers:
             each.result()
         yield cluster, worker.result()
@@ -203,8 +208,8 @@ def test_session_on_a_server_without_the_package(running):
             session.run(tf.global_variables_initializer())
 
 
-def test_checkpoint_folder_that_the_servers_do_not_see(job, tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
+def test_checkpoint_folder_that_the_servers_do_not_see(job, workers_folder, monkeypatch):
+    monkeypatch.chdir(workers_folder)
     os.mkdir("here")
     swapped = job({})
     swapped.session.run(swapped.initializer)
@@ -213,7 +218,7 @@ def test_checkpoint_folder_that_the_servers_do_not_see(job, tmp_path, monkeypatc
         swapped.save("here/model", sharded=False)
     assert os.listdir("here") == []
 
-    swapped.save(tmp_path / "model")
+    swapped.save(workers_folder / "model")
     with pytest.raises(tf.errors.OpError, match="every server sees it under the same path"):
         swapped.restore("model", sharded=False)
     assert_close(swapped.train([]), trained)
