@@ -6,7 +6,8 @@
 // it must have the right to: see Publish. From then on this Session's loads apply at once.
 //
 // The layers below: head.h finds the live generation, generation.h lays it out, snapshot.h reads
-// it, row_edit.h and page_writer.h write it, and client.h reaches the servers.
+// it, row_cache.h spares it some rows, row_edit.h and page_writer.h write it, and client.h reaches
+// the servers.
 //
 // Unlike a table in memory, a write that fails may have reached some of its rows, once each.
 
