@@ -85,10 +85,10 @@ $(BIN)/pip $(TFRA_VENV)/bin/pip $(HOROVOD_VENV)/bin/pip:
 	echo "None of these is one: $(PYTHON). Name one with PYTHON=/path/to/python." >&2; \
 	exit 1
 
-# One stamp per extra.
+# One stamp per extra. TensorFlow is named again, or an extra could bring a NumPy that breaks it.
 $(VENV)/.has-dev $(VENV)/.has-demo $(VENV)/.has-plots: $(VENV)/.has-%: pyproject.toml setup.py | $(BIN)/pip
 	$(BIN)/python -m pip install $(BUILD_REQUIRES)
-	$(BIN)/python -m pip install --no-build-isolation -e '.[$*]'
+	$(BIN)/python -m pip install --no-build-isolation $(BUILD_REQUIRES) -e '.[$*]'
 	touch $@
 
 # TFRA patches TensorFlow when imported, so it gets an environment of its own.
