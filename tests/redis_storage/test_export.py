@@ -131,10 +131,3 @@ def test_an_empty_redis_fails_requests_until_the_table_is_restored(tmp_path):
                 load(tmp_path / "export")(IDS)
         job.restore(checkpoint)
         assert_array_equal(serve(IDS), rows)
-
-
-def test_the_definition_of_the_stored_op_is_unchanged():
-    with tf.Graph().as_default():
-        arguments = {"url": "", "table_name": "", "dtype": tf.half, "row_shape": [2], "wide": False}
-        rows = native.ops.TfraCompatRedisFind(keys=[[1]], declared_rows=1, **arguments)
-    assert (rows.shape, rows.dtype, rows.op.inputs[0].dtype) == ([1, 1, 2], tf.half, tf.int64)

@@ -1,0 +1,44 @@
+"""What the first format put in Redis still reads, and trains on, as a table in memory does."""
+
+import json
+
+import pytest
+from harness import assert_close
+from redis_storage.data import make_fixture as stored
+from tensorflow.python.eager import context
+
+IDS = [*range(31), 10**12, 10**12 + 1]
+
+
+@pytest.fixture
+def stored_url(server):
+    server.client.flushall()
+    for key, fields in json.loads(stored.HASHES.read_text()).items():
+        server.client.hset(
+            key, mapping={bytes.fromhex(f): bytes.fromhex(fields[f]) for f in fields}
+        )
+    return server.url(namespace=stored.NAMESPACE, mode="share")
+
+
+@pytest.mark.parametrize("name", stored.SWAPPED)
+def test_a_swapped_table(stored_url, name):
+    with stored.job(name, "memory") as expected, stored.job(name, stored_url, initial=7) as job:
+        stored.train(expected)
+        # Redis has only the table, so Adam's powers start again.
+        for variable in expected.graph.get_collection("variables"):
+            if variable.shape.rank == 0:
+                expected.session.run(variable.initializer)
+        assert job.initialize().contents().keys() == expected.contents().keys()
+        assert_close(job.find(IDS), expected.find(IDS))
+        assert_close(job.train([1, 2, 9]).find(IDS), expected.train([1, 2, 9]).find(IDS))
+
+
+def test_string_keys(stored_url):
+    with context.eager_mode():
+        table = stored.words(stored_url)
+        assert dict(zip(*(each.numpy().tolist() for each in table.export()))) == stored.WORDS
+        assert table.find([*stored.WORDS, b"new"]).numpy().tolist() == [
+            *stored.WORDS.values(),
+            [9, 9],
+        ]
+        assert table.find([b"shoe", b""], "count").numpy().tolist() == [[1.5, 1.5], [0.5, 0.5]]
