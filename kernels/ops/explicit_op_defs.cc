@@ -17,6 +17,7 @@ constexpr char kValueType[] =
 constexpr char kDim[] = "dim: int >= 1";
 constexpr char kColumns[] = "columns: list(string)";
 constexpr char kInitials[] = "initials: list(string)";
+constexpr char kRemote[] = "remote: bool = false";  // It changes no result: see Kernel.
 
 // Output `rows` has a row for each of `keys`, and output `others` has their shape.
 absl::Status ShapesFor(InferenceContext* c, ShapeHandle keys, int rows, int others) {
@@ -72,6 +73,7 @@ REGISTER_OP("TfraCompatShardFind")
     .Attr(kDim)
     .Attr(kColumns)
     .Attr(kInitials)
+    .Attr(kRemote)
     .SetShapeFn([](InferenceContext* c) { return ShapesFor(c, c->input(1), 0, 1); });
 
 REGISTER_OP("TfraCompatShardFindWithExists")
@@ -84,6 +86,7 @@ REGISTER_OP("TfraCompatShardFindWithExists")
     .Attr(kDim)
     .Attr(kColumns)
     .Attr(kInitials)
+    .Attr(kRemote)
     .SetShapeFn([](InferenceContext* c) { return ShapesFor(c, c->input(1), 0, 1); });
 
 // Except for "assign", a rule applies once to the sum of the operands of equal keys.
@@ -98,6 +101,7 @@ REGISTER_OP("TfraCompatShardUpdate")
     .Attr(kInitials)
     .Attr("rule: string")
     .Attr("flag: bool = false")
+    .Attr(kRemote)
     .SetShapeFn(NoOutputs);
 
 REGISTER_OP("TfraCompatShardRemove")

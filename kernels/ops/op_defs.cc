@@ -56,6 +56,7 @@ REGISTER_OP("TfraCompatFind")
     .Attr(kIdType)
     .Attr("row_shape: shape")
     .Attr("nd: bool = false")
+    .Attr("remote: bool = false")
     .SetShapeFn([](InferenceContext* c) {
       bool nd;
       TF_RETURN_IF_ERROR(c->GetAttr("nd", &nd));

@@ -25,7 +25,7 @@ REGISTER_OP("TfraCompatRedisFind")
 class RedisFindKernel : public Kernel {
  public:
   explicit RedisFindKernel(tf::OpKernelConstruction* c)
-      : Kernel(c),
+      : Kernel(c, /*is_remote=*/true),
         table_name_(Attr<std::string>(c, "table_name")),
         row_shape_(Attr<tf::TensorShape>(c, "row_shape")) {
     c->SetStatus(Catching({table_name_, ""}, [&] {

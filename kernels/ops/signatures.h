@@ -58,6 +58,7 @@ inline absl::Status UpdateShape(InferenceContext* c) {
       .Attr("rule: string")                  \
       .Attr("flag: bool = false")            \
       .Attr("sum_duplicates: bool = false")  \
+      .Attr("remote: bool = false")          \
       .SetShapeFn(UpdateShape)
 
 }  // namespace tfra_compat

@@ -3,6 +3,7 @@
 #ifndef KERNELS_OPS_SUPPORT_H_
 #define KERNELS_OPS_SUPPORT_H_
 
+#include <algorithm>
 #include <exception>
 #include <new>
 #include <optional>
@@ -14,6 +15,7 @@
 #include "kernels/table/error.h"
 #include "kernels/table/storage.h"
 #include "tensorflow/core/framework/op_kernel.h"
+#include "tensorflow/core/platform/cpu_info.h"
 #include "tensorflow/core/platform/threadpool.h"
 
 namespace tfra_compat {
@@ -84,18 +86,51 @@ absl::Status Catching(const Subject& subject, Work&& work) {
   }
 }
 
-// A kernel whose body may throw.
-class Kernel : public tf::OpKernel {
+// Threads for ops that mostly wait for a server. On TensorFlow's own, of which there is one for
+// each core, they would hold up other ops and each other.
+inline tf::thread::ThreadPool& WaitingThreads() {
+  constexpr int kFewest = 16;
+  static auto& pool =
+      *new tf::thread::ThreadPool(tf::Env::Default(), {}, "tfra_compat_remote",
+                                  std::max(kFewest, tf::port::MaxParallelism()), false);
+  return pool;
+}
+
+// A kernel whose body may throw. It is asynchronous only if its table is remote, which its op may
+// say with an attribute.
+class Kernel : public tf::AsyncOpKernel {
  public:
-  using tf::OpKernel::OpKernel;
+  explicit Kernel(tf::OpKernelConstruction* c, bool is_remote = false)
+      : AsyncOpKernel(c), is_remote_(is_remote) {
+    if (c->HasAttr("remote")) c->SetStatus(c->GetAttr("remote", &is_remote_));
+  }
+
+  tf::AsyncOpKernel* AsAsync() final { return is_remote_ ? this : nullptr; }
 
   void Compute(tf::OpKernelContext* context) final {
+    // A step that has failed still starts the ops that were ready. If a server is down, each of
+    // them would wait out its own timeout.
+    if (tf::CancellationManager* step = context->cancellation_manager();
+        step && step->IsCancelled()) {
+      return context->SetStatus(absl::CancelledError("tfra_compat: the step was cancelled"));
+    }
     Subject subject;
-    OP_REQUIRES_OK(context, Catching(subject, [&] { Run(context, subject); }));
+    // OP_REQUIRES_OK ends the process in an asynchronous kernel.
+    OP_REQUIRES_OK_ASYNC(context, Catching(subject, [&] { Run(context, subject); }), [] {});
+  }
+
+  void ComputeAsync(tf::OpKernelContext* context, DoneCallback done) final {
+    WaitingThreads().Schedule([this, context, done = std::move(done)] {
+      Compute(context);
+      done();
+    });
   }
 
  protected:
   virtual void Run(tf::OpKernelContext* context, Subject& subject) = 0;
+
+ private:
+  bool is_remote_;
 };
 
 #define TFRA_COMPAT_REGISTER(op) \

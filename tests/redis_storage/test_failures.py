@@ -1,13 +1,9 @@
 """Redis fails, and the table says so: no initial values, no hang, no update applied twice."""
 
-import contextlib
-import socket
-import threading
-
 import numpy as np
 import pytest
 import tensorflow.compat.v1 as tf
-from harness import fresh_graph, redis_servers
+from harness import fresh_graph, redis_proxy, redis_servers
 from harness.redis_jobs import Job
 from numpy.testing import assert_array_equal
 
@@ -131,21 +127,12 @@ def test_out_of_memory(tmp_path):
         assert 500 in job.restore(checkpoint).train([500]).contents()
 
 
-@contextlib.contextmanager
 def lossy_proxy(server, before_hanging_up):
     """Lets every third write of rows reach Redis, and hangs up in place of passing on the reply."""
-    listener = socket.create_server((redis_servers.HOST, 0))
     writes = []
 
-    def relay(source, target, inspect):
-        with source, target, contextlib.suppress(OSError):
-            while (data := source.recv(1 << 16)) and inspect(data):
-                target.sendall(data)
-            source.shutdown(socket.SHUT_RDWR)
-            target.shutdown(socket.SHUT_RDWR)
-
-    def connect(client):
-        upstream, doomed = socket.create_connection((redis_servers.HOST, server.port)), []
+    def watch():
+        doomed = []
 
         def request(data):
             if b"EXEC\r" in data or (b"EVALSHA" in data and b"writer" in data):
@@ -158,18 +145,9 @@ def lossy_proxy(server, before_hanging_up):
                 before_hanging_up()
             return not doomed
 
-        for route in ((client, upstream, request), (upstream.dup(), client.dup(), reply)):
-            threading.Thread(target=relay, args=route, daemon=True).start()
+        return request, reply
 
-    def accept():
-        with contextlib.suppress(OSError):
-            while True:
-                connect(listener.accept()[0])
-
-    threading.Thread(target=accept, daemon=True).start()
-    with listener:
-        yield listener.getsockname()[1]
-        listener.shutdown(socket.SHUT_RDWR)
+    return redis_proxy.proxy(server, watch)
 
 
 def test_a_write_whose_reply_is_lost_counts_once(server):

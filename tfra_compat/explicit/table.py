@@ -276,6 +276,7 @@ class Table(TrackedShards):
     def _find(self, keys: Any, slot: str | None, op: Any) -> Sequence[tf.Tensor]:
         keys = self.as_keys(keys)
         attrs = {"dtype": self.dtype, "dim": self.dim, **self._columns([slot])}
+        attrs["remote"] = self._spec.storage != "memory"
         if len(self.shards) == 1:
             return self._on_shards(op, [keys], **attrs)[0]
         flat = tf.reshape(keys, [-1])
@@ -306,7 +307,7 @@ class Table(TrackedShards):
                 f"not {operands.shape}."
             )
         attrs = {"rule": rule, "flag": flag, "scalars": inputs.doubles(scalars)}
-        attrs.update(self._columns(slots))
+        attrs.update(self._columns(slots), remote=self._spec.storage != "memory")
         parts = self._split(keys, operands)
         return _group(self._on_shards(ops.tfra_compat_shard_update, *parts, **attrs))
 

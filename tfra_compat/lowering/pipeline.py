@@ -26,6 +26,7 @@ from tfra_compat.lowering import (
     penalties,
     pieces,
     placement,
+    remote,
     restoring,
     routing,
     saving,
@@ -147,6 +148,7 @@ class _Pipeline:
             errors = half_synchronous.lower(columns, self.tables)
             expiry.lower(columns, settled.nodes)
             monitoring.add_summaries(columns, swapped)
+            remote.mark(columns)
         columns.stop_waiting_for_values()
         placement.keep_on_host(columns)
         functions.collapse(graph, set(columns.values()))
