@@ -7,8 +7,9 @@ than half the time, because headers and templates are compiled once. So no two f
 give one name to different things, even in unnamed namespaces.
 """
 
-# Without contraction, every CPU gets the same bits. Without errno, sqrt vectorises.
-FLAGS = ["-std=c++17", "-O3", "-DNDEBUG", "-fPIC", "-ffp-contract=off", "-fno-math-errno"]
+# Without contraction, every CPU gets the same bits. Without errno, sqrt vectorises. Without
+# interposition, a shared library inlines its own functions.
+FLAGS = ["-std=c++17", "-O3", "-DNDEBUG", "-fPIC", "-ffp-contract=off", "-fno-math-errno", "-fno-semantic-interposition"]
 
 # _ops.so is these three. Only OPS includes TensorFlow's headers.
 TABLE = ["kernels/table/*.cc"]
