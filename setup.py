@@ -33,7 +33,8 @@ class BuildLibraries(build_ext):
 
     def run(self) -> None:
         folder = Path(self.get_ext_fullpath(OPS_MODULE)).parent
-        if (REDIS_FOR_TESTS / ".has-redis").exists():
+        # Not for a wheel, which would then load hiredis from this checkout.
+        if self.inplace and (REDIS_FOR_TESTS / ".has-redis").exists():
             os.environ.setdefault("HIREDIS_PREFIX", str(REDIS_FOR_TESTS))
         try:
             toolchain.compiler()
