@@ -1,14 +1,17 @@
 """Times lookups and training steps on tables in Redis, beside TFRA's, on a server of its own.
 
-Every trial is a fresh process on a fresh server, and the contenders take turns. No batch is used
-twice, because a cache would hold all of it.
+In a trial, each contender is a fresh process on a fresh server. They take turns at short passes, so
+that all meet the same changes in the machine's speed. No batch is used twice, because a cache would
+hold all of it.
 """
 
 from __future__ import annotations
 
 import argparse
+import collections
 import contextlib
 import functools
+import itertools
 import json
 import socket
 import statistics
@@ -18,12 +21,14 @@ import tempfile
 import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any, NamedTuple
+from subprocess import PIPE
+from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 
 _ROOT = Path(__file__).resolve().parent.parent
-_HOST, _ROWS, _PASSES, _ZIPF_WARM_UP = "127.0.0.1", 1_000_000, 3, 200
+_HOST, _ROWS, _PASSES, _ZIPF_WARM_UP = "127.0.0.1", 1_000_000, 7, 200
+_KINDS, _ANSWER = ("lookup", "step"), "milliseconds: "
 
 
 class Workload(NamedTuple):
@@ -106,7 +111,7 @@ CONTENDERS: dict[str, Callable[..., tuple[Embed, Any]]] = {
 
 
 def _measure(contender: str, workload: Workload, steps: int, port: int, folder: str) -> None:
-    """Prints milliseconds per lookup and per step."""
+    """Warms up, and then times a pass for each line of input, which names its kind."""
     import tensorflow.compat.v1 as tf
 
     tf.disable_eager_execution()
@@ -120,24 +125,20 @@ def _measure(contender: str, workload: Workload, steps: int, port: int, folder: 
     train = adapt(tf.train.AdagradOptimizer(0.05)).minimize(loss)
     with tf.Session() as session:
 
-        def one_pass(fetch: Any, batches: np.ndarray) -> float:
+        def one_pass(fetch: Any, batches: np.ndarray) -> None:
             start = time.perf_counter()
             for batch in batches:
                 session.run(fetch, {ids: batch})
-            return 1000 * (time.perf_counter() - start) / len(batches)
+            print(f"{_ANSWER}{1000 * (time.perf_counter() - start) / len(batches)}", flush=True)
 
+        fetches = {"lookup": tf.group(*read), "step": train}
         session.run(tf.global_variables_initializer())
+        before, _ = session.run([loss_read, fetches["lookup"]], {ids: warm_up[0]})
         one_pass(train, warm_up)
-        before = session.run(loss_read, {ids: warm_up[0]})
-        figures = {
-            name: statistics.median(
-                one_pass(fetch, workload.batches(random, steps)) for _ in range(_PASSES)
-            )
-            for name, fetch in (("lookup", tf.group(*read)), ("step", train))
-        }
+        for kind in sys.stdin:
+            one_pass(fetches[kind.strip()], workload.batches(random, steps))
         if not session.run(loss_read, {ids: warm_up[0]}) < before:
             raise RuntimeError("the model did not learn")
-    print(json.dumps(figures), flush=True)
 
 
 @contextlib.contextmanager
@@ -148,7 +149,7 @@ def _server(program: str, folder: str) -> Iterator[int]:
         holder.bind((_HOST, 0))
         port = holder.getsockname()[1]
         command = [program, "--bind", _HOST, "--port", str(port), "--save", ""]
-        with subprocess.Popen(command, cwd=folder, stdout=subprocess.PIPE, text=True) as process:
+        with subprocess.Popen(command, cwd=folder, stdout=PIPE, text=True) as process:
             try:
                 if not any("Ready to accept" in line for line in process.stdout or ()):
                     sys.exit(f"{program} did not start")
@@ -157,15 +158,55 @@ def _server(program: str, folder: str) -> Iterator[int]:
                 process.kill()
 
 
-def _trial(arguments: argparse.Namespace, workload: str, contender: str) -> dict[str, float]:
+@contextlib.contextmanager
+def _started(
+    arguments: argparse.Namespace, workload: str, contender: str
+) -> Iterator[Callable[[str], float]]:
+    """Gives a function that times one pass of a kind."""
     python = arguments.tfra_python if contender == "tfra" else sys.executable
-    with tempfile.TemporaryDirectory() as folder, _server(arguments.server, folder) as port:
+    with contextlib.ExitStack() as stack:
+        folder = stack.enter_context(tempfile.TemporaryDirectory())
+        port = stack.enter_context(_server(arguments.server, folder))
+        log = stack.enter_context(open(Path(folder, "log"), "w"))
         command = [python, "-m", "benchmarks.redis_tables", f"--steps={arguments.steps}"]
         command += ["--trial", contender, workload, str(port), folder]
-        result = subprocess.run(command, cwd=_ROOT, capture_output=True, text=True)
-    if result.returncode != 0:
-        sys.exit(f"{contender} failed on {workload}:\n{result.stderr[-3000:]}")
-    return json.loads(next(x for x in result.stdout.splitlines() if x.startswith('{"lookup"')))
+        process = stack.enter_context(
+            subprocess.Popen(command, cwd=_ROOT, stdin=PIPE, stdout=PIPE, stderr=log, text=True)
+        )
+
+        def fail() -> NoReturn:
+            sys.exit(f"{contender} failed on {workload}:\n{Path(log.name).read_text()[-3000:]}")
+
+        def answer() -> float:
+            for line in process.stdout or ():
+                if line.startswith(_ANSWER):
+                    return float(line.removeprefix(_ANSWER))
+            fail()
+
+        def one_pass(kind: str) -> float:
+            print(kind, file=process.stdin, flush=True)
+            return answer()
+
+        answer()
+        yield one_pass
+        process.communicate()
+        if process.returncode != 0:
+            fail()
+
+
+def _times(arguments: argparse.Namespace, workload: str) -> dict[tuple[str, str], list[float]]:
+    """Those of all passes, by kind and contender."""
+    times = collections.defaultdict(list)
+    for _ in range(arguments.rounds):
+        with contextlib.ExitStack() as stack:
+            passes = {
+                name: stack.enter_context(_started(arguments, workload, name))
+                for name in CONTENDERS
+            }
+            for kind, number in itertools.product(_KINDS, range(_PASSES)):
+                for name in sorted(CONTENDERS, reverse=number % 2 == 1):
+                    times[kind, name].append(passes[name](kind))
+    return times
 
 
 def main() -> None:
@@ -185,12 +226,9 @@ def main() -> None:
 
     for workload in arguments.workloads:
         print(f"{workload}: {WORKLOADS[workload]}", flush=True)
-        trials: dict[str, list[dict[str, float]]] = {name: [] for name in CONTENDERS}
-        for number in range(arguments.rounds):
-            for name in sorted(CONTENDERS, reverse=number % 2 == 1):
-                trials[name].append(_trial(arguments, workload, name))
-        for kind in ("lookup", "step"):
-            times = {name: statistics.median(x[kind] for x in trials[name]) for name in CONTENDERS}
+        measured = _times(arguments, workload)
+        for kind in _KINDS:
+            times = {name: statistics.median(measured[kind, name]) for name in CONTENDERS}
             cells = (
                 f"{name} {ms:6.2f} ms ({times['tfra'] / ms:.2f}x)" for name, ms in times.items()
             )
