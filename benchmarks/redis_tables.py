@@ -13,6 +13,7 @@ import contextlib
 import functools
 import itertools
 import json
+import shutil
 import socket
 import statistics
 import subprocess
@@ -223,6 +224,9 @@ def main() -> None:
     if arguments.trial:
         contender, workload, port, folder = arguments.trial
         return _measure(contender, WORKLOADS[workload], arguments.steps, int(port), folder)
+    for program in (arguments.server, arguments.tfra_python):
+        if shutil.which(program) is None:
+            parser.error(f"no program at {program!r}; `make bench-redis` installs one")
 
     for workload in arguments.workloads:
         print(f"{workload}: {WORKLOADS[workload]}", flush=True)
