@@ -1,6 +1,8 @@
 #include "kernels/redis/live_rows.h"
 
+#include <algorithm>
 #include <cstring>
+#include <utility>
 
 #include "kernels/redis/head.h"
 #include "kernels/redis/snapshot.h"
@@ -9,6 +11,14 @@
 namespace tfra_compat::redis {
 namespace {
 
+using Shard = std::shared_ptr<const Generation>;
+using Shards = std::vector<Shard>;
+
+bool HaveSameIds(const Shards& some, const Shards& others) {
+  return std::equal(some.begin(), some.end(), others.begin(), others.end(),
+                    [](const Shard& a, const Shard& b) { return a->name.id == b->name.id; });
+}
+
 class RedisRows final : public LiveRows {
  public:
   explicit RedisRows(const StorageRequest& request)
@@ -16,43 +26,78 @@ class RedisRows final : public LiveRows {
 
   void Find(Keys keys, char* rows) override {
     CheckKeys(request_.spec, keys);
-    // Each further attempt follows a restore that finished during the one before.
-    constexpr int kAttempts = 4;
-    for (int attempt = 0; attempt < kAttempts; ++attempt) {
+    const Milliseconds timeout = client_->url().timeout;
+    const Clock::time_point deadline = Clock::now() + timeout;
+    Shards shards = Current(false), failed;
+    for (Backoff backoff;; backoff.Wait(), shards = Current(true)) {
+      size_t reading = 0;
       try {
-        return Read(Current(attempt > 0), keys, rows);
-      } catch (Stale) {
+        if (!shards.empty()) return Read(shards, keys, rows, reading);
+      } catch (const Stale stale) {
+        // A restore deletes a generation only once the heads name another.
+        if (stale == Stale::kGone && HaveSameIds(std::exchange(failed, shards), shards)) {
+          FailLost(HeadOf(reading));
+        }
+      }
+      if (Clock::now() > deadline) {
+        Fail(ErrorCode::kUnreachable, "another job has been restoring it for ", timeout.count(),
+             " ms, or has stopped halfway through a change of its partitions");
       }
     }
-    FailLost(Head(client_, request_.table_name, 0));
   }
 
  private:
-  using Shards = std::vector<std::shared_ptr<const Generation>>;
+  Head HeadOf(int shard) const { return Head(client_, request_.table_name, shard); }
 
-  Shards Current(bool check) {
+  // Empty while a restore is changing the partitions, which it does shard by shard.
+  Shards Current(bool reopen) {
     std::unique_lock lock(mutex_);
     const Shards known = shards_;
-    if (!check && !known.empty() && Clock::now() < checked_ + Head::kTouchEvery) return known;
+    if (!reopen && !known.empty() && Clock::now() < checked_ + Head::kTouchEvery) return known;
     lock.unlock();
-    Shards shards;
-    ShardSpec spec = request_.spec;
-    for (; spec.shard < spec.geometry.shards(); ++spec.shard) {
-      const Head head(client_, request_.table_name, spec.shard);
-      Head::State state = head.Read();
-      const bool is_known =
-          shards.size() < known.size() && known[spec.shard]->name.id == state.live() && !check &&
-          (spec.shard == 0 || known[spec.shard]->spec.geometry.RoutesLike(spec.geometry));
-      shards.push_back(is_known ? known[spec.shard] : head.OpenLive(state, spec, spec.shard == 0));
-      if (!shards.back()) known.empty() ? FailAbsent(head) : FailLost(head);
-      spec.geometry = shards.front()->spec.geometry;
-    }
+    const Shards shards = OpenAll(known, reopen);
+    if (shards.empty()) return {};
     lock.lock();
     checked_ = Clock::now();
     return shards_ = shards;
   }
 
-  void Read(const Shards& shards, Keys keys, char* rows) const {
+  Shards OpenAll(const Shards& known, bool reopen) const {
+    const auto open = [&](size_t shard) {
+      return Open(shard, !reopen && shard < known.size() ? known[shard] : nullptr);
+    };
+    Shards shards = {open(0)};
+    if (!shards[0]) known.empty() ? FailAbsent(HeadOf(0)) : FailLost(HeadOf(0));
+    const Geometry geometry = shards[0]->spec.geometry;
+    try {
+      for (int shard = 1; shard < geometry.shards(); ++shard) {
+        const Shard& next = shards.emplace_back(open(shard));
+        if (!next && known.empty()) FailAbsent(HeadOf(shard));
+        if (!next && known[0]->spec.geometry.RoutesLike(geometry)) FailLost(HeadOf(shard));
+        if (!next || !next->spec.geometry.RoutesLike(geometry)) return {};
+      }
+    } catch (const TableError& error) {
+      // A restore to fewer partitions replaces the first shard, and then deletes the last ones.
+      const bool is_missing =
+          error.code() == ErrorCode::kDataLoss || error.code() == ErrorCode::kNotFound;
+      if (is_missing && HeadOf(0).Read().live() != shards[0]->name.id) return {};
+      throw;
+    }
+    return shards;
+  }
+
+  // Null if Redis has no such shard.
+  Shard Open(int shard, const Shard& known) const {
+    const Head head = HeadOf(shard);
+    Head::State state = head.Read();
+    if (known && known->name.id == state.live()) return known;
+    ShardSpec spec = request_.spec;
+    spec.shard = shard;
+    return head.OpenLive(state, spec, /*any_partitions=*/true);
+  }
+
+  // Leaves `s` at the shard that throws.
+  void Read(const Shards& shards, Keys keys, char* rows, size_t& s) const {
     if (shards.size() == 1) return ReadShard(shards[0], keys, rows);
     const size_t row_bytes = request_.spec.row_bytes();
     std::vector<std::vector<int64_t>> indices(shards.size());
@@ -62,7 +107,7 @@ class RedisRows final : public LiveRows {
       indices[at.shard].push_back(at.index);
       places[at.shard].push_back(rows + i * row_bytes);
     }
-    for (size_t s = 0; s < shards.size(); ++s) {
+    for (s = 0; s < shards.size(); ++s) {
       std::vector<char> found(indices[s].size() * row_bytes);
       ReadShard(shards[s], {indices[s].data(), indices[s].size()}, found.data());
       for (size_t i = 0; i < places[s].size(); ++i) {
@@ -71,7 +116,7 @@ class RedisRows final : public LiveRows {
     }
   }
 
-  static void ReadShard(const std::shared_ptr<const Generation>& shard, Keys keys, char* rows) {
+  static void ReadShard(const Shard& shard, Keys keys, char* rows) {
     const std::optional<int> weights = shard->ColumnNamed(Generation::kWeights);
     if (!weights) throw Stale::kHasMoreColumns;
     Lookup(shard, keys).CopyTo(*weights, rows);

@@ -28,7 +28,7 @@ class Job:
             self._saver = tf.train.Saver(sharded=True)
             assert_decisions([name])
             self.session = tf.Session(target)
-        self._options = {"tables": tables}
+        self.parts, self._options = parts, {"tables": tables}
 
     def __enter__(self):
         return self
@@ -43,7 +43,8 @@ class Job:
         return self
 
     def restore(self, checkpoint):
-        self._saver.restore(self.session, str(checkpoint))
+        with self.graph.as_default():  # Another thread would execute eagerly.
+            self._saver.restore(self.session, str(checkpoint))
         return self
 
     def save(self, checkpoint):

@@ -1,12 +1,14 @@
 """An export serves the live rows, and can only read them."""
 
+import contextlib
+import itertools
 import subprocess
 import sys
 
 import numpy as np
 import pytest
 import tensorflow.compat.v1 as tf
-from harness import fresh_graph, initialized_session, make_table, redis_servers
+from harness import fresh_graph, initialized_session, make_table, redis_proxy, redis_servers
 from harness.exports import nodes_of, simple_save, variables_of
 from harness.redis_jobs import Job
 from numpy.testing import assert_array_equal
@@ -131,3 +133,66 @@ def test_an_empty_redis_fails_requests_until_the_table_is_restored(tmp_path):
                 load(tmp_path / "export")(IDS)
         job.restore(checkpoint)
         assert_array_equal(serve(IDS), rows)
+
+
+@contextlib.contextmanager
+def serving_while(server, trainer, folder, word, interruptions, **settings):
+    """An export of `trainer`'s table. Each request with `word` waits for one of `interruptions`."""
+    pending = iter(())
+
+    def request(data):
+        if word in data:
+            next(pending, lambda: None)()
+        return True
+
+    with redis_proxy.proxy(server, lambda: (request, lambda _: True)) as port:
+        url = redis_servers.url("redis", [port], namespace=folder.name, mode="read", **settings)
+        with Job(url, trainer.parts) as exporter:
+            exporter.initialize().export(folder / "export")
+        serve, pending = load(folder / "export"), iter(interruptions)
+        yield serve
+        pending = iter(())
+
+
+def test_a_request_outlasts_many_restores(server, tmp_path):
+    with Job(server.url(namespace=tmp_path.name), None) as job:
+        checkpoint = job.initialize().train().save(tmp_path / "model")
+        expected, done = job.find(IDS), []
+        job.train([4])
+        restores = [lambda: done.append(job.restore(checkpoint))] * 10
+        with serving_while(server, job, tmp_path, b"HMGET", restores) as serve:
+            assert_array_equal(serve(IDS), expected)
+        assert len(done) == 10
+
+
+def test_restores_without_end_are_a_timeout_and_not_a_loss(server, tmp_path):
+    with Job(server.url(namespace=tmp_path.name), None) as job:
+        checkpoint = job.initialize().train().save(tmp_path / "model")
+        restores = itertools.repeat(lambda: job.restore(checkpoint))
+        with serving_while(server, job, tmp_path, b"HMGET", restores, timeout_ms=1000) as serve:
+            with pytest.raises(tf.errors.DeadlineExceededError, match="restoring it for 1000 ms"):
+                serve(IDS)
+
+
+@pytest.mark.parametrize("parts", [None, 2, 5])
+def test_the_partitions_change_while_a_request_looks_for_them(server, tmp_path, parts):
+    url = server.url(namespace=tmp_path.name)
+    with Job(url, 3) as old, Job(url, parts) as new:
+        new.restore(old.initialize().train().save(tmp_path / "model"))
+        with serving_while(server, old, tmp_path, b":table:1\r", [new.train]) as serve:
+            served = serve(IDS)
+        assert_array_equal(served, new.find(IDS))
+        with pytest.raises(tf.errors.FailedPreconditionError):
+            old.train([0])
+
+
+def test_a_page_that_redis_lost_is_not_taken_for_a_restore(server, tmp_path):
+    with Job(server.url(namespace=tmp_path.name), 3) as job:
+        job.initialize().train().export(tmp_path)
+    serve = load(tmp_path)
+    serve(IDS)
+    for pages_layout_or_head in (":*:*", ":*", ""):
+        pattern = f"tfra_compat:{tmp_path.name}:table:1{pages_layout_or_head}"
+        server.client.delete(*server.client.keys(pattern))
+        with pytest.raises(tf.errors.DataLossError, match="no longer has the rows of .*table:1"):
+            serve(IDS)

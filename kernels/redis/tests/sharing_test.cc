@@ -218,6 +218,32 @@ TEST(RedisReadersSeeOneGenerationOrTheNextWhileItIsRestored) {
   Expect(error == "no error" && !mixed, __FILE__, __LINE__, error);
 }
 
+TEST(RedisReadersWaitUntilAllPartitionsAreOfOneRestore) {
+  // Each shard of such a job replaces the live one with its own first write.
+  const auto resumed = [](const std::string& name, int shards, int shard, float value) {
+    ShardSpec spec = kSpec;
+    spec.geometry = Geometry(100, shards, Strategy::kMod), spec.shard = shard;
+    const auto table = OpenInRedis(name, spec, "replace");
+    Initialize(*table, "weights", {0});
+    Add(*table, {0}, value);
+  };
+  for (const int before : {1, 3}) {
+    const std::string name = RandomId();
+    const std::unique_ptr<LiveRows> live(TfraCompatOpenLiveRows(RequestFor(name, kSpec)));
+    Floats rows(2);
+    const auto serve = [&] { live->Find(KeysOf({0, 1}), reinterpret_cast<char*>(rows.data())); };
+    for (int shard = 0; shard < before; ++shard) resumed(name, before, shard, 1);
+    serve();
+    resumed(name, 2, 0, 2);
+    std::string error;
+    std::thread server([&] { error = ErrorOf(serve); });
+    std::this_thread::sleep_for(std::chrono::milliseconds(50));
+    resumed(name, 2, 1, 2);
+    server.join();
+    Expect(error == "no error" && rows == Floats{2, 2}, __FILE__, __LINE__, error);
+  }
+}
+
 TEST(RedisRefusesPoliciesByName) {
   ShardSpec spec = kSpec;
   spec.policy.admit_after = 3;
