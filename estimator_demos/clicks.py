@@ -16,12 +16,12 @@ ITEMS, BUCKETS, BATCH_SIZE = 2000, 100, 256
 
 
 def input_fn():
-    def batch(_):
-        items = tf.random_uniform([BATCH_SIZE], maxval=ITEMS, dtype=tf.int32)
+    def with_clicks(items):
         chance = tf.cast(items % 10, tf.float32) / 9
         return {"item": tf.as_string(items)}, tf.random_uniform([BATCH_SIZE]) < chance
 
-    return tf.data.Dataset.from_tensors(0).repeat().map(batch).prefetch(2)
+    items = tf.data.Dataset.range(ITEMS).shuffle(ITEMS).repeat()
+    return items.batch(BATCH_SIZE, drop_remainder=True).map(with_clicks).prefetch(2)
 
 
 def main(_):
