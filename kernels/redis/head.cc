@@ -81,7 +81,9 @@ std::shared_ptr<Generation> Head::OpenLive(State& state, const ShardSpec& spec,
     try {
       return Generation::Open(client_, {key_, state.live()}, spec, any_partitions);
     } catch (Stale) {
-      if (std::exchange(state, Read()).live() == state.live()) FailLost(*this);
+      const std::string gone = state.live();
+      state = Read();
+      if (state.live() == gone) FailLost(*this);
     }
   }
   return nullptr;

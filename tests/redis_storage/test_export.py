@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+import re
 import subprocess
 import sys
 
@@ -136,12 +137,12 @@ def test_an_empty_redis_fails_requests_until_the_table_is_restored(tmp_path):
 
 
 @contextlib.contextmanager
-def serving_while(server, trainer, folder, word, interruptions, **settings):
-    """An export of `trainer`'s table. Each request with `word` waits for one of `interruptions`."""
+def serving_while(server, trainer, folder, pattern, interruptions, **settings):
+    """An export of `trainer`'s table. A request that matches waits for the next interruption."""
     pending = iter(())
 
     def request(data):
-        if word in data:
+        if re.search(pattern, data):
             next(pending, lambda: None)()
         return True
 
@@ -154,13 +155,14 @@ def serving_while(server, trainer, folder, word, interruptions, **settings):
         pending = iter(())
 
 
-def test_a_request_outlasts_many_restores(server, tmp_path):
+@pytest.mark.parametrize("request_for", [rb"x4\r", b"HMGET"], ids=["layout", "rows"])
+def test_a_request_outlasts_many_restores(server, tmp_path, request_for):
     with Job(server.url(namespace=tmp_path.name), None) as job:
         checkpoint = job.initialize().train().save(tmp_path / "model")
         expected, done = job.find(IDS), []
         job.train([4])
         restores = [lambda: done.append(job.restore(checkpoint))] * 10
-        with serving_while(server, job, tmp_path, b"HMGET", restores) as serve:
+        with serving_while(server, job, tmp_path, request_for, restores) as serve:
             assert_array_equal(serve(IDS), expected)
         assert len(done) == 10
 

@@ -224,8 +224,8 @@ TEST(RedisReadersWaitUntilAllPartitionsAreOfOneRestore) {
     ShardSpec spec = kSpec;
     spec.geometry = Geometry(100, shards, Strategy::kMod), spec.shard = shard;
     const auto table = OpenInRedis(name, spec, "replace");
-    Initialize(*table, "weights", {0});
-    Add(*table, {0}, value);
+    Restore(*table, "/a", {0}, {value});
+    table->Remove({});
   };
   for (const int before : {1, 3}) {
     const std::string name = RandomId();
