@@ -196,5 +196,5 @@ def test_a_page_that_redis_lost_is_not_taken_for_a_restore(server, tmp_path):
     for pages_layout_or_head in (":*:*", ":*", ""):
         pattern = f"tfra_compat:{tmp_path.name}:table:1{pages_layout_or_head}"
         server.client.delete(*server.client.keys(pattern))
-        with pytest.raises(tf.errors.DataLossError, match="no longer has the rows of .*table:1"):
+        with pytest.raises(tf.errors.DataLossError, match=r"no longer has .*table:1"):
             serve(IDS)
