@@ -171,9 +171,11 @@ def test_restores_without_end_are_a_timeout_and_not_a_loss(server, tmp_path):
     with Job(server.url(namespace=tmp_path.name), None) as job:
         checkpoint = job.initialize().train().save(tmp_path / "model")
         restores = itertools.repeat(lambda: job.restore(checkpoint))
-        with serving_while(server, job, tmp_path, b"HMGET", restores, timeout_ms=1000) as serve:
-            with pytest.raises(tf.errors.DeadlineExceededError, match="restoring it for 1000 ms"):
-                serve(IDS)
+        with (
+            serving_while(server, job, tmp_path, b"HMGET", restores, timeout_ms=1000) as serve,
+            pytest.raises(tf.errors.DeadlineExceededError, match="restoring it for 1000 ms"),
+        ):
+            serve(IDS)
 
 
 @pytest.mark.parametrize("parts", [None, 2, 5])
