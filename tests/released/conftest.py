@@ -1,0 +1,1 @@
+from harness.fixtures import default_graph  # noqa: F401

@@ -1,0 +1,40 @@
+"""What the first release stored opens whole, and trains on as it did there."""
+
+import numpy as np
+import pytest
+import tensorflow.compat.v1 as tf
+from harness import assert_close, assert_decisions
+from released.programs import DATA, PROGRAMS
+
+import tfra_compat
+
+
+def assert_resumes(name, saver):
+    with tf.Session() as session:
+        saver.restore(session, tf.train.latest_checkpoint(str(DATA / name)))
+        rows = PROGRAMS[name].rows_while_resuming(session)
+    assert_close(rows, np.load(DATA / name / "expected.npy"))
+    if name == "hashes_over_buckets":
+        assert_decisions(collision_free=["table"])
+    elif name != "string_keys":
+        assert_decisions(dynamic=["table"])
+
+
+@pytest.mark.parametrize("name", PROGRAMS)
+def test_a_checkpoint_resumes(name):
+    tfra_compat.install(**PROGRAMS[name].options)
+    assert_resumes(name, PROGRAMS[name].build(PROGRAMS[name].shards))
+
+
+# Each partition has its own share of a policy's limit, so that program would evict other rows.
+@pytest.mark.parametrize("name", [name for name in PROGRAMS if name != "policy"])
+def test_a_checkpoint_resumes_on_other_partitions(name):
+    tfra_compat.install()
+    assert_resumes(name, PROGRAMS[name].build(3))
+
+
+@pytest.mark.parametrize("name", ["hashes_over_buckets", "table_calls"])
+def test_a_stored_graph_resumes_without_its_code(name):
+    tfra_compat.install()
+    [graph] = (DATA / name).glob("*.meta")
+    assert_resumes(name, tf.train.import_meta_graph(str(graph)))
