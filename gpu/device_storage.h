@@ -19,6 +19,7 @@ struct Placement {
 struct Call {
   void* stream;
   tfra_gpu_place keys, values;
+  bool zeros_out_of_range = false;  // For a find.
 };
 
 // A Storage that also takes and gives device memory.

@@ -38,6 +38,7 @@ tfra_gpu_table* Create(const ShardSpec& spec, const Placement& placement) {
                                spec.geometry.strategy() == Strategy::kDiv,
                                spec.wide,
                                spec.negative_keys,
+                               spec.fresh_ids,
                                policy.max_rows,
                                policy.evict == Eviction::kNone  ? TFRA_GPU_EVICT_NONE
                                : policy.evict == Eviction::kLru ? TFRA_GPU_EVICT_LRU
@@ -186,8 +187,8 @@ void GpuStorage::Find(ColumnId column, Keys keys, char* rows, const ParallelFor&
 }
 
 void GpuStorage::FindAt(const Call& call, ColumnId column, Keys keys, char* rows) const {
-  Check(tfra_gpu_find(table(), call.stream, column, {keys.data, keys.size, call.keys}, rows,
-                      call.values));
+  const auto find = call.zeros_out_of_range ? tfra_gpu_find_or_zeros : tfra_gpu_find;
+  Check(find(table(), call.stream, column, {keys.data, keys.size, call.keys}, rows, call.values));
 }
 
 void GpuStorage::Update(const UpdateRequest& request, const ParallelFor&) {

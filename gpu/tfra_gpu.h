@@ -54,7 +54,7 @@ typedef struct {
   size_t width;           // Elements in a row.
   int64_t declared_rows;  // Of all shards.
   int shards, shard;
-  int div_strategy, wide_keys, negative_keys;
+  int div_strategy, wide_keys, negative_keys, fresh_ids;
   int64_t max_rows;  // Of all shards. 0 is no limit.
   tfra_gpu_eviction eviction;
   size_t gpu_bytes;  // Cells past this go to pinned host memory. 0 is no limit.
@@ -90,6 +90,10 @@ typedef struct {
 
 tfra_gpu_status tfra_gpu_find(tfra_gpu_table* table, void* stream, int column, tfra_gpu_keys keys,
                               void* rows, tfra_gpu_place rows_place);
+// The same, but a key beyond the declared rows reads zeros, and so does a negative one that is not
+// allowed.
+tfra_gpu_status tfra_gpu_find_or_zeros(tfra_gpu_table* table, void* stream, int column,
+                                       tfra_gpu_keys keys, void* rows, tfra_gpu_place rows_place);
 
 typedef struct {
   const char* rule;  // As kernels/table/rules.cc names it. "assign" is an upsert.

@@ -20,6 +20,7 @@ with versions.relying_on_internals():
         summary_op_util,
     )
     from tensorflow.python.framework import c_api_util, convert_to_constants, op_def_registry, ops
+    from tensorflow.python.framework.kernels import get_registered_kernels_for_op
     from tensorflow.python.framework.meta_graph import stripped_op_list_for_graph
     from tensorflow.python.framework.ops import colocate_with, get_collection_proto_type
     from tensorflow.python.framework.tensor_util import try_evaluate_constant
@@ -73,6 +74,7 @@ __all__ = [
     "distribute_coordinator_context",
     "embedding_ops",
     "get_collection_proto_type",
+    "get_registered_kernels_for_op",
     "normalization",
     "op_def_registry",
     "ops",

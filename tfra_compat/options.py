@@ -15,6 +15,7 @@ Patterns = Union[str, "re.Pattern[str]", Iterable[Union[str, "re.Pattern[str]"]]
 
 REGULARIZE_MODES = ("all", "touched")
 EXPORT_DTYPES = ("float16", "bfloat16", "int8")
+OUT_OF_RANGE_MODES = ("key", "error", "zeros")
 EVICTION_ORDERS = ("lru", "lfu")
 # What the table's counters can hold.
 _LARGEST = {
@@ -88,7 +89,11 @@ class TableOptions:
       lazy_adam: True makes Adam move only the rows in the batch.
       regularize: "all" keeps a table static under a whole-table L1 or L2 penalty. "touched"
         applies the penalty to the rows in the batch.
-      negative_ids: True makes a negative id an ordinary key. Otherwise it is an error.
+      negative_ids: True makes a negative id an ordinary key, whatever `out_of_range` says.
+      out_of_range: What an id outside the declared rows does. "key" gives it a row of its own,
+        unless it is negative, which is an error. "error" fails the step. "zeros" reads zeros and
+        drops its updates. None does as the restored table did, and otherwise takes "zeros" where
+        stock TensorFlow would look rows up on a GPU, and "key" elsewhere.
       storage: Where the rows are kept: "memory", "gpu", or a Redis URL such as
         "redis://host:port/db". A password in it is never shown or stored.
       gpu_memory_bytes: With storage="gpu", the rows and slots past this many bytes go to host
@@ -108,6 +113,7 @@ class TableOptions:
     lazy_adam: bool | None
     regularize: str | None
     negative_ids: bool
+    out_of_range: str | None
     storage: StorageLocation
     gpu_memory_bytes: int | None
     admit_after: int | None
@@ -124,6 +130,7 @@ class TableOptions:
         lazy_adam: bool | None = None,
         regularize: str | None = None,
         negative_ids: bool = False,
+        out_of_range: str | None = None,
         storage: str = "memory",
         gpu_memory_bytes: int | None = None,
         admit_after: int | None = None,
@@ -140,6 +147,12 @@ class TableOptions:
         _check_evict(evict, max_rows)
         if regularize is not None:
             _check_regularize(regularize)
+        if out_of_range is not None and not (
+            isinstance(out_of_range, str) and out_of_range in OUT_OF_RANGE_MODES
+        ):
+            raise ValueError(
+                f"out_of_range must be 'key', 'error' or 'zeros', not {out_of_range!r}"
+            )
         if export_dtype is not None and not (
             isinstance(export_dtype, str) and export_dtype in EXPORT_DTYPES
         ):
@@ -151,6 +164,7 @@ class TableOptions:
             lazy_adam=lazy_adam,
             regularize=regularize,
             negative_ids=negative_ids,
+            out_of_range=out_of_range,
             storage=storage_location.parse(storage),
             gpu_memory_bytes=_checked_count("gpu_memory_bytes", gpu_memory_bytes),
             admit_after=_checked_count("admit_after", admit_after),

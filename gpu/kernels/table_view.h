@@ -69,6 +69,9 @@ struct TableView {
   bool wide;
   bool has_own_rows, has_legacy_rows;
   bool updates_legacy_rows;
+  bool fresh_ids;
+  // For a find: a key beyond the declared rows or below `least_key` reads zeros, and is no error.
+  bool zeros_out_of_range = false;
 
   IN_KERNEL bool IsDeclared(int64_t key) const { return key >= 0 && key < declared_rows; }
   IN_KERNEL bool IsInUse(Row row) const { return states[row] < RowState::kFreed; }
@@ -77,12 +80,12 @@ struct TableView {
   }
 
   IN_KERNEL void CheckKey(const Group& group, int64_t key, size_t position) const {
-    if (key >= least_key && key <= greatest_key) return;
+    if (zeros_out_of_range || (key >= least_key && key <= greatest_key)) return;
     group.Once([&] { AtomicMin(&counters->first_bad_key, position); });
   }
 
   IN_KERNEL Row LegacyRowOf(const Group& group, int64_t key) const {
-    if (!has_legacy_rows) return kNoRow;
+    if (!has_legacy_rows || (fresh_ids && !IsDeclared(key))) return kNoRow;
     return index.Find(group, FloorMod(key, declared_rows), RowState::kLegacy);
   }
 
@@ -95,8 +98,13 @@ struct TableView {
   // Copies `row`, or for kNoRow draws the key's row from the pool.
   IN_KERNEL void Read(const Group& group, const ColumnView& column, int64_t key, Row row,
                       char* out) const {
+    if (zeros_out_of_range && (key < least_key || key >= declared_rows)) {
+      return group.ForLanes([&](int lane) {
+        for (size_t i = lane; i < column.row_bytes; i += kLanes) out[i] = 0;
+      });
+    }
     if (row != kNoRow) return CopyRow(group, out, column.Cell(row), column.row_bytes);
-    const PoolWalk walk(column.pool_bits, geometry.LegacyRow(shard, FloorMod(key, declared_rows)));
+    const PoolWalk walk(column.pool_bits, geometry.PoolRow(shard, key, fresh_ids));
     if (type == ValueType::kFloat32) return Draw<Vector<uint32_t, 1>>(group, column, walk, out);
     Draw<Vector<uint16_t, 1>>(group, column, walk, out);
   }

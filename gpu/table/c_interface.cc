@@ -84,6 +84,12 @@ tfra_gpu_status tfra_gpu_find(tfra_gpu_table* table, void* stream, int column, t
   return Catching([&] { table->Find(stream, column, keys, static_cast<char*>(rows), rows_place); });
 }
 
+tfra_gpu_status tfra_gpu_find_or_zeros(tfra_gpu_table* table, void* stream, int column,
+                                       tfra_gpu_keys keys, void* rows, tfra_gpu_place rows_place) {
+  return Catching(
+      [&] { table->Find(stream, column, keys, static_cast<char*>(rows), rows_place, true); });
+}
+
 tfra_gpu_status tfra_gpu_update(tfra_gpu_table* table, void* stream,
                                 const tfra_gpu_request* request) {
   return Catching([&] { table->Update(stream, *request); });

@@ -48,7 +48,8 @@ TableView Rows::view() const {
           spec_.wide,
           counts_.own_rows > 0,
           counts_.legacy_rows > 0,
-          has_legacy_data && !spec_.wide};
+          has_legacy_data && !spec_.wide,
+          spec_.fresh_ids};
 }
 
 void Rows::ResetFlags() {

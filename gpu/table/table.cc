@@ -22,6 +22,7 @@ ShardSpec SpecOf(const tfra_gpu_config& config) {
       config.width,
       config.wide_keys != 0,
       config.negative_keys != 0};
+  spec.fresh_ids = config.fresh_ids != 0;
   spec.policy.max_rows = config.max_rows;
   spec.policy.evict =
       Chosen("eviction", config.eviction, {Eviction::kNone, Eviction::kLru, Eviction::kLfu});
@@ -106,16 +107,19 @@ std::optional<size_t> Table::RowLimit() const {
   return spec_.policy.max_rows > 0 ? std::optional<size_t>(spec_.row_limit()) : std::nullopt;
 }
 
-void Table::Find(Stream stream, int id, tfra_gpu_keys given, char* rows, tfra_gpu_place place) {
+void Table::Find(Stream stream, int id, tfra_gpu_keys given, char* rows, tfra_gpu_place place,
+                 bool zeros_out_of_range) {
   const auto lock = Enter(stream);
   const Column& column = Initialized(id);
   const DeviceKeys keys = OnDevice(given);
   const size_t bytes = keys.size * spec_.row_bytes();
   char* const out =
       place == TFRA_GPU_ON_DEVICE ? rows : work_.values.ReserveScratch(device_, bytes);
-  const TableView table = rows_.view();
+  TableView table = rows_.view();
+  table.zeros_out_of_range = zeros_out_of_range;
   // Only the answer of that check makes the host wait for a find on the device.
-  const bool checks_keys = table.least_key != INT64_MIN || table.greatest_key != INT64_MAX;
+  const bool checks_keys =
+      !zeros_out_of_range && (table.least_key != INT64_MIN || table.greatest_key != INT64_MAX);
   if (checks_keys) rows_.ResetFlags();
   device_.Launch(keys.size, FindRows{{}, table, column.view(), keys.data, out});
   if (checks_keys) rows_.ReadCounters(keys.data);

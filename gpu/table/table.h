@@ -51,7 +51,8 @@ class Table {
   int Attach(const std::string& name);
   bool IsInitialized(int column) const { return Attached(column).initialized; }
 
-  void Find(Stream stream, int column, tfra_gpu_keys keys, char* rows, tfra_gpu_place rows_place);
+  void Find(Stream stream, int column, tfra_gpu_keys keys, char* rows, tfra_gpu_place rows_place,
+            bool zeros_out_of_range = false);
   void Remove(Stream stream, tfra_gpu_keys keys);
   void Clear(Stream stream);
   void EvictDownTo(Stream stream, size_t rows);

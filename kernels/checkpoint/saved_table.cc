@@ -268,6 +268,19 @@ void SavedTable::StreamUnchanged(const std::vector<const SavedShard*>& shards, b
   tables.front().Stream(full, own, filter, usage);
 }
 
+bool SavedTable::HoldsUndeclaredKeys(int number) {
+  const SavedShard& shard = Shard(number);
+  for (int64_t chunk = 0; chunk < shard.header.own.chunks; ++chunk) {
+    const std::string name = ChunkPrefix(shard.keys_from, number, true, chunk) + "keys";
+    for (const int64_t key : ReadKeys(name, shard.header, true)) {
+      if (key < 0 || key >= geometry().declared_rows()) return true;
+    }
+  }
+  if (!shard.header.has_base) return false;
+  const std::unique_ptr<TensorReader> base = file_.OpenBase(shard.base);
+  return SavedTable(*base, name_, type_, shape()).HoldsUndeclaredKeys(number);
+}
+
 void SavedTable::StreamPool(const SavedShard& shard, const RowSink& sink) const {
   const size_t row_bytes = width_ * SizeOf(type_);
   const int64_t rows = geometry().RowsIn(shard.header.shard), step = RowsPerChunk(row_bytes);

@@ -50,6 +50,8 @@ class SavedTable {
   // `usage`, the sink gets the Usage of the rows as one more of its values.
   void Stream(const std::vector<const SavedShard*>& shards, bool own, const RowSink& sink,
               bool usage = false) const;
+  // Reads only keys. A base counts whole, also with the keys that were removed since.
+  bool HoldsUndeclaredKeys(int shard);
   // Every legacy row of the shard, as its pool has it.
   void StreamPool(const SavedShard& shard, const RowSink& sink) const;
 

@@ -6,6 +6,7 @@
 #include "kernels/checkpoint/as_tensor.h"
 #include "kernels/checkpoint/restore.h"
 #include "kernels/checkpoint/save.h"
+#include "kernels/checkpoint/saved_range.h"
 #include "kernels/ops/checkpoint_files.h"
 #include "kernels/ops/checkpoint_folder.h"
 #include "kernels/ops/resources.h"
@@ -101,6 +102,7 @@ class SaveKernel : public Kernel {
       subject.table = shard->table_name;
       Storage& storage = *shard->storage;
       storage.RemoveExpired();
+      SaveRange(*shard->range, columns.front().name, storage.spec().shard, file);
       if (bases) {
         const auto store = bases->StoreOf(columns.front().name, storage.spec());
         shard->saver->Save(storage, shard->row_shape, columns, file, *store);
@@ -140,6 +142,7 @@ class RestoreKernel : public Kernel {
     const std::string prefix = subject.checkpoint = PrefixInput(context);
     std::map<std::string, std::vector<RestoreTarget>> targets;
     std::map<std::string, std::vector<std::shared_ptr<Shard>>> shards;
+    std::map<std::string, std::vector<ColumnRef>> followers;  // By their name in the checkpoint.
     for (size_t c = 0; c < names_.size(); ++c) {
       const ColumnRef column = ColumnInput(context, 1 + c, subject);
       const tf::Tensor& samples = context->input(1 + names_.size() + c);
@@ -148,6 +151,7 @@ class RestoreKernel : public Kernel {
       targets[subject.table].push_back(
           {names_[c], &column.storage(), column.id, std::move(pool), reshape_});
       shards[subject.table].push_back(column.shard);
+      if (!column.is_slot && !column.range().is_fixed()) followers[names_[c]].push_back(column);
     }
 
     const std::unique_ptr<TensorReader> file = OpenCheckpoint(prefix);
@@ -163,8 +167,17 @@ class RestoreKernel : public Kernel {
     if (replaces_values) {
       for (const auto& [table, restore] : restores) subject.table = table, restore.Verify();
     }
+    std::map<std::string, OutOfRange> modes;
+    for (const auto& [name, columns] : followers) {
+      const ColumnRef& first = columns.front();
+      subject.table = first.shard->table_name;
+      modes[name] = ModeAfterRestore(*file, name, first.spec().type, first.range().usual());
+    }
     const std::string folder = FullFolderOf(prefix);
     for (auto& [table, restore] : restores) subject.table = table, restore.Run(folder);
+    for (const auto& [name, columns] : followers) {
+      for (const ColumnRef& column : columns) column.range().Follow(modes[name]);
+    }
   }
 
   const Names names_;

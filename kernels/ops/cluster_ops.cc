@@ -157,9 +157,10 @@ class ProbeKernel : public TermsKernel {
 };
 
 // A packed column is a series of blocks, each a count of bytes and those bytes padded to a word.
-// The pool comes first, and then the state of the policy in three blocks: its clocks, and each
-// generation of waiting keys. Then each chunk of rows has four: its level, keys, values and usage.
-// Both ends run this build, so the layout is free to change.
+// The pool comes first, then whether ids out of range read zeros, and then the state of the policy
+// in three blocks: its clocks, and each generation of waiting keys. Then each chunk of rows has
+// four: its level, keys, values and usage. Both ends run this build, so the layout is free to
+// change.
 constexpr size_t kWord = sizeof(int64_t);
 
 using Words = std::vector<int64_t>;
@@ -202,6 +203,8 @@ class PackKernel : public Kernel {
       };
       const Pool pool = column.storage().Scan({column.id}, RowsPerChunk(row_bytes), append)[0];
       AppendBlock(pieces[0], pool.samples().data(), pool.samples().size());
+      const char reads_zeros = true;
+      AppendBlock(pieces[0], &reads_zeros, column.range().mode() == OutOfRange::kZeros);
       AppendPolicy(pieces[0], column.is_slot ? std::nullopt : column.storage().GetPolicyState());
     }
     int64_t size = 0;
@@ -280,6 +283,7 @@ class UnpackKernel : public Kernel {
     const ShardSpec& spec = column.spec();
     BlockReader reader(context->input(2));
     LoadPlan plan{{{column.id, Pool(spec.type, std::string(reader.Next()))}}};
+    const OutOfRange mode = reader.Next().empty() ? OutOfRange::kKey : OutOfRange::kZeros;
     const std::optional<PolicyState> policy = reader.NextPolicy();
     std::vector<RowChunk> chunks;
     size_t legacy_rows = 0;
@@ -296,6 +300,7 @@ class UnpackKernel : public Kernel {
     if (policy) loader->PutPolicyState(*policy);
     for (const RowChunk& chunk : chunks) loader->Put({column.id}, chunk);
     loader->Commit();
+    column.range().Follow(mode);
   }
 };
 

@@ -172,6 +172,14 @@ Rows OwnShare(const ShardSpec& spec, const tf::Tensor& keys, const char* values)
 void Upsert(tf::OpKernelContext* context, const ColumnRef& column) {
   const ShardSpec& spec = column.spec();
   CheckRows(column, context->input(2), DimsOf(context->input(1).shape()));
+  // A row that no lookup would read. Every shard checks all the keys, as in OwnShare.
+  if (column.range().mode() != OutOfRange::kKey) {
+    const int64_t rows = spec.geometry.declared_rows();
+    const Ids ids(context->input(1));
+    for (const int64_t id : ids.keys()) {
+      if (id >= rows) RefuseIdOutOfRange(id, rows);
+    }
+  }
   const Rows share = OwnShare(spec, context->input(1), BytesOf(context->input(2)));
   const Keys keys{share.indices.data(), share.indices.size()};
   column.storage().Update(

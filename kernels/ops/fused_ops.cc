@@ -5,6 +5,7 @@
 #include <numeric>
 
 #include "kernels/ops/piece.h"
+#include "kernels/ops/router.h"
 #include "kernels/ops/signatures.h"
 #include "kernels/ops/support.h"
 #include "kernels/table/key_index.h"
@@ -18,25 +19,15 @@ absl::Status Vectors(InferenceContext* c) {
 }
 
 // Each shard's indices of `ids`, and where in `ids` they were.
-REGISTER_OP("TfraCompatPartition")
-    .Input("ids: Tids")
+TFRA_COMPAT_REGISTER_ROUTING_OP("TfraCompatPartition")
     .Output("indices: shards * Tids")
     .Output("positions: shards * int32")
-    .Attr(kIdType)
-    .Attr("declared_rows: int >= 1")
-    .Attr("shards: int >= 1")
-    .Attr(kStrategy)
     .SetShapeFn(Vectors);
 
 // Each shard's distinct indices, and for each id its place in the concatenation of those.
-REGISTER_OP("TfraCompatPartitionDistinct")
-    .Input("ids: Tids")
+TFRA_COMPAT_REGISTER_ROUTING_OP("TfraCompatPartitionDistinct")
     .Output("indices: shards * Tids")
     .Output("places: int32")
-    .Attr(kIdType)
-    .Attr("declared_rows: int >= 1")
-    .Attr("shards: int >= 1")
-    .Attr(kStrategy)
     .SetShapeFn([](InferenceContext* c) {
       TF_RETURN_IF_ERROR(Vectors(c));
       c->set_output(c->num_outputs() - 1, c->Vector(c->NumElements(c->input(0))));
@@ -108,14 +99,9 @@ size_t KeepFirstOfEach(std::vector<int64_t>& ids, int32_t* positions) {
   return distinct;
 }
 
-class RoutingKernel : public Kernel {
+class SplittingKernel : public RoutingKernel {
  public:
-  explicit RoutingKernel(tf::OpKernelConstruction* c) : Kernel(c) {
-    c->SetStatus(Catching({}, [&] {
-      geometry_.emplace(Attr<int64_t>(c, "declared_rows"), Attr<int64_t>(c, "shards"),
-                        StrategyNamed(Attr<std::string>(c, "strategy")));
-    }));
-  }
+  using RoutingKernel::RoutingKernel;
 
  protected:
   // Outputs each shard's indices. Returns the place of each id in the concatenation of those.
@@ -124,7 +110,7 @@ class RoutingKernel : public Kernel {
                                          : SplitAs<int32_t>(context, ids);
   }
 
-  int shards() const { return geometry_->shards(); }
+  int shards() const { return geometry().shards(); }
 
  private:
   template <typename Id>
@@ -132,7 +118,7 @@ class RoutingKernel : public Kernel {
     std::vector<Geometry::Location> locations(ids.size);
     std::vector<int32_t> places(ids.size), starts(shards() + 1);
     for (size_t i = 0; i < ids.size; ++i) {
-      locations[i] = geometry_->Locate(ids.data[i]);
+      locations[i] = geometry().Locate(ids.data[i]);
       places[i] = starts[locations[i].shard + 1]++;
     }
     std::vector<Id*> indices(shards());
@@ -146,15 +132,14 @@ class RoutingKernel : public Kernel {
     }
     return places;
   }
-
-  std::optional<Geometry> geometry_;
 };
 
-class PartitionKernel : public RoutingKernel {
-  using RoutingKernel::RoutingKernel;
+class PartitionKernel : public SplittingKernel {
+  using SplittingKernel::SplittingKernel;
 
-  void Run(tf::OpKernelContext* context, Subject&) override {
+  void Run(tf::OpKernelContext* context, Subject& subject) override {
     const Ids ids(context->input(0));
+    CheckRange(ids.keys(), subject);
     RequireInt32Positions(ids.keys().size);
     const std::vector<int32_t> places = Split(context, ids.keys());
     std::vector<int32_t> positions(places.size());
@@ -168,11 +153,12 @@ class PartitionKernel : public RoutingKernel {
   }
 };
 
-class PartitionDistinctKernel : public RoutingKernel {
-  using RoutingKernel::RoutingKernel;
+class PartitionDistinctKernel : public SplittingKernel {
+  using SplittingKernel::SplittingKernel;
 
-  void Run(tf::OpKernelContext* context, Subject&) override {
+  void Run(tf::OpKernelContext* context, Subject& subject) override {
     const Ids given(context->input(0));
+    CheckRange(given.keys(), subject);
     RequireInt32Positions(given.keys().size);
     std::vector<int64_t> ids(given.keys().begin(), given.keys().end());
     int32_t* out = Vector<int32_t>(context, shards(), ids.size());

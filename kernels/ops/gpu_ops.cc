@@ -134,6 +134,19 @@ Shape ShapeOfRows(const ColumnRef& column, const tf::Tensor& ids) {
   return shape;
 }
 
+// The tensor in host memory. It waits for the GPU.
+tf::Tensor OnHost(tf::OpKernelContext* context, const tf::Tensor& tensor, tfra_gpu_place place) {
+  if (place == TFRA_GPU_ON_HOST || tensor.NumElements() == 0) return tensor;
+  tf::AllocatorAttributes attributes;
+  attributes.set_on_host(true);
+  attributes.set_gpu_compatible(true);
+  tf::Tensor copy;
+  Check(context->allocate_temp(tensor.dtype(), tensor.shape(), &copy, attributes));
+  Check(context->op_device_context()->CopyDeviceTensorToCPUSync(
+      &tensor, "", static_cast<tf::Device*>(context->device()), &copy));
+  return copy;
+}
+
 class GpuFindKernel : public Kernel {
   using Kernel::Kernel;
   void Run(tf::OpKernelContext* context, Subject& subject) override {
@@ -141,7 +154,12 @@ class GpuFindKernel : public Kernel {
     column.CheckType(output_type(0));
     const gpu::DeviceStorage& storage = StorageOf(column);
     const tf::Tensor& ids = context->input(1);
-    storage.FindAt(CallOf(context, storage, ids), column.id, Ids(ids).keys(),
+    gpu::Call call = CallOf(context, storage, ids);
+    call.zeros_out_of_range = column.range().mode() == OutOfRange::kZeros;
+    if (column.range().mode() == OutOfRange::kError) {
+      column.range().Drops(Ids(OnHost(context, ids, call.keys)).keys());
+    }
+    storage.FindAt(call, column.id, Ids(ids).keys(),
                    BytesOf(Output(context, 0, ShapeOfRows(column, ids))));
   }
 };
@@ -159,7 +177,21 @@ class GpuUpdateKernel : public Kernel {
     const bool is_scalar = arguments_.OperandIsScalar(context, ShapeOfRows(weights, ids));
     if (is_scalar) request.operand_stride = 0;
     gpu::DeviceStorage& storage = StorageOf(weights);
-    storage.UpdateAt(CallOf(context, storage, ids), request, is_scalar);
+    const gpu::Call call = CallOf(context, storage, ids);
+    if (weights.range().mode() == OutOfRange::kKey)
+      return storage.UpdateAt(call, request, is_scalar);
+
+    // The GPU's kernels cannot skip a key, so a batch that has one to drop goes through the host.
+    const tf::Tensor host_ids = OnHost(context, ids, call.keys);
+    const Ids host_keys(host_ids);
+    if (!weights.range().Drops(host_keys.keys())) return storage.UpdateAt(call, request, is_scalar);
+    const tf::Tensor operands = OnHost(context, arguments_.operands(context), call.values);
+    std::string row;
+    for (size_t i = 0; is_scalar && i < request.operand_width; ++i)
+      row += std::string(operands.tensor_data());
+    request.keys = host_keys.keys();
+    request.operands = is_scalar ? row.data() : BytesOf(operands);
+    weights.Update(request, nullptr);
   }
 
   const UpdateArguments arguments_;
@@ -185,6 +217,18 @@ TFRA_COMPAT_REGISTER_ON_GPU(GpuFind, HostMemory("column"));
 TFRA_COMPAT_REGISTER_ON_GPU(GpuUpdate, HostMemory("columns").HostMemory("scalars"));
 
 }  // namespace
+
+bool HasGpu(tf::OpKernelContext* context) {
+  const tf::FunctionLibraryRuntime* runtime = context->function_library();
+  if (!runtime || !runtime->device_mgr()) return false;
+  for (const tf::Device* device : runtime->device_mgr()->ListDevices()) {
+    // The placer puts nothing on XLA's devices unless it is told to.
+    const std::string& type = device->attributes().device_type();
+    const bool is_xla = type.rfind("XLA_", 0) == 0 || type.rfind("TPU", 0) == 0;
+    if (!is_xla && device->tensorflow_accelerator_device_info()) return true;
+  }
+  return false;
+}
 
 std::unique_ptr<Storage> OpenOnGpu(tf::OpKernelContext* context, const ShardSpec& spec,
                                    int gpu_index, size_t gpu_bytes) {

@@ -18,6 +18,13 @@ Policy PolicyOf(tf::OpKernelConstruction* c) {
                            : Eviction::kLfu};
 }
 
+std::optional<OutOfRange> OutOfRangeNamed(const std::string& name) {
+  if (name.empty()) return std::nullopt;
+  return name == "key"     ? OutOfRange::kKey
+         : name == "error" ? OutOfRange::kError
+                           : OutOfRange::kZeros;
+}
+
 class ColumnKernel : public Kernel {
  public:
   explicit ColumnKernel(tf::OpKernelConstruction* c)
@@ -28,6 +35,8 @@ class ColumnKernel : public Kernel {
         table_name_(Attr<std::string>(c, "table_name")),
         location_(Attr<std::string>(c, "storage")),
         stored_name_(Attr<std::string>(c, "stored_name")),
+        out_of_range_(Attr<std::string>(c, "out_of_range")),
+        stock_prefers_gpu_(Attr<bool>(c, "stock_prefers_gpu")),
         gpu_index_(Attr<int>(c, "gpu_index")),
         gpu_bytes_(Attr<int64_t>(c, "gpu_bytes")),
         dtype_(Attr<tf::DataType>(c, "dtype")),
@@ -41,7 +50,8 @@ class ColumnKernel : public Kernel {
                static_cast<size_t>(row_shape_.num_elements()),
                Attr<bool>(c, "wide"),
                Attr<bool>(c, "negative_ids"),
-               PolicyOf(c)};
+               PolicyOf(c),
+               !Attr<bool>(c, "wide")};
       contract_ = Contract();
     }));
   }
@@ -72,10 +82,13 @@ class ColumnKernel : public Kernel {
     tf::ResourceMgr& resources = *context->resource_manager();
     ShardResource* shard = nullptr;
     if (!resources.Lookup(container, shard_name_, &shard).ok()) {
+      const OutOfRange usual =
+          stock_prefers_gpu_ && HasGpu(context) ? OutOfRange::kZeros : OutOfRange::kKey;
       const auto fresh = std::make_shared<Shard>(
           Shard{table_name_, contract_, dtype_, DimsOf(row_shape_),
                 location_ == "gpu" ? OpenOnGpu(context, *spec_, gpu_index_, gpu_bytes_)
-                                   : OpenStorage({location_, *spec_, stored_name_, shard_name_})});
+                                   : OpenStorage({location_, *spec_, stored_name_, shard_name_}),
+                std::make_unique<IdRange>(*spec_, OutOfRangeNamed(out_of_range_), usual)});
       shard = Share<ShardResource>(resources, container, shard_name_, fresh);
     }
     const tf::core::ScopedUnref unref(shard);
@@ -106,6 +119,7 @@ class ColumnKernel : public Kernel {
           " partition " + std::to_string(spec_->shard) + " of " + std::to_string(geometry.shards());
     }
     text += spec_->wide ? ", without hash buckets" : ", keyed by ids";
+    if (!out_of_range_.empty()) text += ", out_of_range='" + out_of_range_ + "'";
     if (location_ != "memory") text += ", in " + location_;
     return text + (spec_->negative_keys ? ", with negative ids" : "") + spec_->policy.Describe();
   }
@@ -118,6 +132,8 @@ class ColumnKernel : public Kernel {
   }
 
   const std::string container_, column_name_, shard_name_, table_name_, location_, stored_name_;
+  const std::string out_of_range_;
+  const bool stock_prefers_gpu_;
   const int gpu_index_;
   const int64_t gpu_bytes_;
   const tf::DataType dtype_;

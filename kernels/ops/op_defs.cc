@@ -30,6 +30,8 @@ REGISTER_OP("TfraCompatColumn")
     .Attr(kStrategy)
     .Attr("wide: bool")
     .Attr("negative_ids: bool")
+    .Attr("out_of_range: {'', 'key', 'error', 'zeros'} = ''")
+    .Attr("stock_prefers_gpu: bool = false")
     .Attr("storage: string = 'memory'")
     .Attr("stored_name: string = ''")
     .Attr("gpu_index: int >= 0 = 0")
@@ -164,14 +166,9 @@ REGISTER_OP("TfraCompatClear").Input("column: resource").SetShapeFn(NoOutputs);
 
 // Ids.
 
-REGISTER_OP("TfraCompatRoute")
-    .Input("ids: Tids")
+TFRA_COMPAT_REGISTER_ROUTING_OP("TfraCompatRoute")
     .Output("shard: int32")
     .Output("index: Tids")
-    .Attr(kIdType)
-    .Attr("declared_rows: int >= 1")
-    .Attr("shards: int >= 1")
-    .Attr(kStrategy)
     .SetShapeFn(TwoLikeInput);
 
 REGISTER_OP("TfraCompatRouteConcatenated")

@@ -28,7 +28,7 @@ class UpdateFromPieceKernel : public Kernel {
                                                request.keys.size, request.operand_width, copy);
     request.operands = rows.data;
     request.operand_stride = rows.stride;
-    weights.storage().Update(request, ThreadsOf(context));
+    weights.Update(request, ThreadsOf(context));
   }
 
   const UpdateArguments arguments_;

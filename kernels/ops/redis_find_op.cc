@@ -30,13 +30,15 @@ class RedisFindKernel : public Kernel {
         row_shape_(Attr<tf::TensorShape>(c, "row_shape")) {
     c->SetStatus(Catching({table_name_, ""}, [&] {
       const auto url = Attr<std::string>(c, "url");
-      // The ops before this one refuse negative ids, where the model does.
+      // The ops before this one refuse or clear the ids out of range, where the model does.
       const ShardSpec spec{Geometry(Attr<int64_t>(c, "declared_rows"), 1, Strategy::kDiv),
                            0,
                            ValueTypeOf(output_type(0)),
                            static_cast<size_t>(row_shape_.num_elements()),
                            Attr<bool>(c, "wide"),
-                           true};
+                           true,
+                           {},
+                           !Attr<bool>(c, "wide")};
       const auto open = reinterpret_cast<decltype(&TfraCompatOpenLiveRows)>(
           StorageFunction(url, "TfraCompatOpenLiveRows"));
       rows_.reset(open({url, spec, table_name_, ""}));

@@ -4,6 +4,7 @@
 #define KERNELS_OPS_RESOURCES_H_
 
 #include <memory>
+#include <mutex>
 #include <string>
 #include <utility>
 
@@ -11,6 +12,7 @@
 #include "kernels/checkpoint/save.h"
 #include "kernels/ops/support.h"
 #include "kernels/table/hit_rate.h"
+#include "kernels/table/id_range.h"
 #include "kernels/table/storage.h"
 #include "tensorflow/core/framework/resource_mgr.h"
 
@@ -23,8 +25,10 @@ struct Shard {
   tf::DataType dtype;
   Shape row_shape;
   std::unique_ptr<Storage> storage;
+  std::unique_ptr<IdRange> range;
   std::unique_ptr<IncrementalSaver> saver = std::make_unique<IncrementalSaver>();
   std::unique_ptr<HitRate> hit_rate = std::make_unique<HitRate>();
+  std::unique_ptr<std::once_flag> warned_of_zeros = std::make_unique<std::once_flag>();
 };
 
 struct ShardResource : tf::ResourceBase {
@@ -41,11 +45,28 @@ struct ColumnRef {
 
   Storage& storage() const { return *shard->storage; }
   const ShardSpec& spec() const { return shard->storage->spec(); }
+  IdRange& range() const { return *shard->range; }
 
   // A Find by the model, which counts towards the hit rate.
   void Lookup(Keys keys, char* rows, const ParallelFor& parallel) const {
-    const std::optional<size_t> hits = storage().FindAndCount(id, keys, rows, parallel);
-    if (hits && !is_slot) shard->hit_rate->Add(keys.size, *hits);
+    range().Read(keys, rows, [&](Keys kept) {
+      const std::optional<size_t> hits = storage().FindAndCount(id, kept, rows, parallel);
+      if (hits && !is_slot) shard->hit_rate->Add(kept.size, *hits);
+    });
+  }
+
+  // An update by the model.
+  void Update(const UpdateRequest& request, const ParallelFor& parallel) const {
+    if (const auto dropped =
+            range().is_fixed() ? std::nullopt : range().FirstOutside(request.keys)) {
+      std::call_once(*shard->warned_of_zeros, [&] {
+        LOG(WARNING) << "tfra_compat: table '" << shard->table_name << "': id " << *dropped
+                     << " is out of range, so it reads zeros and is not trained, as in stock "
+                        "TensorFlow on a GPU. TableOptions(out_of_range='key') gives such ids "
+                        "rows, and out_of_range='zeros' ends this warning";
+      });
+    }
+    range().Update(storage(), request, parallel);
   }
 
   // For UpdateRequest. A step is one run of a Session, or one turn of a loop in it.

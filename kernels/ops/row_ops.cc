@@ -5,6 +5,7 @@
 #include <numeric>
 
 #include "kernels/ops/resources.h"
+#include "kernels/ops/router.h"
 #include "kernels/ops/update_arguments.h"
 
 namespace tfra_compat {
@@ -104,7 +105,7 @@ class UpdateKernel : public Kernel {
       request.operand_stride = 0;
     }
     if (selection.keys.size == 0) request.operand_width = weights.spec().width;
-    weights.storage().Update(request, ThreadsOf(context));
+    weights.Update(request, ThreadsOf(context));
   }
 
   const UpdateArguments arguments_;
@@ -146,21 +147,12 @@ void Route(tf::OpKernelContext* context, Locate&& locate) {
   SetIds(context, 1, shape, indices);
 }
 
-class RouteKernel : public Kernel {
- public:
-  explicit RouteKernel(tf::OpKernelConstruction* c) : Kernel(c) {
-    c->SetStatus(Catching({}, [&] {
-      geometry_.emplace(Attr<int64_t>(c, "declared_rows"), Attr<int64_t>(c, "shards"),
-                        StrategyNamed(Attr<std::string>(c, "strategy")));
-    }));
+class RouteKernel : public RoutingKernel {
+  using RoutingKernel::RoutingKernel;
+  void Run(tf::OpKernelContext* context, Subject& subject) override {
+    CheckRange(Ids(context->input(0)).keys(), subject);
+    Route(context, [&](int64_t id) { return geometry().Locate(id); });
   }
-
- private:
-  void Run(tf::OpKernelContext* context, Subject&) override {
-    Route(context, [&](int64_t id) { return geometry_->Locate(id); });
-  }
-
-  std::optional<Geometry> geometry_;
 };
 
 class RouteConcatenatedKernel : public Kernel {

@@ -61,6 +61,18 @@ inline absl::Status UpdateShape(InferenceContext* c) {
       .Attr("remote: bool = false")          \
       .SetShapeFn(UpdateShape)
 
+// An op that deals ids out to the partitions of a table. See router.h.
+#define TFRA_COMPAT_REGISTER_ROUTING_OP(name)  \
+  REGISTER_OP(name)                            \
+      .Input("ids: Tids")                      \
+      .Attr(kIdType)                           \
+      .Attr("declared_rows: int >= 1")         \
+      .Attr("shards: int >= 1")                \
+      .Attr(kStrategy)                         \
+      .Attr("table_name: string = ''")         \
+      .Attr("refuses_large_ids: bool = false") \
+      .Attr("refuses_negative_ids: bool = false")
+
 }  // namespace tfra_compat
 
 #endif  // KERNELS_OPS_SIGNATURES_H_

@@ -77,6 +77,9 @@ class Generation {
   bool UpdatesLegacyRow(int64_t key) const {
     return legacy == Legacy::kData && !spec.wide && key >= 0 && key < rows_;
   }
+  bool HasLegacyRow(int64_t key) const {
+    return legacy != Legacy::kNone && (!spec.fresh_ids || (key >= 0 && key < rows_));
+  }
   int64_t LegacyKeyOf(int64_t key) const { return FloorMod(key, rows_); }
   int LegacyPageOf(int64_t key) const { return BucketOf(LegacyKeyOf(key)); }
   int OwnPageOf(int64_t key) const {

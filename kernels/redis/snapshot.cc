@@ -45,11 +45,11 @@ Snapshot::Snapshot(const Generation& generation, Keys keys, Reach reach, RowCach
   const auto starts_in_legacy = [&](int64_t key) {
     return reach == Reach::kAny ? generation.UpdatesLegacyRow(key) : reach == Reach::kLegacyRows;
   };
-  const bool has_other_level = reach == Reach::kAny && generation.legacy != Legacy::kNone;
   Fetch(
       all, [&](int64_t key) { return page_of(key, starts_in_legacy(key)); },
       [&](Row& row, const PageState* page, std::string_view record) {
         row.page = page, row.record = record;
+        const bool has_other_level = reach == Reach::kAny && generation.HasLegacyRow(row.key);
         if (record.empty() && has_other_level) missing.push_back(&row);
       },
       cache);
@@ -160,9 +160,7 @@ void Snapshot::Read(const Row& row, int column, char* cell) const {
     std::memcpy(cell, record.data() + kHeaderBytes + column * row_bytes_, row_bytes_);
     stamp = DoubleAt(record.substr(kHeaderBytes + cells * row_bytes_), column);
   } else {
-    const int64_t legacy_row =
-        spec.geometry.LegacyRow(spec.shard, generation_.LegacyKeyOf(row.key));
-    generation_.columns[column].pool.Draw(legacy_row, spec.width, cell);
+    generation_.columns[column].pool.Draw(spec.PoolRow(row.key), spec.width, cell);
   }
   const double owed = DoubleAt(row.page->clocks, column) - stamp;
   if (owed != 0) kernels_.scale(cell, spec.width, std::exp(owed));

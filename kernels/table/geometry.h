@@ -24,7 +24,7 @@ HOST_DEVICE inline int64_t FloorMod(int64_t value, int64_t divisor) {
   return remainder < 0 ? remainder + divisor : remainder;
 }
 
-inline int64_t FloorDiv(int64_t value, int64_t divisor) {
+HOST_DEVICE inline int64_t FloorDiv(int64_t value, int64_t divisor) {
   if (static_cast<uint64_t>(value) < static_cast<uint64_t>(divisor)) return 0;
   return value / divisor - (value % divisor < 0);
 }
@@ -62,7 +62,7 @@ class Geometry {
            (shards_ == 1 || strategy_ == other.strategy_);
   }
 
-  int64_t RowsIn(int shard) const { return short_rows_ + (shard < long_shards_); }
+  HOST_DEVICE int64_t RowsIn(int shard) const { return short_rows_ + (shard < long_shards_); }
 
   // Where the shard begins in the concatenation of all shards, which is what a static checkpoint
   // holds.
@@ -72,6 +72,18 @@ class Geometry {
 
   HOST_DEVICE int64_t LegacyRow(int shard, int64_t local_row) const {
     return strategy_ == Strategy::kMod ? local_row * shards_ + shard : OffsetOf(shard) + local_row;
+  }
+
+  // Which row of the pool the key at `index` draws. With `fresh_ids` a key outside the declared
+  // rows does not draw that of its legacy row. Checkpoints depend on this: see
+  // docs/checkpoint-format.md.
+  HOST_DEVICE int64_t PoolRow(int shard, int64_t index, bool fresh_ids) const {
+    // A prime below the 2^31 rows that a usual pool tells apart, so that high bits count too.
+    constexpr int64_t kFreshRows = 2038074743;
+    const int64_t rows = RowsIn(shard), legacy_row = LegacyRow(shard, FloorMod(index, rows));
+    if (!fresh_ids || declared_rows_ >= kFreshRows) return legacy_row;
+    const uint64_t lap = FloorDiv(index, rows);
+    return FloorMod(static_cast<int64_t>(lap * declared_rows_ + legacy_row), kFreshRows);
   }
 
   Location Locate(int64_t key) const {

@@ -78,7 +78,7 @@ Column& MemoryTable::Initialized(ColumnId id) const {
 void MemoryTable::Read(const Column& column, size_t segment, int64_t key, Row row,
                        char* out) const {
   if (row == kNoRow) {
-    column.pool.Draw(spec_.geometry.LegacyRow(spec_.shard, FloorMod(key, rows_)), spec_.width, out);
+    column.pool.Draw(spec_.PoolRow(key), spec_.width, out);
   } else {
     std::memcpy(out, column.cells.At(row), row_bytes_);
   }

@@ -128,6 +128,7 @@ class MemoryTable final : public Storage {
 
   Row LegacyRowOf(const Segment& segment, int64_t key) const {
     if (!dense_start_ && segment.legacy.size() == 0) return kNoRow;
+    if (spec_.fresh_ids && !IsDeclared(key)) return kNoRow;
     const int64_t local_row = FloorMod(key, rows_);
     return dense_start_ ? *dense_start_ + local_row : segment.legacy.Find(local_row);
   }

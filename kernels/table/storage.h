@@ -2,7 +2,8 @@
 //
 // A shard has one column for the weights and one for each optimizer slot. Its keys are the indices
 // that Geometry gives. A key reads the first of three levels that has it: its own row, its legacy
-// row, the pool of the column. Reading never inserts.
+// row, the pool of the column. Reading never inserts. With `fresh_ids`, a key outside the declared
+// rows has no legacy row.
 //
 // Every method is thread-safe. An update of a row is atomic over all its columns. A method that
 // throws leaves the shard as it was, except as Loader says.
@@ -36,8 +37,12 @@ struct ShardSpec {
   bool wide;
   bool negative_keys;
   Policy policy = {};  // A storage refuses, by name, what it cannot honour.
+  // Keys are the ids of a model's variable. One outside the declared rows then starts from the
+  // pool, because its legacy row is another id's.
+  bool fresh_ids = false;
 
   int64_t rows() const { return geometry.RowsIn(shard); }
+  int64_t PoolRow(int64_t key) const { return geometry.PoolRow(shard, key, fresh_ids); }
   size_t row_bytes() const { return width * SizeOf(type); }
   // This shard's share of policy.max_rows. The shares add up to it, so shards need not talk.
   int64_t row_limit() const {

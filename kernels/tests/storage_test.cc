@@ -18,12 +18,12 @@ class Model {
  public:
   using Cells = std::array<Floats, 2>;
 
-  explicit Model(bool wide) : wide_(wide) {}
+  explicit Model(const ShardSpec& spec) : wide_(spec.wide), fresh_ids_(spec.fresh_ids) {}
 
   Floats Read(int column, int64_t key) const {
     if (own_.count(key)) return own_.at(key)[column];
-    const int64_t row = FloorMod(key, kRows);
-    if (legacy_.count(row)) return legacy_.at(row)[column];
+    const int64_t row = FloorMod(key, fresh_ids_ ? 2038074743 : kRows);
+    if (legacy_.count(fresh_ids_ ? key : row)) return legacy_.at(row)[column];
     Floats drawn(kWidth);
     PoolOf(pools_[column]).Draw(row, kWidth, reinterpret_cast<char*>(drawn.data()));
     return drawn;
@@ -84,7 +84,7 @@ class Model {
 
   bool InPlace(int64_t key) const { return legacy_data_ && !wide_ && legacy_.count(key); }
 
-  const bool wide_;
+  const bool wide_, fresh_ids_;
   std::array<Floats, 2> pools_ = {Floats{0}, Floats{0}};
   std::array<Content, 2> content_ = {kPool, kPool};
   std::map<int64_t, Cells> own_, legacy_;
@@ -163,10 +163,11 @@ STORAGE_TEST(RandomOperationsMatchPlainMaps) {
   const char* seeds = std::getenv("STORAGE_TEST_SEEDS");
   for (int seed = 0; seed < (seeds ? std::atoi(seeds) : 40); ++seed) {
     std::mt19937_64 random(seed);
-    const bool wide = seed % 2;
-    const auto storage = make(Unsharded(kRows, kWidth, wide));
+    ShardSpec spec = Unsharded(kRows, kWidth, /*wide=*/seed % 3 == 1);
+    spec.fresh_ids = seed % 3 == 0;
+    const auto storage = make(spec);
     Storage& table = *storage;
-    Model model(wide);
+    Model model(spec);
     for (const char* name : {"weights", "slot"}) Initialize(table, name, {0});
     for (int step = 0; step < 250; ++step) {
       RandomOperation(random, table, model);

@@ -19,7 +19,7 @@ def passing(url, *names):
     assert PROGRAM.exists(), "run `make test`, which builds it"
     with subprocess.Popen(
         [PROGRAM, *(names or ["redis/", "Redis"])],
-        env={"STORAGE_TEST_SEEDS": "2", **os.environ, "REDIS_TESTS_URL": url},
+        env={"STORAGE_TEST_SEEDS": "3", **os.environ, "REDIS_TESTS_URL": url},
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,
         text=True,

@@ -42,7 +42,6 @@ def assert_each_key_has_a_row(
 ):
     keys, rng = np.int64(keys), np.random.default_rng(0)
     batches = rng.integers(len(keys), size=(6, 8))
-    # A new key starts from its legacy row, which may have moved. So all come in the first batch.
     batches[0, : len(keys)] = range(len(keys))
 
     def build(table):
@@ -54,6 +53,7 @@ def assert_each_key_has_a_row(
         ids, rows, _ = build(table_of(distinct_rows(ROWS, DIM), parts=parts))
         with initialized_session() as session:
             start = session.run(rows, {ids: keys % ROWS})
+        start[keys != keys % ROWS] = 0
     with fresh_graph():
         ids, rows, step = build(table_of(start, parts=None))
         with initialized_session() as session:
@@ -89,7 +89,7 @@ def test_negative_ids_in_sparse_lookups(lookup, tmp_path):
     assert_each_key_has_a_row(NEGATIVE, tmp_path, lookup, **NEGATIVE_IDS)
 
 
-def test_writing_a_large_id_leaves_the_row_that_it_started_from():
+def test_a_large_id_of_a_pretrained_table_starts_from_zeros():
     tfra_compat.install()
     start, ids = distinct_rows(ROWS, DIM), tf.placeholder(tf.int32, [None])
     rows = tf.nn.embedding_lookup(table_of(start), ids, "div")
@@ -97,7 +97,7 @@ def test_writing_a_large_id_leaves_the_row_that_it_started_from():
     with initialized_session() as session:
         session.run(step, {ids: [5 + ROWS]})
         found = session.run(rows, {ids: [5, 5 + ROWS, 5 + 2 * ROWS]})
-    assert_close(found, np.stack([start[5], start[5] - 1, start[5]]))
+    assert_close(found, np.stack([start[5], np.full(DIM, -1, np.float32), 0 * start[5]]))
 
 
 @pytest.mark.parametrize(

@@ -9,6 +9,8 @@ import numpy as np
 
 MAX_POOL_SIZE = 1 << 24
 MULTIPLIERS = (0x1E3779B97F4A7C15, 0x3F58476D1CE4E5B9)
+# An id draws the row `id mod max(declared rows, FRESH_ROWS)`, as in Geometry::PoolRow.
+FRESH_ROWS = 2_038_074_743
 
 
 def draw_rows(pool: np.ndarray, legacy_rows: np.ndarray, row_shape: Sequence[int]) -> np.ndarray:

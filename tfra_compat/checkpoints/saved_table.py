@@ -116,6 +116,7 @@ class SavedShard:
 
     Attributes:
       base: The prefix of the full save that this one builds on, if it is incremental.
+      zeros_out_of_range: Whether ids outside the declared rows read zeros when it was saved.
     """
 
     def __init__(self, table: SavedTable, number: int) -> None:
@@ -128,6 +129,7 @@ class SavedShard:
         if not agrees or self.header.shard != number or self.header.contract != table.contract:
             raise FormatError(f"{self._prefix}header contradicts the other headers")
         self.base = self._find_base() if self.header.has_base else None
+        self.zeros_out_of_range = self._keys_prefix + "zeros_out_of_range" in self._bundle.shapes
 
     def pool(self) -> np.ndarray:
         """The samples that `draw_rows` makes unwritten rows from."""

@@ -23,6 +23,7 @@ from tfra_compat.lowering import (
     monitoring,
     negative_ids,
     obstacles,
+    out_of_range,
     penalties,
     pieces,
     placement,
@@ -142,6 +143,7 @@ class _Pipeline:
         )
         wide_ids.lower(columns, widening)
         self._refuse(widening.refusals)
+        out_of_range.lower(columns, widening.widened)
         errors = []
         if not alone:
             terms.enforce(columns, self.tables, widening.widened)

@@ -87,6 +87,7 @@ def _route(columns: Columns, table: Table, split: Node, arithmetic: Match) -> No
         declared_rows=table.rows,
         shards=len(table.shards),
         strategy=table.strategy,
+        table_name=table.name,
     )
     graph.rewire(split.name, 0, Tensor(shards.node, 1))
     # The positions of the ids are split likewise.

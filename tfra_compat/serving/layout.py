@@ -63,7 +63,12 @@ class Pools(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Layout:
-    """All shards of a table as one. A level that no key can reach is None."""
+    """All shards of a table as one. A level that no key can reach is None.
+
+    Attributes:
+      fresh_ids: A key outside the declared rows has no legacy row, and draws from the pool.
+      zeros_out_of_range: In training, such a key read zeros instead.
+    """
 
     geometry: Geometry
     dtype: Any
@@ -72,6 +77,13 @@ class Layout:
     own: Index | Run | None
     legacy: Index | Run | None
     pools: Pools | None
+    fresh_ids: bool
+    zeros_out_of_range: bool
+
+    def for_declared_ids(self) -> Layout:
+        """Takes fewer ops, and gives any other key some row."""
+        pools = None if isinstance(self.legacy, Run) else self.pools
+        return dataclasses.replace(self, pools=pools, fresh_ids=False)
 
     def arrays(self) -> list[Array]:
         """Those that a lookup reads."""

@@ -14,7 +14,7 @@ import numpy as np
 import tensorflow.compat.v1 as tf
 
 from tfra_compat.checkpoints import Geometry
-from tfra_compat.checkpoints.pool import MULTIPLIERS
+from tfra_compat.checkpoints.pool import FRESH_ROWS, MULTIPLIERS
 from tfra_compat.serving.layout import NO_ROW, WORD_BYTES, Array, Index, Layout, Pools, Run
 
 
@@ -51,14 +51,14 @@ class Reader:
             return rows
         # Drawing costs by the element, so it is done only for the keys that have no row.
         missing = tf.where(is_missing)
-        legacy_rows = tf.gather(keys, missing) % layout.geometry.declared_rows
-        return tf.tensor_scatter_nd_update(rows, missing, self._draw(layout.pools, legacy_rows))
+        drawn = self._draw(layout.pools, tf.gather(keys, missing))
+        return tf.tensor_scatter_nd_update(rows, missing, drawn)
 
     def _locate(self, keys: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor | None]:
         """Each key's position in `rows`, and whether it has none. Then it gets any position."""
         layout = self._layout
         own = layout.own and self._probe(layout.own, keys)
-        legacy = layout.legacy and self._probe(layout.legacy, keys % layout.geometry.declared_rows)
+        legacy = layout.legacy and self._probe_legacy(layout.legacy, keys)
         if own and legacy:
             is_missing = None if legacy[1] is None else own[1] & legacy[1]
             return tf.where(own[1], legacy[0], own[0]), is_missing
@@ -70,6 +70,16 @@ class Reader:
         )
         data.set_shape(indices.shape.concatenate(array.stored_shape[1:]))
         return decode(array, data)
+
+    def _probe_legacy(
+        self, index: Index | Run, keys: tf.Tensor
+    ) -> tuple[tf.Tensor, tf.Tensor | None]:
+        fresh_ids = self._layout.fresh_ids
+        if fresh_ids and isinstance(index, Index):
+            return self._probe(index, keys)
+        legacy_rows = keys % self._layout.geometry.declared_rows
+        positions, is_missing = self._probe(index, legacy_rows)
+        return positions, tf.not_equal(legacy_rows, keys) if fresh_ids else is_missing
 
     def _probe(self, index: Index | Run, keys: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor | None]:
         if isinstance(index, Run):
@@ -87,17 +97,17 @@ class Reader:
         stored, positions = tf.unstack(self._gather(index.entries, slots), axis=1)
         return positions, tf.not_equal(stored, keys)
 
-    def _draw(self, pools: Pools, legacy_rows: tf.Tensor) -> tf.Tensor:
-        """The twin of kernels/table/pool.h, for a column of legacy rows."""
-        is_shared = not any(pools.starts)
-        shards = None if is_shared else _shard_of(self._layout.geometry, legacy_rows)
+    def _draw(self, pools: Pools, keys: tf.Tensor) -> tf.Tensor:
+        """The twin of kernels/table/pool.h, for a column of keys."""
+        geometry, is_shared = self._layout.geometry, not any(pools.starts)
+        shards = None if is_shared else _shard_of(geometry, keys % geometry.declared_rows)
 
         def by_shard(values: Sequence[int]) -> tf.Tensor:
             return _int64(values[0]) if is_shared else tf.gather(_int64(values), shards)
 
         bits = by_shard(pools.bits)
         walks = by_shard([(1 << max(2 * each - 1, 0)) - 1 for each in pools.bits])
-        walk = legacy_rows
+        walk = keys % max(geometry.declared_rows, FRESH_ROWS if self._layout.fresh_ids else 0)
         for multiplier in MULTIPLIERS:
             walk = tf.bitwise.bitwise_and((walk + 1) * multiplier, walks)
             high = tf.bitwise.right_shift(walk, bits)
@@ -173,6 +183,15 @@ def route_concatenated(sizes: Sequence[int], ids: tf.Tensor) -> tuple[tf.Tensor,
     starts = _int64([0, *itertools.accumulate(sizes[:-1])])
     parts = tf.reduce_sum(tf.cast(ids[..., None] >= starts[1:], tf.int32), -1)
     return parts, ids - tf.gather(starts, parts)
+
+
+def zeros_unless(holds: tf.Tensor, rows: tf.Tensor) -> tf.Tensor:
+    """`holds` has the shape of the first axes of `rows`. A product would keep a NaN."""
+    ones = tf.ones([tf.rank(rows) - tf.rank(holds)], tf.int32)
+    mask = tf.reshape(holds, tf.concat([tf.shape(holds), ones], 0))
+    result = tf.where_v2(mask, rows, tf.zeros([], rows.dtype))
+    result.set_shape(rows.shape)
+    return result
 
 
 def require(holds: tf.Tensor, message: str) -> tf.Operation:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Mapping, Sequence
 
 import tensorflow.compat.v1 as tf
@@ -43,15 +44,24 @@ def replace_all(
     return list(replacer.handles.arrays)
 
 
-def _are_hashes(graph: Graph, ids: Tensor) -> bool:
-    """Or else the zeros that pad them. Such ids are never negative."""
-
-    def is_hash_or_zero(node: Node) -> bool:
+def _hash_bound(graph: Graph, ids: Tensor) -> int | None:
+    """If the ids are buckets, or the zeros that pad them: a number that all are below."""
+    bound = 1
+    for each in walk([ids], lambda tensor: key_flow.source_tensors(graph, tensor)):
+        node = graph[each]
         is_zero = node.op == "ZerosLike" or constants.uniform_value(node) == 0
-        return is_zero or node.op in buckets.STRING_HASHES
+        if not is_zero and not key_flow.sources(graph, each):
+            count = buckets.count(graph, each)
+            if count is None or count < 1:
+                return None
+            bound = max(bound, count)
+    return bound
 
-    way = walk([ids], lambda tensor: key_flow.source_tensors(graph, tensor))
-    return all(key_flow.sources(graph, each) or is_hash_or_zero(graph[each]) for each in way)
+
+def _out_of_range(column: Node, layout: Layout) -> str:
+    """As the kernels decide it after a restore. Whole hashes are never out of range."""
+    chosen = column.attr("out_of_range").s.decode()
+    return chosen or ("zeros" if layout.zeros_out_of_range else "key")
 
 
 class _Replacer:
@@ -81,28 +91,41 @@ class _Replacer:
         """The ids are either global keys, to be read as one list, or indices within a shard."""
         column = column_of(self._graph, handle)
         layout, is_live = self._layouts[table_of(column)], live_rows.is_live(column)
+        geometry, shard = geometry_of(column), column.attr("shard").i
+        size = geometry.declared_rows if are_keys else geometry.rows_in(shard)
+        mode, bound = _out_of_range(column, layout), _hash_bound(self._graph, ids)
+        # A request costs by the op, so it checks only for what its ids can be.
+        may_be_large = bound is None or bound > size
+        checks_large = may_be_large and mode != "key"
+        checks_negative = bound is None and not column.attr("negative_ids").b
+        if (checks_large or not may_be_large) and (checks_negative or bound is not None):
+            layout = layout.for_declared_ids()
         arrays, nd = [] if is_live else layout.arrays(), node.attr("nd").b
-        is_checked = not column.attr("negative_ids").b and not _are_hashes(self._graph, ids)
+        fault = f"not in [0, {geometry.declared_rows})" if checks_large else "negative"
 
         def build(ids: tf.Tensor, *handles: tf.Tensor) -> tf.Tensor:
             ids = tf.cast(ids, tf.int64)
             keys = ids[..., :1] if nd else ids
-            checks = []
-            if is_checked:
-                message = f"table {table_of(column)}: an id is negative"
-                checks.append(lookup.require(keys >= 0, message))
-            if not are_keys:
-                keys = lookup.keys_at(geometry_of(column), column.attr("shard").i, keys)
-            elif keys.shape.rank != 1:
+            if are_keys and keys.shape.rank != 1:
                 keys = tf.reshape(keys, [-1])
+            limits = [keys >= 0] if checks_negative else []
+            limits += [keys < size] if checks_large else []
+            if not are_keys:
+                keys = lookup.keys_at(geometry, shard, keys)
             reader = (
                 live_rows.Reader(layout, column)
                 if is_live
                 else lookup.Reader(layout, dict(zip(arrays, handles)))
             )
             rows = reader.find_nd(tf.concat([keys, ids[..., 1:]], -1)) if nd else reader.find(keys)
-            with tf.control_dependencies(checks):
-                return tf.identity(rows) if checks else rows
+            if not limits:
+                return rows
+            fits = functools.reduce(tf.logical_and, limits)
+            if mode == "zeros":
+                return lookup.zeros_unless(fits[..., 0] if nd else fits, rows)
+            message = f"table {table_of(column)}: an id is {fault}"
+            with tf.control_dependencies([lookup.require(fits, message)]):
+                return tf.identity(rows)
 
         handles = [self.handles.beside(handle, array) for array in arrays]
         self._splicer.replace(node, [ids, *handles], build)

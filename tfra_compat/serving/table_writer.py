@@ -5,6 +5,7 @@ Rows keep the order in which the checkpoint gives them, so they need no sorting 
 
 from __future__ import annotations
 
+import dataclasses
 import math
 import re
 import tempfile
@@ -79,7 +80,14 @@ class TableWriter:
         """For a table whose rows stay in Redis: calls and loops still need a handle to pass."""
         table = self._table
         rows = self._write("stand_in", np.zeros((1, *table.row_shape), table.dtype.as_numpy_dtype))
-        return Layout(table.geometry, table.dtype, rows, None, None, None, None)
+        return self._layout(rows)
+
+    def _layout(self, rows: Array) -> Layout:
+        table = self._table
+        zeros = any(shard.zeros_out_of_range for shard in table.shards)
+        return Layout(
+            table.geometry, table.dtype, rows, None, None, None, None, not table.wide, zeros
+        )
 
     def write_partitions(self) -> list[Array]:
         """The static partitions, for the ops that read all declared rows."""
@@ -119,7 +127,8 @@ class TableWriter:
         if counts[Level.OWN]:
             own = self._write_level(Level.OWN, counts[Level.OWN], total - counts[Level.OWN], append)
         factors = scales.array if dtype == tf.int8 else None
-        return Layout(table.geometry, table.dtype, rows.array, factors, own, legacy, pools)
+        layout = self._layout(rows.array)
+        return dataclasses.replace(layout, scales=factors, own=own, legacy=legacy, pools=pools)
 
     def _write_level(
         self, level: Level, count: int, first: int, append: Callable[[np.ndarray], None]
@@ -152,7 +161,7 @@ class TableWriter:
         distinct: dict[bytes, tuple[int, np.ndarray]] = {}
         by_shard: list[tuple[int, np.ndarray] | None] = []
         for shard in self._table.shards:
-            if shard.header.has_every_legacy_row:
+            if self._table.wide and shard.header.has_every_legacy_row:
                 by_shard.append(None)
                 continue
             pool, start = shard.pool(), sum(each.size for _, each in distinct.values())

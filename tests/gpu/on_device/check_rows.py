@@ -67,7 +67,7 @@ def test_the_order_of_eviction_moves_with_the_model(tmp_path, evict, storages):
 
 
 def test_an_export_holds_the_rows_and_only_stock_ops(tmp_path):
-    with fresh_graph({"tables": {"": TableOptions(storage="gpu")}}):
+    with fresh_graph({"tables": {"": TableOptions(storage="gpu", out_of_range="key")}}):
         ids = tf.placeholder(tf.int64, [None])
         rows = tf.nn.embedding_lookup(make_table(), ids)
         step, feeds = train(rows)["train"], {ids.name: [3, 10**12, 5]}

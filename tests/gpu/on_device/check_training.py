@@ -144,7 +144,7 @@ def test_an_op_that_must_stay_on_the_cpu_takes_the_lookup_with_it():
 
 
 def test_a_bad_id_or_shape_is_refused_whole():
-    with fresh_graph({"tables": ON_GPU}):
+    with fresh_graph({"tables": {"": TableOptions(storage="gpu", out_of_range="key")}}):
         start = distinct_rows(ROWS, DIM)
         table = table_of(start, parts=None)
         ids, values = tf.placeholder(tf.int64), tf.placeholder(tf.float32)
