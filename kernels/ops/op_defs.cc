@@ -171,12 +171,14 @@ TFRA_COMPAT_REGISTER_ROUTING_OP("TfraCompatRoute")
     .Output("index: Tids")
     .SetShapeFn(TwoLikeInput);
 
+// Without `checks_range`, an id out of range gets index -1 of the first part.
 REGISTER_OP("TfraCompatRouteConcatenated")
     .Input("ids: Tids")
     .Output("part: int32")
     .Output("index: Tids")
     .Attr(kIdType)
     .Attr("part_rows: list(int) >= 1")
+    .Attr("checks_range: bool = true")
     .Attr("table_name: string")
     .SetShapeFn(TwoLikeInput);
 

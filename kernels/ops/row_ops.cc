@@ -160,6 +160,7 @@ class RouteConcatenatedKernel : public Kernel {
   explicit RouteConcatenatedKernel(tf::OpKernelConstruction* c)
       : Kernel(c),
         table_name_(Attr<std::string>(c, "table_name")),
+        checks_range_(Attr<bool>(c, "checks_range")),
         ends_(Attr<std::vector<int64_t>>(c, "part_rows")) {
     std::partial_sum(ends_.begin(), ends_.end(), ends_.begin());
   }
@@ -170,8 +171,10 @@ class RouteConcatenatedKernel : public Kernel {
     Route(context, [&](int64_t id) {
       // TensorFlow's gradient of a concatenation would drop such an id without a word.
       if (id < 0 || id >= ends_.back()) {
+        if (!checks_range_) return Geometry::Location{0, -1};
         Fail(ErrorCode::kInvalidArgument, "id ", id, " is not in [0, ", ends_.back(),
-             "). A gather from a concatenation keeps that limit; tf.nn.embedding_lookup does not");
+             "). A gather from a concatenation keeps that limit, unless all its tables have "
+             "out_of_range='zeros'; tf.nn.embedding_lookup does not");
       }
       const int part = std::upper_bound(ends_.begin(), ends_.end(), id) - ends_.begin();
       return Geometry::Location{part, part == 0 ? id : id - ends_[part - 1]};
@@ -179,6 +182,7 @@ class RouteConcatenatedKernel : public Kernel {
   }
 
   const std::string table_name_;
+  const bool checks_range_;
   std::vector<int64_t> ends_;
 };
 

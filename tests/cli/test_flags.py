@@ -44,13 +44,14 @@ def test_flags_override_the_config_key_by_key(project):
         strict = true
         [tables."item"]
         negative_ids = true
+        out_of_range = 'zeros'
         """,
     )
     assert installed(project, "--include=c", "--config=options.toml", "--no-keep-buckets") == {
         "include": ["c"],
         "keep_buckets": False,
         "strict": True,
-        "tables": {"item": TableOptions(negative_ids=True)},
+        "tables": {"item": TableOptions(negative_ids=True, out_of_range="zeros")},
     }
 
 

@@ -24,6 +24,8 @@ class Job:
             self._step = optimizer.minimize(loss_of(self.rows))
             self._count = tf.train.GradientDescentOptimizer(1).minimize(-tf.reduce_sum(self.rows))
             self._contents = tfra_compat.table(self.variable).export()
+            self._values = tf.placeholder(self.rows.dtype)
+            self._upsert = tfra_compat.table(self.variable).upsert(self.ids, self._values)
             self._initializer = tf.global_variables_initializer()
             self._saver = tf.train.Saver(sharded=True)
             assert_decisions([name])
@@ -58,6 +60,10 @@ class Job:
 
     def train(self, ids=SOME_IDS):
         self.session.run(self._step, {self.ids: ids})
+        return self
+
+    def upsert(self, ids, values):
+        self.session.run(self._upsert, {self.ids: ids, self._values: values})
         return self
 
     def add_one(self, ids):

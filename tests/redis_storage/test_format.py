@@ -23,7 +23,10 @@ def stored_url(server):
 @pytest.mark.parametrize("name", stored.SWAPPED)
 def test_a_swapped_table(stored_url, name):
     with stored.job(name, "memory") as expected, stored.job(name, stored_url, initial=7) as job:
-        stored.train(expected)
+        # That release started an id beyond the rows from the row of `id mod rows`.
+        beyond = IDS[-2:]
+        start = expected.initialize().find([each % 30 for each in beyond])
+        expected.upsert(beyond, start).train().train([1, 4, 10**12 + 1])
         # Redis has only the table, so Adam's powers start again.
         for variable in expected.graph.get_collection("variables"):
             if variable.shape.rank == 0:

@@ -84,7 +84,7 @@ def test_names_keep_their_value_or_are_gone(consumer, tmp_path):
     tf.gather(tf.nn.embedding_lookup(make_table(), unique), positions, name="rows")
     with initialized_session() as session:
         assert_decisions(collision_free=["table"])
-        expected = session.run(["ids:0", "rows:0"], {words: WORDS})
+        expected = session.run("rows:0", {words: WORDS})
         builder = tf.saved_model.Builder(str(tmp_path))
         builder.add_meta_graph_and_variables(session, ["serve"])
         builder.save(as_text=True)
@@ -92,7 +92,9 @@ def test_names_keep_their_value_or_are_gone(consumer, tmp_path):
         builder.add_meta_graph(["late"])
         with pytest.raises(ValueError, match="add every meta graph before saving"):
             builder.save()
-    assert_identical(consumer.by_name(tmp_path, ["ids:0", "rows:0"], {"words:0": WORDS}), expected)
+    assert_identical(consumer.by_name(tmp_path, "rows:0", {"words:0": WORDS}), expected)
+    with pytest.raises(ServingError, match="does not exist"):
+        consumer.by_name(tmp_path, "rows:0", {"words:0": WORDS, "ids:0": [0] * len(WORDS)})
     for name in ("unique:0", "table/part_0/Read/ReadVariableOp:0"):
         with pytest.raises(ServingError, match="does not exist"):
             consumer.by_name(tmp_path, name, {"words:0": WORDS})

@@ -11,10 +11,13 @@ from harness import (
     distinct_rows,
     fresh_graph,
     initialized_session,
+    loss_of,
     make_table,
+    minimize,
     table_of,
 )
 from harness.exports import simple_save
+from harness.optimizers import OPTIMIZERS
 from harness.out_of_range import (
     BEYOND,
     DECLARED,
@@ -27,6 +30,7 @@ from harness.out_of_range import (
 
 import tfra_compat
 from tfra_compat import TableOptions
+from tfra_compat.native import ops
 
 
 def with_mode(mode, **options):
@@ -79,6 +83,74 @@ def test_zeros_for_scalar_operands_and_parts_of_rows(tmp_path):
             assert_decisions(dynamic=["table"])
             simple_save(session, tmp_path, {"ids": ids}, {"rows": found})
     assert_close(served(tmp_path, [ROWS, 2, -1]), expected)
+
+
+@pytest.mark.parametrize("is_one_table", [False, True])
+def test_zeros_in_a_gather_from_a_concatenation(is_one_table, tmp_path):
+    start, batch = distinct_rows(ROWS, DIM), [-1, 0, ROWS - 1, ROWS]
+    with with_mode("zeros"):
+        ids = tf.placeholder(tf.int64, [None])
+        if is_one_table:
+            whole = table_of(start)
+        else:
+            whole = tf.concat([table_of(start[:9], "a", None), table_of(start[9:], "b", None)], 0)
+        rows = tf.gather(whole, ids)
+        step = tf.train.GradientDescentOptimizer(1.0).minimize(tf.reduce_sum(rows))
+        with initialized_session() as session:
+            assert_decisions(dynamic=["table"] if is_one_table else ["a", "b"])
+            session.run(step, {ids: batch})
+            expected = np.stack([0 * start[0], start[0] - 1, start[-1] - 1, 0 * start[0]])
+            assert_close(session.run(rows, {ids: batch}), expected)
+            simple_save(session, tmp_path, {"ids": ids}, {"rows": rows})
+    assert_close(served(tmp_path, batch), expected)
+
+
+def test_a_signature_that_takes_bucket_ids_may_get_any(tmp_path):
+    with fresh_graph({"keep_buckets": True}):
+        ids = tf.strings.to_hash_bucket_fast(tf.placeholder(tf.string, [None]), ROWS)
+        rows = tf.nn.embedding_lookup(make_table(), ids)
+        with initialized_session() as session:
+            expected = session.run(rows, {ids: [1, *BEYOND]})
+            assert_decisions(dynamic=["table"])
+            simple_save(session, tmp_path, {"ids": ids}, {"rows": rows})
+    np.testing.assert_array_equal(served(tmp_path, [1, *BEYOND]), expected)
+
+
+def test_a_broadcast_copies_the_mode():
+    """Only the first rank of a job restores the checkpoint that may hold it."""
+
+    def column(name, mode):
+        return ops.tfra_compat_column(
+            **dict.fromkeys(["shared_name", "shard_name", "table_name"], name),
+            **{"dtype": tf.float32, "row_shape": [], "declared_rows": 1, "shards": 1, "shard": 0},
+            **{"strategy": "div", "wide": False, "negative_ids": False, "out_of_range": mode},
+        )
+
+    source, copy = column("source", "zeros"), column("copy", "")
+    with tf.Session() as session:
+        session.run(ops.tfra_compat_assign(source, [7.0]))
+        session.run(ops.tfra_compat_unpack(copy, True, ops.tfra_compat_pack(source, True)))
+        assert session.run(ops.tfra_compat_find(copy, [-1, 0], tf.float32, [])).tolist() == [0, 7]
+
+
+@pytest.mark.parametrize("name", ["adam", "keras_rmsprop"])
+def test_zeros_under_an_optimizer_that_moves_other_rows(name):
+    """The oracle pads with a last row, which it masks."""
+    results = []
+    for graph, rows in ((fresh_graph(), ROWS + 1), (with_mode("zeros"), ROWS)):
+        with graph:
+            ids = tf.placeholder(tf.int64, [None])
+            found = tf.gather(table_of(distinct_rows(ROWS + 1, DIM)[:rows], parts=None), ids)
+            if rows > ROWS:
+                found *= tf.cast(ids < ROWS, tf.float32)[:, None]
+            step = minimize(loss_of(found), OPTIMIZERS[name]())
+            with initialized_session() as session:
+                for batch in ([1, ROWS, 2], [ROWS], [2, ROWS, ROWS]):
+                    session.run(step, {ids: batch})
+                results.append(session.run(found, {ids: [*DECLARED, ROWS]}))
+            if rows == ROWS:
+                assert_decisions(dynamic=["table"])
+    assert_close(results[1], results[0])
 
 
 def test_a_job_without_the_option_does_as_its_checkpoint_did(tmp_path):

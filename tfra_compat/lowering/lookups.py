@@ -62,8 +62,14 @@ def _find_in_concatenation(columns: Columns, table: Table, node: Node, ids: Tens
     parts = columns.aliases.of[node.inputs[0]].parts
     handles = columns.handles(node.inputs[0])
     part_rows = [columns.aliases.variables[part].shape[0] for part in parts]
+    options = [columns.tables[part].options for part in parts]
     route = add(
-        "route", "TfraCompatRouteConcatenated", ids, part_rows=part_rows, table_name=table.name
+        "route",
+        "TfraCompatRouteConcatenated",
+        ids,
+        part_rows=part_rows,
+        table_name=table.name,
+        checks_range=any(each.out_of_range != "zeros" or each.negative_ids for each in options),
     )
     graph.wait_for(route.node, node.controls)
 

@@ -94,14 +94,17 @@ class ServingGraph:
         """Takes what was written for `looked_up` and for `read_whole`."""
         graph = self._graph
         names = {name: self._saved_name(table) for name, table in self._tables.items()}
+        inputs = [info for s in self._meta.signature_def.values() for info in s.inputs.values()]
         arrays = stock_ops.replace_all(
             graph,
             {name: layouts[saved] for name, saved in names.items() if saved in layouts},
             {name: partitions[saved] for name, saved in names.items() if saved in partitions},
+            fed=set(meta_graph.tensors_in(inputs)),
         )
         self._saver.add(graph, arrays)
-        # Their values are no longer the stock ones, so they must not be found by name.
-        hidden = {tensor.node for tensor in graph.unfetchable} - self._signature_nodes()
+        # Fetched by name, these would give other values than stock's. Fed, they would be ignored.
+        hidden = {tensor.node for tensor in (*graph.unfetchable, *graph.unfeedable)}
+        hidden -= {*self._roots(), *self._saver.roots}
         return meta_graph.write(self._meta, graph, arrays, hidden)
 
     def _saved_name(self, table: Table) -> str:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 
 import tensorflow.compat.v1 as tf
 
@@ -30,10 +30,13 @@ def can_replace(node: Node) -> bool:
 
 
 def replace_all(
-    graph: Graph, layouts: Mapping[str, Layout], partitions: Mapping[str, Sequence[Array]]
+    graph: Graph,
+    layouts: Mapping[str, Layout],
+    partitions: Mapping[str, Sequence[Array]],
+    fed: Container[Tensor],
 ) -> list[Array]:
     """Takes what was written for each table, by its name. Returns the arrays that are now read."""
-    replacer = _Replacer(graph, layouts, partitions)
+    replacer = _Replacer(graph, layouts, partitions, fed)
     for stitch in list(stitching.stitches(graph)):
         replacer.stitch(stitch)
     for node in graph.of_type(*_REPLACERS):
@@ -44,10 +47,12 @@ def replace_all(
     return list(replacer.handles.arrays)
 
 
-def _hash_bound(graph: Graph, ids: Tensor) -> int | None:
+def _hash_bound(graph: Graph, ids: Tensor, fed: Container[Tensor]) -> int | None:
     """If the ids are buckets, or the zeros that pad them: a number that all are below."""
     bound = 1
     for each in walk([ids], lambda tensor: key_flow.source_tensors(graph, tensor)):
+        if each in fed:
+            return None
         node = graph[each]
         is_zero = node.op == "ZerosLike" or constants.uniform_value(node) == 0
         if not is_zero and not key_flow.sources(graph, each):
@@ -66,10 +71,14 @@ def _out_of_range(column: Node, layout: Layout) -> str:
 
 class _Replacer:
     def __init__(
-        self, graph: Graph, layouts: Mapping[str, Layout], partitions: Mapping[str, Sequence[Array]]
+        self,
+        graph: Graph,
+        layouts: Mapping[str, Layout],
+        partitions: Mapping[str, Sequence[Array]],
+        fed: Container[Tensor],
     ) -> None:
         self._graph, self._layouts, self._partitions = graph, layouts, partitions
-        self._splicer = Splicer(graph)
+        self._fed, self._splicer = fed, Splicer(graph)
         self.handles = Handles(graph)
 
     def stitch(self, stitch: stitching.Stitch) -> None:
@@ -93,7 +102,7 @@ class _Replacer:
         layout, is_live = self._layouts[table_of(column)], live_rows.is_live(column)
         geometry, shard = geometry_of(column), column.attr("shard").i
         size = geometry.declared_rows if are_keys else geometry.rows_in(shard)
-        mode, bound = _out_of_range(column, layout), _hash_bound(self._graph, ids)
+        mode, bound = _out_of_range(column, layout), _hash_bound(self._graph, ids, self._fed)
         # A request costs by the op, so it checks only for what its ids can be.
         may_be_large = bound is None or bound > size
         checks_large = may_be_large and mode != "key"
@@ -154,9 +163,11 @@ class _Replacer:
 
         def build(ids: tf.Tensor) -> list[tf.Tensor]:
             wide = tf.cast(ids, tf.int64)
-            with tf.control_dependencies(
-                [lookup.require((wide >= 0) & (wide < sum(sizes)), message)]
-            ):
+            checks = []
+            # Otherwise such an id stays out of range in the first or the last part.
+            if node.attr("checks_range").b:
+                checks.append(lookup.require((wide >= 0) & (wide < sum(sizes)), message))
+            with tf.control_dependencies(checks):
                 parts, indices = lookup.route_concatenated(sizes, wide)
             return [parts, tf.cast(indices, ids.dtype)]
 
