@@ -83,7 +83,10 @@ def explain(graph: Any = None) -> list[TableRecord]:
 
 
 def table(variable: Any) -> TableView:
-    """Graph ops on the rows of a swapped variable, partitioned or not."""
+    """Graph ops on the rows of a swapped variable, partitioned or not.
+
+    It also takes a list of all the partitions of one variable.
+    """
     from tfra_compat.table_view import TableView
 
     return TableView(variable)

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
 import tensorflow.compat.v1 as tf
 
 from tfra_compat.internals import PartitionedVariable, Variable
+from tfra_compat.lowering.tables import whole_name
 from tfra_compat.native import ops
 from tfra_compat.records import COUNTS, FIGURES
 
@@ -20,12 +22,13 @@ class TableView:
     """
 
     def __init__(self, variable: Any) -> None:
-        parts = list(variable) if isinstance(variable, PartitionedVariable) else [variable]
-        if not all(isinstance(part, Variable) for part in parts):
+        is_split = isinstance(variable, (PartitionedVariable, list, tuple))
+        parts = list(variable) if is_split else [variable]
+        if not parts or not all(isinstance(part, Variable) for part in parts):
             raise TypeError(f"tfra_compat.table takes a variable, not {variable!r}")
         if tf.executing_eagerly():
             raise RuntimeError("tfra_compat.table makes graph ops. Call it while building a graph")
-        self._name = variable.name.partition(":")[0]
+        self._name = _name_of_whole(parts)
         self._parts = parts
         self._dtype = parts[0].dtype.base_dtype
         self._row_shape = parts[0].shape[1:]
@@ -84,6 +87,25 @@ class TableView:
             name=f"table_{method}",
         )
         return made[0].op if results else made
+
+
+def _name_of_whole(parts: list[Any]) -> str:
+    """Each key belongs to one partition, so a view of some would pass over the other keys."""
+    splits = [getattr(part, "_save_slice_info", None) for part in parts]
+    names = {
+        split.full_name if split else whole_name(part.name.partition(":")[0])
+        for split, part in zip(splits, parts)
+    }
+    name = min(names)
+    size = sum(part.shape.num_elements() or 0 for part in parts)
+    if len(names) > 1 or len({part.name for part in parts}) < len(parts):
+        raise ValueError(f"tfra_compat.table takes one variable, not {[p.name for p in parts]}")
+    if splits[0] and size < math.prod(splits[0].full_shape):
+        raise ValueError(
+            f"tfra_compat.table got only some partitions of '{name}', and would miss the keys of "
+            "the others. Give it the partitioned variable, or a list of all its partitions"
+        )
+    return name
 
 
 def _as_keys(keys: Any) -> tf.Tensor:

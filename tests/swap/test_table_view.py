@@ -106,6 +106,35 @@ def test_removed_key_starts_again_with_fresh_slots():
         assert_close([session.run(step) for _ in range(3)], first_life)
 
 
+@pytest.mark.parametrize("ref_variables", [False, True])
+def test_a_view_needs_all_partitions(ref_variables):
+    with fresh_graph({}, ref_variables):
+        table = make_table()
+        step, parts = train(tf.nn.embedding_lookup(table, [0, 1, 2])), list(table)
+        for some in (parts[0], parts[1:]):
+            with pytest.raises(ValueError, match="only some partitions of 'table'"):
+                tfra_compat.table(some)
+        for mixed in ([*parts, parts[0]], [*parts, make_table("other", parts=None)]):
+            with pytest.raises(ValueError, match="takes one variable"):
+                tfra_compat.table(mixed)
+        view = tfra_compat.table(parts[::-1])
+        remove, export = view.remove([1]), view.export()
+        with initialized_session() as session:
+            session.run(step)
+            session.run(remove)
+            assert set(by_key(session.run(export))) == {0, 2}
+
+
+def test_a_view_needs_all_partitions_that_were_named_by_hand():
+    tfra_compat.install()
+    parts = [make_table(f"table/part_{number}", parts=None) for number in range(2)]
+    tf.nn.embedding_lookup(parts, [0, 1])
+    size = tfra_compat.table(parts[0]).size()
+    refusal = pytest.raises(tf.errors.OpError, match="needs all partitions of 'table'")
+    with initialized_session() as session, refusal:
+        session.run(size)
+
+
 def test_static_table_has_no_view():
     tfra_compat.install(exclude="words")
     table = make_table("words")

@@ -28,12 +28,16 @@ def _variable_count(node: Node) -> int:
 def lower(columns: Columns, looked_up: Mapping[str, Table]) -> None:
     for node in columns.source.of_type(_OP):
         variables = node.inputs[: _variable_count(node)]
-        if all(map(columns.is_swapped, variables)):
-            _lower(columns, node, variables, node.inputs[len(variables) :])
-            continue
         table = looked_up.get(columns.aliases.variable_of(variables[0]) or "")
-        reason = f"'{table.name}' is static: {table.obstacles[0].reason}" if table else "it is none"
-        columns.refuse(node, f"tfra_compat.table() needs a swapped table, and {reason}")
+        if not table or not all(map(columns.is_swapped, variables)):
+            why = (
+                f"'{table.name}' is static: {table.obstacles[0].reason}" if table else "it is none"
+            )
+            columns.refuse(node, f"tfra_compat.table() needs a swapped table, and {why}")
+        elif len(variables) != len(table.shards):
+            columns.refuse(node, f"tfra_compat.table() needs all partitions of '{table.name}'")
+        else:
+            _lower(columns, node, variables, node.inputs[len(variables) :])
 
 
 def _lower(

@@ -61,6 +61,12 @@ class Table:
         return all(part in self.columns for part in use.parts)
 
 
+def whole_name(variable: str) -> str:
+    """The name under which a checkpoint has a variable, which may be a partition."""
+    named = _PART.fullmatch(variable)
+    return named[1] if named else variable
+
+
 def is_lookup(graph: Graph, use: Use) -> bool:
     node = graph[use.node]
     if use.position != 0 or node.op not in marks.LOOKUP_OPS or node.attr("batch_dims").i != 0:
