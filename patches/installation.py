@@ -11,6 +11,7 @@ from tfra_compat.patches import (
     cluster,
     export,
     ledger,
+    look_ahead,
     lookups,
     monitoring,
     removed,
@@ -43,6 +44,7 @@ def _patches() -> list[ledger.Patch]:
     return [
         *session.patches(lambda: _options),
         *lookups.patches(lambda: _options),
+        *look_ahead.patches(),
         *slim.patches(),
         *export.patches(lambda: _options),
         *checkpoint_reader.patches(),

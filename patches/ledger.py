@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import dataclasses
 import functools
 import inspect
@@ -9,6 +10,8 @@ import sys
 import threading
 from collections.abc import Callable, Iterable, MutableMapping, Sequence
 from contextlib import ExitStack
+from importlib.machinery import ModuleSpec, PathFinder
+from types import ModuleType
 from typing import Any, Union
 
 from tfra_compat import versions
@@ -101,7 +104,47 @@ class Finder:
         undo.callback(sys.meta_path.remove, self.finder)
 
 
-Patch = Union[Set, Wrap, SetItem, Finder]
+@dataclasses.dataclass(frozen=True)
+class OnImport:
+    """Applies `patches(module)` to the module `name`: now, or when the program imports it."""
+
+    name: str
+    patches: Callable[[ModuleType], Iterable[Wrap]]
+
+    def apply(self, undo: ExitStack) -> None:
+        own = undo.enter_context(ExitStack())
+
+        def patch(module: ModuleType) -> None:
+            with _lock:
+                for each in [wrap.checked() for wrap in self.patches(module)]:
+                    each.apply(own)
+
+        if self.name in sys.modules:
+            patch(sys.modules[self.name])
+        else:
+            Finder(_AfterImport(self.name, patch)).apply(own)
+
+
+@dataclasses.dataclass(frozen=True)
+class _AfterImport:
+    name: str
+    then: Callable[[ModuleType], None]
+
+    def find_spec(self, name: str, path: Any, target: Any = None) -> ModuleSpec | None:
+        spec = PathFinder.find_spec(name, path) if name == self.name else None
+        if spec and spec.loader:
+            execute = spec.loader.exec_module
+
+            def execute_then_patch(module: ModuleType) -> None:
+                execute(module)
+                self.then(module)
+
+            spec.loader = copy.copy(spec.loader)
+            spec.loader.exec_module = execute_then_patch  # type: ignore[method-assign]
+        return spec
+
+
+Patch = Union[Set, Wrap, SetItem, Finder, OnImport]
 
 _lock = threading.RLock()
 _groups: dict[str, tuple[list[str], ExitStack]] = {}

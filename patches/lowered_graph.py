@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import threading
 from collections.abc import Iterable, Sequence
@@ -13,7 +14,7 @@ import tensorflow.compat.v1 as tf
 from tfra_compat.internals import c_api
 from tfra_compat.lowering.nodes import Tensor
 from tfra_compat.options import Options
-from tfra_compat.patches import report
+from tfra_compat.patches import look_ahead, report
 from tfra_compat.patches.private_graph import PrivateGraph
 from tfra_compat.patches.user_graph import UserGraph
 from tfra_compat.records import TableRecord
@@ -24,6 +25,7 @@ class LoweredGraph:
         self.private = PrivateGraph()
         self._user = UserGraph(graph, options)
         self._options = options
+        self._outlook = look_ahead.outlook_of(graph, options)
         self._lock = threading.Lock()
         self._version: int | None = None
         self._unfeedable: dict[str, str] = {}
@@ -34,10 +36,13 @@ class LoweredGraph:
     def explain(self) -> list[TableRecord]:
         with self._lock, self._user.graph._session_run_lock():
             self._user.read_new_ops()
-            return self._user.lowering.lower().records
+            return self._user.lowering.lower(self._outlook).records
 
-    def catch_up(self) -> None:
-        """Lowers and imports the ops that were added since the last call."""
+    def catch_up(self, feeds: dict[Any, Any] | None = None) -> None:
+        """Lowers and imports the ops that were added since the last call.
+
+        `feeds` are those of the run that is about to start, by the references of its tensors.
+        """
         graph, lowering = self._user.graph, self._user.lowering
         if self._version == graph.version:
             return
@@ -47,7 +52,8 @@ class LoweredGraph:
                 if self._version == version:
                     return
                 self._user.read_new_ops()
-            lowered = lowering.lower()
+            named = {tensor.deref().name: value for tensor, value in (feeds or {}).items()}
+            lowered = lowering.lower(dataclasses.replace(self._outlook, feeds=named))
             report.announce(lowered.records, self._options)
             if self._options.strict and lowered.failures:
                 lines = "".join(f"\n  {each.name}: {each.reason}" for each in lowered.failures)

@@ -12,7 +12,7 @@ import importlib.util
 import os
 import sys
 from collections.abc import Iterator, Sequence
-from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
+from importlib.machinery import ModuleSpec
 from types import ModuleType
 
 from tfra_compat import versions
@@ -40,18 +40,18 @@ def _patches() -> list[ledger.Patch]:
         *(ledger.SetItem(*each) for each in removed.entries()),
         *(ledger.SetItem(os.environ, *each) for each in keras_2.ENVIRONMENT.items()),
         ledger.Finder(_Finder()),
+        ledger.OnImport(removed.TPU_ESTIMATOR, _keep_off_the_tpu),
     ]
+
+
+def _keep_off_the_tpu(module: ModuleType) -> list[ledger.Wrap]:
+    return [ledger.Wrap(module.TPUEstimator, "__init__", ["self"], removed.only_off_the_tpu)]
 
 
 class _Finder:
     def find_spec(
         self, name: str, path: Sequence[str] | None, target: ModuleType | None = None
     ) -> ModuleSpec | None:
-        if name == removed.TPU_ESTIMATOR:
-            spec = PathFinder.find_spec(name, path)
-            if spec and isinstance(spec.loader, SourceFileLoader):
-                spec.loader = _TpuEstimatorLoader(name, spec.loader.path)
-            return spec
         for old, new in removed.MODULES.items():
             if name == old or name.startswith(f"{old}."):
                 moved = new + name.removeprefix(old)
@@ -70,12 +70,3 @@ class _Alias:
     def exec_module(self, placeholder: ModuleType) -> None:
         # Python would overwrite the `__spec__` of a module that `create_module` returned.
         sys.modules[placeholder.__name__] = importlib.import_module(self._name)
-
-
-class _TpuEstimatorLoader(SourceFileLoader):
-    """Estimator is imported only by programs that use it, so this patch has to wait."""
-
-    def exec_module(self, module: ModuleType) -> None:
-        super().exec_module(module)
-        refusal = ledger.Wrap(module.TPUEstimator, "__init__", ["self"], removed.only_off_the_tpu)
-        ledger.apply(module.__name__, [refusal])

@@ -31,10 +31,11 @@ def patches(options: Callable[[], Options]) -> list[Wrap | Set]:
     require_internals()
     for name, (parameters, _) in _METHODS.items():
         require(BaseSession, name, ["self", *parameters])
+    run_parameters = ["self", "handle", "target_list", "fetch_list", "feed_dict"]
     wrapper = functools.partial(_open, options)
     return [
         Wrap(BaseSession, "__init__", ["self", "target", "graph", "config"], wrapper),
-        Wrap(BaseSession, "_do_run", ["self"], _notice_unswapped),
+        Wrap(BaseSession, "_do_run", run_parameters, _start_run),
     ]
 
 
@@ -49,11 +50,21 @@ def runs_unswapped(graph: tf.Graph) -> bool:
     return any(each.graph is graph and not each._closed for each in list(_unswapped_sessions))
 
 
-def _notice_unswapped(original: Callable[..., Any], session: Any, *args: Any) -> Any:
-    if session not in _sessions:
+def _start_run(
+    original: Callable[..., Any],
+    session: Any,
+    handle: Any,
+    targets: list[Any],
+    fetches: list[Any],
+    feeds: dict[Any, Any],
+    *rest: Any,
+) -> Any:
+    if lowered := _sessions.get(session):
+        lowered.catch_up(feeds)
+    else:
         _unswapped_sessions.add(session)
         report.warn_once(OPENED_TOO_EARLY, OPENED_TOO_EARLY)
-    return original(session, *args)
+    return original(session, handle, targets, fetches, feeds, *rest)
 
 
 def _open(

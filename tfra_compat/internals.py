@@ -45,7 +45,11 @@ with versions.relying_on_internals():
     from tensorflow.python.util._pywrap_checkpoint_reader import CheckpointReader
     from tensorflow.python.util.lazy_loader import LazyLoader
 
+# Not imported here, since that takes seconds and only some programs use it.
+ESTIMATOR_MODULE = "tensorflow_estimator.python.estimator.estimator"
+
 __all__ = [
+    "ESTIMATOR_MODULE",
     "AttrValue",
     "BaseResourceVariable",
     "BaseSession",

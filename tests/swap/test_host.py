@@ -38,7 +38,11 @@ assert attributes() == before
 tfra_compat.install()
 tfra_compat.install(strict=True)
 assert attributes() != before
+assert "tensorflow_estimator" not in sys.modules
+from tensorflow_estimator.python.estimator.estimator import Estimator
+assert hasattr(Estimator._call_model_fn, "__wrapped__")
 tfra_compat.uninstall()
+assert not hasattr(Estimator._call_model_fn, "__wrapped__")
 assert attributes() == before
 """
 

@@ -10,6 +10,7 @@ from tfra_compat.internals import FunctionDef
 from tfra_compat.lowering import pipeline, transfers
 from tfra_compat.lowering.graph import Graph, Hints, is_in_body
 from tfra_compat.lowering.nodes import Node, Tensor
+from tfra_compat.lowering.outlook import Needs, Outlook
 from tfra_compat.options import Options
 
 
@@ -35,10 +36,13 @@ class IncrementalLowering:
             self._protos[proto.name] = proto
             self._graph.load(Node.parse(proto))
 
-    def lower(self) -> pipeline.Lowered:
+    def lower(self, outlook: Outlook) -> pipeline.Lowered:
         """Lowers all that was added, keeping what `settle` was told."""
         settled = pipeline.Settled(self._nodes, self._tables, self._regrouped)
-        return pipeline.lower(self._graph, self._options, settled)
+        return pipeline.lower(self._graph, self._options, settled, outlook)
+
+    def needs(self) -> dict[str, Needs]:
+        return pipeline.needs(self._graph, self._options)
 
     def news(self, lowered: pipeline.Lowered) -> tf.GraphDef:
         """The nodes and functions that are not settled yet."""

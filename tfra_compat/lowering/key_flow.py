@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import weakref
+from collections.abc import Iterator
 
 from tfra_compat.lowering import functions, marks
 from tfra_compat.lowering.graph import Graph
 from tfra_compat.lowering.nodes import INT32, INT64, Node, Tensor
+from tfra_compat.lowering.walk import walk
 
 # By op, the type attribute of the inputs and outputs that carry the ids.
 _CARRIERS = {
@@ -109,6 +111,16 @@ def sources(graph: Graph, tensor: Tensor) -> list[int]:
 
 def source_tensors(graph: Graph, tensor: Tensor) -> list[Tensor]:
     return [graph[tensor].inputs[at] for at in sources(graph, tensor)]
+
+
+def origins(graph: Graph, ids: Tensor) -> Iterator[Tensor]:
+    """All the tensors that the ids passed through."""
+
+    def onward(tensor: Tensor) -> list[Tensor]:
+        fed = (node.inputs[at] for node, at in feeders(graph, tensor))
+        return [*source_tensors(graph, tensor), *fed]
+
+    return walk([ids], onward)
 
 
 def _one_to_one(graph: Graph, node: Node) -> dict[int, int] | None:

@@ -30,6 +30,7 @@ from tfra_compat.lowering import (
     remote,
     restoring,
     routing,
+    safe_defaults,
     saving,
     summaries,
     table_calls,
@@ -43,6 +44,7 @@ from tfra_compat.lowering.aliases import Aliases, Use
 from tfra_compat.lowering.columns import Columns, Rewrite
 from tfra_compat.lowering.graph import Graph
 from tfra_compat.lowering.nodes import Tensor
+from tfra_compat.lowering.outlook import Needs, Outlook
 from tfra_compat.lowering.tables import Discovery, Obstacle, Table, is_lookup
 from tfra_compat.lowering.widening import Widening
 from tfra_compat.options import Options
@@ -70,6 +72,7 @@ class Choice(NamedTuple):
     strategy: str
     wide: bool
     columns: frozenset[str]
+    why_buckets: str = ""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -94,10 +97,21 @@ class Lowered:
 
 
 def lower(
-    graph: Graph, options: Options, settled: Settled | None = None, alone: bool = False
+    graph: Graph,
+    options: Options,
+    settled: Settled | None = None,
+    outlook: Outlook | None = None,
+    alone: bool = False,
 ) -> Lowered:
     """Leaves `graph` as it is. With `alone`, no Session of ours will run it: it is exported."""
-    return _Pipeline(graph, options, settled or Settled()).run(alone)
+    return _Pipeline(graph, options, settled or Settled()).run(outlook or Outlook(), alone)
+
+
+def needs(graph: Graph, options: Options) -> dict[str, Needs]:
+    """What the graph needs of each variable's checkpoint, by the variable's name in that."""
+    pipeline = _Pipeline(graph, options, Settled())
+    pipeline.run(Outlook(), alone=True)
+    return safe_defaults.needs(pipeline.aliases, pipeline.tables, pipeline.widening)
 
 
 class _Pipeline:
@@ -109,7 +123,7 @@ class _Pipeline:
         self.tables = self.discovery.tables
         self.looked_up = {name: table for table in self.tables for name in table.columns}
 
-    def run(self, alone: bool) -> Lowered:
+    def run(self, outlook: Outlook, alone: bool) -> Lowered:
         columns, graph, settled = self.columns, self.columns.graph, self.settled
         shared = obstacles.shared_variables(self.aliases)
         rewrites = {table: self._plan(table, shared) for table in self.tables}
@@ -135,12 +149,13 @@ class _Pipeline:
         signed = [table.name for table in swapped if table.options.negative_ids]
         negative_ids.keep_negative_ids(graph, signed)
 
-        widening = Widening(
+        self.widening = widening = Widening(
             graph,
             swapped,
             {name: choice.wide for name, choice in settled.tables.items()},
             lambda tensor: tensor.node in settled.nodes and tensor not in settled.regrouped,
         )
+        safe_defaults.keep_needed_buckets(columns, widening, settled.tables, outlook, alone)
         wide_ids.lower(columns, widening)
         self._refuse(widening.refusals)
         out_of_range.lower(columns, widening.widened)
@@ -164,13 +179,8 @@ class _Pipeline:
         if not alone:
             gpu.lower(columns)
 
-        choices = {
-            table.name: Choice(
-                table.strategy, table.name in widening.widened, frozenset(table.columns)
-            )
-            for table in swapped
-        }
-        records = [_record(table, choices, widening) for table in self.tables]
+        choices = {table.name: self._choice(table) for table in swapped}
+        records = [_record(table, choices.get(table.name)) for table in self.tables]
         failures = [
             record
             for record in records
@@ -184,6 +194,12 @@ class _Pipeline:
         ]
         records += self._strays()
         return Lowered(graph, records, failures, choices, widening.regrouped, errors)
+
+    def _choice(self, table: Table) -> Choice:
+        earlier = self.settled.tables.get(table.name)
+        why = (earlier and earlier.why_buckets) or self.widening.reasons.get(table.name, "")
+        wide = table.name in self.widening.widened
+        return Choice(table.strategy, wide, frozenset(table.columns), why)
 
     def _is_swapped(self, table: Table) -> bool:
         return table.name in self.settled.tables or not table.obstacles
@@ -271,12 +287,12 @@ class _Pipeline:
         ]
 
 
-def _record(table: Table, choices: dict[str, Choice], widening: Widening) -> TableRecord:
+def _record(table: Table, choice: Choice | None) -> TableRecord:
     record = functools.partial(TableRecord, table.name)
-    if table.name not in choices:
+    if not choice:
         return record(False, False, table.obstacles[0].reason)
-    if choices[table.name].wide:
+    if choice.wide:
         return record(True, True, "each hashed value gets its own row")
-    if reason := widening.reasons[table.name]:
-        return record(True, False, f"keeps its buckets: {reason}")
+    if choice.why_buckets:
+        return record(True, False, f"keeps its buckets: {choice.why_buckets}")
     return record(True, False, "each id gets its own row")

@@ -11,13 +11,12 @@ from __future__ import annotations
 
 import collections
 import dataclasses
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection, Iterable, Mapping
 
 from tfra_compat.lowering import accesses, buckets, constants, key_flow
 from tfra_compat.lowering.graph import Graph
 from tfra_compat.lowering.nodes import Node, Tensor
 from tfra_compat.lowering.tables import Obstacle, Table
-from tfra_compat.lowering.walk import walk
 
 Access = tuple[Node, int]
 
@@ -72,8 +71,14 @@ class Widening:
                 self.flows[name] = flow
             except _Narrow as narrow:
                 self.reasons[name] = narrow.obstacle.reason
-        while self._drop_a_shared_table(settled):
-            pass
+        self._drop_shared_tables()
+
+    def keep_buckets(self, reasons: Mapping[str, str]) -> None:
+        """Takes back the widening of these tables, and of those that share a Unique with them."""
+        for name, reason in reasons.items():
+            self.reasons[name] = reason
+            del self.flows[name]
+        self._drop_shared_tables()
 
     @property
     def widened(self) -> Collection[str]:
@@ -129,16 +134,9 @@ class Widening:
         ids = node.inputs[position]
         self._trace(table, flow, ids, local=len(table.shards) > 1)
         # Among hashes a constant is padding. Alone it names a bucket, whose keys have moved out.
-        if not self._has_a_hash(flow, ids):
+        if not any(each.node in flow.buckets for each in key_flow.origins(self._graph, ids)):
             where = self._graph.describe(node.name)
             raise _Narrow(f"{where} addresses a bucket by a constant", node.name)
-
-    def _has_a_hash(self, flow: Flow, ids: Tensor) -> bool:
-        def onward(tensor: Tensor) -> list[Tensor]:
-            fed = (node.inputs[at] for node, at in key_flow.feeders(self._graph, tensor))
-            return [*key_flow.source_tensors(self._graph, tensor), *fed]
-
-        return any(tensor.node in flow.buckets for tensor in walk([ids], onward))
 
     def _trace(self, table: Table, flow: Flow, tensor: Tensor, local: bool) -> bool:
         """Whether the tensor is regrouped. With `local`, it holds indices within a shard."""
@@ -246,7 +244,11 @@ class Widening:
             return False
         return True
 
-    def _drop_a_shared_table(self, settled: dict[str, bool]) -> bool:
+    def _drop_shared_tables(self) -> None:
+        while self._drop_a_shared_table():
+            pass
+
+    def _drop_a_shared_table(self) -> bool:
         """Finds a table whose regrouped ids also go to something that needs buckets."""
         served = {
             (node.name, at)
@@ -259,7 +261,7 @@ class Widening:
                 if harmless or (node.name, position) in served:
                     continue
                 reason = f"{self._graph.describe(node.name)} needs the same ids as buckets"
-                if not settled.get(name):
+                if not self._settled.get(name):
                     self.reasons[name] = reason
                     del self.flows[name]
                     return True
