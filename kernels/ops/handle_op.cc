@@ -36,6 +36,7 @@ class ColumnKernel : public Kernel {
         location_(Attr<std::string>(c, "storage")),
         stored_name_(Attr<std::string>(c, "stored_name")),
         out_of_range_(Attr<std::string>(c, "out_of_range")),
+        why_bounded_(Attr<std::string>(c, "why_bounded")),
         stock_prefers_gpu_(Attr<bool>(c, "stock_prefers_gpu")),
         gpu_index_(Attr<int>(c, "gpu_index")),
         gpu_bytes_(Attr<int64_t>(c, "gpu_bytes")),
@@ -82,13 +83,14 @@ class ColumnKernel : public Kernel {
     tf::ResourceMgr& resources = *context->resource_manager();
     ShardResource* shard = nullptr;
     if (!resources.Lookup(container, shard_name_, &shard).ok()) {
-      const OutOfRange usual =
-          stock_prefers_gpu_ && HasGpu(context) ? OutOfRange::kZeros : OutOfRange::kKey;
-      const auto fresh = std::make_shared<Shard>(
-          Shard{table_name_, contract_, dtype_, DimsOf(row_shape_),
-                location_ == "gpu" ? OpenOnGpu(context, *spec_, gpu_index_, gpu_bytes_)
-                                   : OpenStorage({location_, *spec_, stored_name_, shard_name_}),
-                std::make_unique<IdRange>(*spec_, OutOfRangeNamed(out_of_range_), usual)});
+      const OutOfRange usual = stock_prefers_gpu_ && HasGpu(context) ? OutOfRange::kZeros
+                               : why_bounded_.empty()                ? OutOfRange::kKey
+                                                                     : OutOfRange::kError;
+      const auto fresh = std::make_shared<Shard>(Shard{
+          table_name_, contract_, dtype_, DimsOf(row_shape_),
+          location_ == "gpu" ? OpenOnGpu(context, *spec_, gpu_index_, gpu_bytes_)
+                             : OpenStorage({location_, *spec_, stored_name_, shard_name_}),
+          std::make_unique<IdRange>(*spec_, OutOfRangeNamed(out_of_range_), usual, why_bounded_)});
       shard = Share<ShardResource>(resources, container, shard_name_, fresh);
     }
     const tf::core::ScopedUnref unref(shard);
@@ -132,7 +134,7 @@ class ColumnKernel : public Kernel {
   }
 
   const std::string container_, column_name_, shard_name_, table_name_, location_, stored_name_;
-  const std::string out_of_range_;
+  const std::string out_of_range_, why_bounded_;
   const bool stock_prefers_gpu_;
   const int gpu_index_;
   const int64_t gpu_bytes_;

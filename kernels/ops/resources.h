@@ -57,8 +57,8 @@ struct ColumnRef {
 
   // An update by the model.
   void Update(const UpdateRequest& request, const ParallelFor& parallel) const {
-    if (const auto dropped =
-            range().is_fixed() ? std::nullopt : range().FirstOutside(request.keys)) {
+    const bool is_unasked = !range().is_fixed() && range().mode() == OutOfRange::kZeros;
+    if (const auto dropped = is_unasked ? range().FirstOutside(request.keys) : std::nullopt) {
       std::call_once(*shard->warned_of_zeros, [&] {
         LOG(WARNING) << "tfra_compat: table '" << shard->table_name << "': id " << *dropped
                      << " is out of range, so it reads zeros and is not trained, as in stock "

@@ -27,9 +27,12 @@ enum class OutOfRange { kKey, kError, kZeros };
 
 class IdRange {
  public:
-  // Without a `chosen` mode, it follows a checkpoint, or else takes `usual`.
-  IdRange(const ShardSpec& spec, std::optional<OutOfRange> chosen, OutOfRange usual)
+  // Without a `chosen` mode, it follows a checkpoint, or else takes `usual`. If that refuses ids,
+  // `why_bounded` tells the user why.
+  IdRange(const ShardSpec& spec, std::optional<OutOfRange> chosen, OutOfRange usual,
+          std::string why_bounded)
       : spec_(spec),
+        why_bounded_(std::move(why_bounded)),
         is_fixed_(chosen || spec.wide),
         usual_(spec.wide ? OutOfRange::kKey : chosen.value_or(usual)),
         mode_(usual_) {}
@@ -53,8 +56,12 @@ class IdRange {
   // Whether some keys are to be dropped. Throws if some are refused.
   bool Drops(Keys keys) const {
     const std::optional<int64_t> id = FirstOutside(keys);
-    if (id && mode() == OutOfRange::kError) RefuseIdOutOfRange(*id, spec_.geometry.declared_rows());
-    return id.has_value();
+    if (!id || mode() != OutOfRange::kError) return id.has_value();
+    const int64_t rows = spec_.geometry.declared_rows();
+    if (why_bounded_.empty() || *id < 0) RefuseIdOutOfRange(*id, rows);
+    Fail(ErrorCode::kInvalidArgument, "id ", *id, " is not in [0, ", rows,
+         "), and its row would make the checkpoint unusable: ", why_bounded_,
+         ". Declare more rows");
   }
 
   // Calls `find(keys)`, which fills `rows`, on the keys that are not dropped.
@@ -103,6 +110,7 @@ class IdRange {
   }
 
   const ShardSpec spec_;
+  const std::string why_bounded_;
   const bool is_fixed_;
   const OutOfRange usual_;
   std::atomic<OutOfRange> mode_;

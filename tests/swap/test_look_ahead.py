@@ -207,3 +207,29 @@ def test_a_checkpoint_without_buckets_goes_on_resuming(tmp_path):
         tomorrow = estimator_of(model.model_fn, tmp_path / "b", warm_start_from=str(tmp_path / "a"))
         tomorrow.train(words, steps=1)
         assert_decisions(collision_free=["items", "users"], graph=model.graph)
+
+
+def numbers(*ids):
+    return lambda: tf.data.Dataset.from_tensors({"id": np.int64(ids)})
+
+
+@pytest.mark.parametrize("use", [ranks_all_items, only_multiplies])
+def test_an_id_beyond_the_rows_fails_the_step_if_another_mode_reads_them_all(use, tmp_path):
+    model = Model(lambda features: features["id"], eval=use)
+    with fresh_graph({}):
+        estimator = estimator_of(model.model_fn, tmp_path).train(numbers(0, ROWS - 1), steps=1)
+        assert_decisions(["items", "users"], graph=model.graph)
+        before = estimator.evaluate(numbers(0, 1))
+        message = rf"(?s)'items'.*id {ROWS} is not in \[0, {ROWS}\).*in evaluation, MatMul"
+        with pytest.raises(tf.errors.InvalidArgumentError, match=message):
+            estimator.train(numbers(1, ROWS), steps=1)
+        assert estimator.evaluate(numbers(0, 1)) == before
+
+
+def test_rows_beyond_the_declared_ones_go_on_training_once_they_are_saved(tmp_path):
+    model, beyond = Model(lambda features: features["id"], eval=ranks_all_items), numbers(ROWS)
+    with fresh_graph({"tables": {"items": tfra_compat.TableOptions(out_of_range="key")}}):
+        first = predictions(estimator_of(model.model_fn, tmp_path).train(beyond, steps=1), beyond)
+    with fresh_graph({}):
+        second = predictions(estimator_of(model.model_fn, tmp_path).train(beyond, steps=1), beyond)
+    assert (first != second).all()

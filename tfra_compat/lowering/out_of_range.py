@@ -13,20 +13,22 @@ import tensorflow.compat.v1 as tf
 
 from tfra_compat.internals import get_registered_kernels_for_op
 from tfra_compat.lowering.columns import Columns
+from tfra_compat.lowering.outlook import Outlook
 from tfra_compat.lowering.patterns import is_training_op
 from tfra_compat.lowering.tables import Table, is_lookup
 
 
-def lower(columns: Columns, widened: Container[str]) -> None:
+def lower(columns: Columns, widened: Container[str], outlook: Outlook) -> None:
     graph = columns.graph
     tables = {table.name: table for table in columns.tables.values() if table.name not in widened}
     for table in tables.values():
         # Who says that negative ids are real keys does not pad with large ones.
         mode = table.options.out_of_range or ("key" if table.options.negative_ids else "")
         on_gpu = not mode and _stock_prefers_gpu(columns, table)
+        why = "" if mode else outlook.needs(table.name).declared_rows
+        attrs = {"out_of_range": mode, "stock_prefers_gpu": on_gpu, "why_bounded": why}
         for name in table.columns:
-            column = graph[columns.root(name)]
-            graph.put(column.with_attrs(out_of_range=mode, stock_prefers_gpu=on_gpu))
+            graph.put(graph[columns.root(name)].with_attrs(**attrs))
     for route in graph.of_type("TfraCompatRoute"):
         routed = tables.get(route.attr("table_name").s.decode())
         if routed and routed.options.out_of_range == "error":

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import tensorflow.compat.v1 as tf
 
-from tfra_compat.checkpoints import Checkpoint, Level, SavedTable
+from tfra_compat.checkpoints import Checkpoint
 from tfra_compat.lowering import constants
 from tfra_compat.lowering.graph import Graph
 from tfra_compat.lowering.nodes import Tensor
@@ -43,30 +43,16 @@ class Outlook:
     feeds: Mapping[str, Any] = dataclasses.field(default_factory=dict)
 
     def has_lost_buckets(self, graph: Graph, table: Table) -> bool:
-        saved = self._saved(graph, table)
-        return saved is not None and saved.wide
-
-    def has_left_declared_rows(self, graph: Graph, table: Table) -> bool:
-        saved = self._saved(graph, table)
-        with contextlib.suppress(tf.errors.OpError):
-            return saved is not None and not all(
-                saved.geometry.declares(keys).all()
-                for shard in saved.shards
-                for keys, _ in shard.chunks(Level.OWN)
-            )
-        return False
-
-    def _saved(self, graph: Graph, table: Table) -> SavedTable | None:
-        """The rows that the table starts from, if they were saved as a table."""
+        """Whether the rows that the table starts from are keyed by whole hashes."""
         for prefix, name in self._sources(graph, table):
             # The restore will say what is wrong with a damaged checkpoint.
             with contextlib.suppress(tf.errors.OpError, ValueError):
                 checkpoint = Checkpoint(prefix)
                 if name in checkpoint.table_names:
-                    return checkpoint.table(name)
+                    return bool(checkpoint.table(name).wide)
                 if name in checkpoint.static_names:
-                    return None
-        return None
+                    return False
+        return False
 
     def _sources(self, graph: Graph, table: Table) -> Iterator[tuple[str, str]]:
         """Checkpoints and the table's name in each. A resumed job ignores its warm start."""

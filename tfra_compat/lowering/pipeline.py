@@ -158,7 +158,7 @@ class _Pipeline:
         safe_defaults.keep_needed_buckets(columns, widening, settled.tables, outlook, alone)
         wide_ids.lower(columns, widening)
         self._refuse(widening.refusals)
-        out_of_range.lower(columns, widening.widened)
+        out_of_range.lower(columns, widening.widened, outlook)
         errors = []
         if not alone:
             terms.enforce(columns, self.tables, widening.widened)

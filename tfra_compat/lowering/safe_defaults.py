@@ -18,7 +18,8 @@ from tfra_compat.lowering.widening import Widening
 
 def needs(aliases: Aliases, tables: list[Table], widening: Widening) -> dict[str, Needs]:
     """By variable, what a graph with these decisions needs of a checkpoint."""
-    graph, found = aliases.graph, {}
+    graph = aliases.graph
+    found: dict[str, Needs] = {}
     for variable in aliases.variables.values():
         read = next((use.node for use in variable.uses if not use.direct), None)
         why = f"{graph.describe(read)} reads all its rows" if read else "it is never looked up"
