@@ -239,7 +239,9 @@ def test_open_session_keeps_its_tables_after_uninstall():
     with initialized_session() as session:
         tfra_compat.uninstall()
         doubled = step["outputs"][0] * 2
-        assert_close(session.run(doubled, {ids: [ROWS + 1]}), START[[1]] * 2)
+        assert_close(
+            session.run(doubled, {ids: [1, ROWS + 1]}), START[[1, 1]] * np.float32([[2], [0]])
+        )
     with initialized_session() as session, pytest.raises(tf.errors.InvalidArgumentError):
         session.run(doubled, {ids: [ROWS + 1]})
 
