@@ -56,6 +56,12 @@ def _remember(stack: contextlib.ExitStack, holder: Any) -> None:
     elif isinstance(holder, types.CellType):
         for old in _parts_of(holder):
             stack.callback(_restore_cell, holder, old)
+    elif type(holder) is random.Random:
+        stack.callback(holder.setstate, holder.getstate())
+    elif isinstance(holder, np.random.RandomState):
+        stack.callback(holder.set_state, holder.get_state(legacy=False))
+    elif isinstance(holder, np.random.Generator):
+        stack.callback(setattr, holder.bit_generator, "state", holder.bit_generator.state)
 
 
 def _restore_dict(holder: dict[Any, Any], before: dict[Any, Any]) -> None:

@@ -161,18 +161,26 @@ LAST_MODE = {"is_training": None}
 
 
 class Talkative(Model, tf.train.SessionRunHook):
+    def __init__(self):
+        super().__init__()
+        own = [random.Random(1), np.random.RandomState(1), np.random.default_rng(1)]
+        self.generators = [random, np.random, *own]
+
+    def draw(self):
+        return [generator.random() for generator in self.generators]
+
     def model_fn(self, features, mode, config):
         print("building", mode)
         logging.getLogger("program").warning("building %s", mode)
         Path(config.model_dir, f"{mode}.txt").touch()
-        random.random(), np.random.random()
+        self.draw()
         spec = super().model_fn(features, mode, config)
         self.mode, self.losses = mode, [*getattr(self, "losses", []), spec.loss]
         LAST_MODE.update({"is_training": mode == "train", mode: spec.loss})
         return spec
 
     def before_run(self, run_context):
-        self.seen = [self.mode, random.random(), np.random.random(), LAST_MODE["is_training"]]
+        self.seen = [self.mode, *self.draw(), LAST_MODE["is_training"]]
         return tf.train.SessionRunArgs(self.losses)
 
     def after_run(self, run_context, run_values):
