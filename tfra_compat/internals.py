@@ -19,6 +19,7 @@ with versions.relying_on_internals():
         distribute_coordinator_context,
         summary_op_util,
     )
+    from tensorflow.python.eager.record import could_possibly_record as is_taping
     from tensorflow.python.framework import c_api_util, convert_to_constants, op_def_registry, ops
     from tensorflow.python.framework.kernels import get_registered_kernels_for_op
     from tensorflow.python.framework.meta_graph import stripped_op_list_for_graph
@@ -79,6 +80,7 @@ __all__ = [
     "embedding_ops",
     "get_collection_proto_type",
     "get_registered_kernels_for_op",
+    "is_taping",
     "normalization",
     "op_def_registry",
     "ops",

@@ -2,10 +2,14 @@
 
 from __future__ import annotations
 
+import sys
+import weakref
+from collections.abc import Callable
 from typing import Any
 
 import tensorflow.compat.v1 as tf
 
+from tfra_compat import internals
 from tfra_compat.dynamic_embedding.registry import scoped
 from tfra_compat.dynamic_embedding.trainable import TrainableWrapper
 from tfra_compat.dynamic_embedding.variable import Variable
@@ -38,7 +42,7 @@ def embedding_lookup(
       return_trainable: Also return the `TrainableWrapper`, for an optimizer's `var_list`.
     """
     rows, trainable = _look_up(params, ids, partition_strategy, name, max_norm)
-    return (rows, trainable) if return_trainable else rows
+    return _result(rows, trainable, return_trainable)
 
 
 def embedding_lookup_unique(
@@ -52,7 +56,7 @@ def embedding_lookup_unique(
 ) -> Any:
     """As `embedding_lookup`, but asks a server for each distinct key once."""
     rows, trainable = _look_up(params, ids, partition_strategy, name, max_norm, once_each=True)
-    return (rows, trainable) if return_trainable else rows
+    return _result(rows, trainable, return_trainable)
 
 
 @tf.autograph.experimental.do_not_convert
@@ -72,13 +76,14 @@ def _look_up(
     if isinstance(params, TrainableWrapper):
         trainable, rows = params, params._look_up(keys, once_each)
     elif tf.executing_eagerly_outside_functions():
-        if name not in table.trainable_store:
-            table.trainable_store[name] = TrainableWrapper(table, name)
-        trainable = table.trainable_store[name]
+        if name not in table._by_name:
+            table._by_name[name] = TrainableWrapper(table, name)
+            table._by_name[name]._hidden_in = _calling_module()
+        trainable = table._by_name[name]
         rows = trainable._look_up(keys, once_each)
     else:
         with tf.name_scope(scoped(name) + "/"):
-            trainable = table.trainable_store[name] = TrainableWrapper(table, name)
+            trainable = table._by_name[name] = TrainableWrapper(table, name)
             rows = trainable._look_up(keys, once_each)
             trainable._stand_for(keys, rows, once_each)
     if keys is not ids:
@@ -86,6 +91,26 @@ def _look_up(
     if max_norm is not None:
         rows = tf.clip_by_norm(rows, max_norm, axes=[-1])
     return rows, trainable
+
+
+@tf.autograph.experimental.do_not_convert
+def _result(rows: tf.Tensor, trainable: TrainableWrapper, return_trainable: bool) -> Any:
+    if trainable.trainable and tf.executing_eagerly() and not internals.is_taping():
+        trainable.params._untaped_rows[id(rows)] = rows
+    if not return_trainable:
+        return rows
+    trainable._hidden_in = None
+    return rows, trainable
+
+
+def _calling_module() -> Callable[[], Any] | None:
+    """A weak reference to the layer or module whose method is running, if there is one."""
+    frame: Any = sys._getframe()
+    while frame := frame.f_back:
+        is_method = frame.f_code.co_varnames[:1] == ("self",)
+        if is_method and isinstance(owner := frame.f_locals.get("self"), tf.Module):
+            return weakref.ref(owner)
+    return None
 
 
 def shaped_like(ids: tf.Tensor, rows: tf.Tensor, dim: int) -> tf.Tensor:
@@ -108,7 +133,7 @@ def embedding_lookup_sparse(
     """Combines the rows of each example's ids, as `tf.nn.embedding_lookup_sparse` does."""
     _check_sparse(sp_ids, sp_weights, combiner)
     combined = _combine(params, sp_ids, sp_weights, combiner, partition_strategy, name, max_norm)
-    return combined if return_trainable else combined[0]
+    return _result(*combined, return_trainable)
 
 
 def safe_embedding_lookup_sparse(
@@ -145,7 +170,7 @@ def safe_embedding_lookup_sparse(
     )
     rows = tf.reshape(rows, tf.concat([leading, [table.dim]], 0))
     rows.set_shape(sparse_ids.shape[:-1].concatenate([table.dim]))
-    return (rows, trainable) if return_trainable else rows
+    return _result(rows, trainable, return_trainable)
 
 
 def _combine(

@@ -9,10 +9,11 @@ from typing import Any
 import tensorflow.compat.v2 as tf
 
 from tfra_compat import internals
-from tfra_compat.dynamic_embedding import horovod, update_rules
+from tfra_compat.dynamic_embedding import horovod, missing_gradients, update_rules
 from tfra_compat.dynamic_embedding.trainable import (
     TrainableWrapper,
     before_summing,
+    joined,
     summed,
     trainable_wrapper_filter,
 )
@@ -48,6 +49,8 @@ def DynamicEmbeddingOptimizer(
         _adapt(inner, synchronous)
     elif inner._tables_are_synchronous != synchronous:
         raise ValueError(f"this optimizer is already wrapped with synchronous={not synchronous}")
+    missing_gradients.guard(inner)
+    missing_gradients.guard(self)
     return self
 
 
@@ -111,15 +114,11 @@ def _one_per_table(pairs: Iterable[tuple[Any, Any]]) -> Pairs:
     for gradient, variable in pairs:
         if gradient is not None:
             by_table.setdefault(variable.params, []).append((before_summing(gradient), variable))
-    joined = []
-    for (gradient, variable), *more in by_table.values():
-        if more:
-            parts = [gradient, *(part for part, _ in more)]
-            values = tf.concat([part.values for part in parts], 0)
-            gradient = tf.IndexedSlices(values, tf.concat([part.indices for part in parts], 0))
-        is_remote = not variable.params._is_in_this_process
-        joined.append((summed(gradient) if is_remote else gradient, variable))
-    return joined
+    result = []
+    for table, own in by_table.items():
+        gradient = joined([part for part, _ in own])
+        result.append((gradient if table._is_in_this_process else summed(gradient), own[0][1]))
+    return result
 
 
 def _update(optimizer: Any, variable: TrainableWrapper, keys: Any, values: Any, scope: str) -> Any:

@@ -9,6 +9,7 @@ sums over lookups and over replicas, and the optimizer applies them to the table
 from __future__ import annotations
 
 import sys
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, NoReturn
 
 import tensorflow.compat.v1 as tf
@@ -48,6 +49,9 @@ def _keyed_gradient(op: tf.Operation, gradient: Any, _: Any) -> tuple[None, None
     dim, keys, values = op.get_attr("dim"), op.outputs[1], tf.convert_to_tensor(gradient)
     if keys.shape.rank != 1:
         keys, values = tf.reshape(keys, [-1]), tf.reshape(values, [-1, dim])
+    elif tf.is_symbolic_tensor(keys) and keys.graph is not tf.get_default_graph():
+        # The backward pass of a tf.function can only return tensors of its own.
+        keys = tf.identity(keys)
     gradient = tf.IndexedSlices(values, keys, tf.constant([0, dim]))
     return None, None, summed(gradient) if op.get_attr("sum_duplicates") else gradient
 
@@ -56,6 +60,14 @@ def summed(gradient: tf.IndexedSlices) -> tf.IndexedSlices:
     keys, positions = tf.unique(gradient.indices)
     values = tf.unsorted_segment_sum(gradient.values, positions, tf.size(keys))
     return tf.IndexedSlices(values, keys, gradient.dense_shape)
+
+
+def joined(gradients: Sequence[tf.IndexedSlices]) -> tf.IndexedSlices:
+    if len(gradients) == 1:
+        return gradients[0]
+    values = tf.concat([each.values for each in gradients], 0)
+    keys = tf.concat([each.indices for each in gradients], 0)
+    return tf.IndexedSlices(values, keys, gradients[0].dense_shape)
 
 
 def before_summing(gradient: tf.IndexedSlices) -> tf.IndexedSlices:
@@ -86,15 +98,19 @@ class TrainableWrapper(internals.BaseResourceVariable):
 
     _collection = tf.GraphKeys.LOCAL_VARIABLES
 
-    def __init__(self, params: Variable, name: str, trainable: bool = True) -> None:
+    def __init__(self, params: Variable, name: str, is_frozen: bool = False) -> None:
         self.params = params
         self.ids = None
         self._rows = None
         self._has_optimizer = False
+        # A tape has recorded a lookup, and no optimizer has been given this variable since.
+        self._awaits_update = False
+        # The layer or module whose lookup made this variable, until the program gets hold of it.
+        self._hidden_in: Callable[[], Any] | None = None
         # A device setter would put the anchor on a server, and every lookup's rows with it.
         here = tf.DeviceSpec.from_string(tf.constant(0).device)
         here = here.replace(device_type="CPU", device_index=0).to_string()
-        trainable = bool(trainable and params.trainable and params.value_dtype.is_floating)
+        trainable = bool(params.trainable and params.value_dtype.is_floating)
         with tf.init_scope(), internals.colocate_with(None, ignore_existing=True), tf.device(here):
             # Eager ops read a ResourceVariable without asking it, so this is none, but borrows one.
             empty = internals.ResourceVariable(
@@ -116,8 +132,9 @@ class TrainableWrapper(internals.BaseResourceVariable):
                 with tf.name_scope(empty.op.name + "/"):
                     self._graph_element = tf.identity(empty, "save_the_table_not_its_wrapper")
                 tf.add_to_collection(self._collection, self)
-                if trainable:
+                if trainable and not is_frozen:
                     tf.add_to_collection(tf.GraphKeys.TRAINABLE_VARIABLES, self)
+        params._wrappers[id(self)] = self
 
     def _look_up(self, ids: tf.Tensor, once_each: bool = False) -> tf.Tensor:
         """The rows of `ids`, with a gradient for this variable.
@@ -132,10 +149,14 @@ class TrainableWrapper(internals.BaseResourceVariable):
             rows = self.params.lookup(ids)
         if not self.trainable or get_model_mode() != ModelMode.TRAIN:
             return rows
-        internals.variable_accessed(self)
+        self._awaits_update |= internals.is_taping()
         # Clipping sees whether duplicates are summed. TFRA sums them in v1 graphs only.
+        return self._with_gradient(rows, ids, once_each and self._in_graph_mode)
+
+    def _with_gradient(self, rows: tf.Tensor, ids: tf.Tensor, sum_duplicates: bool) -> tf.Tensor:
+        internals.variable_accessed(self)
         with internals.colocate_with(None, ignore_existing=True), tf.device(self._handle_device):
-            attrs = {"dim": self.params.dim, "sum_duplicates": once_each and self._in_graph_mode}
+            attrs = {"dim": self.params.dim, "sum_duplicates": sum_duplicates}
             return ops.tfra_compat_anchor_rows(rows, ids, self.handle, **attrs).same_rows
 
     def _stand_for(self, ids: tf.Tensor, rows: tf.Tensor, once_each: bool) -> None:
@@ -181,7 +202,12 @@ class TrainableWrapper(internals.BaseResourceVariable):
         self._anchor_id = value
 
     def value(self) -> tf.Tensor:
-        return self._read_variable_op() if self._rows is None else self._rows
+        if self._rows is None:
+            self._read_variable_op()
+        if self.trainable and internals.is_taping() and get_model_mode() == ModelMode.TRAIN:
+            # The tape may have begun after the lookup.
+            return self._with_gradient(tf.stop_gradient(self._rows), self.ids, False)
+        return self._rows
 
     def _as_graph_element(self) -> tf.Tensor:
         return self._graph_element if self._rows is None else self._rows

@@ -86,7 +86,11 @@ class Variable(internals.Trackable):
         self.kv_creator = kv_creator
         jobs = {tf.DeviceSpec.from_string(device).job for device in self.devices}
         self._is_in_this_process = "storage" not in kept and jobs <= {None, "localhost"}
-        self.trainable_store: dict[str, TrainableWrapper] = {}
+        self._by_name: dict[str, TrainableWrapper] = {}
+        # For missing_gradients.py. Variables and tensors cannot be hashed, so these go by `id`.
+        self._wrappers: Any = weakref.WeakValueDictionary()
+        self._untaped_rows: Any = weakref.WeakValueDictionary()
+        self._wrappers_were_listed = False
 
         if kv_creator.saver:
             self._hold_part(kv_creator.saver.config.proc_rank, kv_creator.saver.config.proc_size)
@@ -159,6 +163,12 @@ class Variable(internals.Trackable):
             raise TypeError(f"get_slot_variables takes an optimizer, not {optimizer!r}")
         slots = self._slots_by_optimizer.get(innermost(optimizer), ())
         return [self._view_of(slot) for slot in sorted(slots)]
+
+    @property
+    def trainable_store(self) -> dict[str, TrainableWrapper]:
+        """What stands for this table in its lookups, by their names."""
+        self._wrappers_were_listed = True
+        return self._by_name
 
     def get_trainable_by_name(self, name: str) -> TrainableWrapper | None:
         """What stands for this table in the lookups of that name."""
@@ -261,7 +271,7 @@ class Variable(internals.Trackable):
     def _view_of(self, slot: str) -> Variable:
         view = copy.copy(self)
         view._slot, view.name, view.trainable = slot, f"{self.name}/{slot}", False
-        view.restrict_policy, view.trainable_store = None, {}
+        view.restrict_policy, view._by_name = None, {}
         return view
 
     def _whole_rows(self, action: str) -> Table:
@@ -286,7 +296,7 @@ class Variable(internals.Trackable):
     def _trackable_children(self, save_type: str = "checkpoint", **kwargs: Any) -> dict[str, Any]:
         children = super()._trackable_children(save_type, **kwargs)
         if save_type == "savedmodel":
-            anchors = enumerate(self.trainable_store.values())
+            anchors = enumerate(self._by_name.values())
             children.update({f"anchor_{number}": anchor for number, anchor in anchors})
         return children
 
@@ -331,7 +341,7 @@ def get_variable(
     """A new `Variable` in the current variable scope, or the old one if the scope reuses."""
     name = registry.scoped(name)
     # The root scope reuses eagerly too, but not if it was first asked for inside a tf.function.
-    reuse = tf.get_variable_scope().reuse or tf.executing_eagerly()
+    reuse = tf.get_variable_scope().reuse or tf.executing_eagerly_outside_functions()
     if found := registry.shared(name, reuse, key_dtype, value_dtype, dim):
         return found
     layout = (key_dtype, value_dtype, dim, devices, partitioner, shared_name, name, initializer)

@@ -96,15 +96,14 @@ class Embedding(_keras.layers.Layer):  # type: ignore[name-defined]
             **table,
         )
         # Keras can freeze and thaw a layer, but a v1 graph's optimizers go by a collection.
-        trainable = self.trainable or tf.compat.v1.executing_eagerly_outside_functions()
-        self.shadow = TrainableWrapper(self.params, f"{self.name}-shadow", trainable)
-        if name in _DEFAULT_NAMES and f"{name}-shadow" in self.params.trainable_store:
+        self.shadow = TrainableWrapper(self.params, f"{self.name}-shadow", not self.trainable)
+        if name in _DEFAULT_NAMES and f"{name}-shadow" in self.params._by_name:
             warnings.warn(
                 "tfra_compat: layers with no name share one table, as in TFRA, so equal ids get "
                 "the same row in all of them. Give each layer a name",
                 stacklevel=2,
             )
-        self.params.trainable_store[f"{self.name}-shadow"] = self.shadow
+        self.params._by_name[f"{self.name}-shadow"] = self.shadow
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         keras_2.refuse_keras_3_caller([args, kwargs])
