@@ -1,6 +1,7 @@
 """The API of TensorFlow Recommenders Addons (TFRA), on this package's tables.
 
-It needs no `install()`, and importing it changes nothing in TensorFlow.
+It needs no `install()`, and importing it changes nothing in TensorFlow. The first table of a v1
+graph applies patches/explicit_tables.py.
 """
 
 from tfra_compat.dynamic_embedding import keras

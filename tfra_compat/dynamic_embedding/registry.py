@@ -18,8 +18,8 @@ _ALL, _SHARED = ("tfra_compat.tables",), ("tfra_compat.shared_tables",)
 
 def _collection(key: tuple[str]) -> list[Any]:
     graph = tf.get_default_graph()
-    # A tf.function must find the program's tables, or it would train one of its own. But layers that
-    # Keras builds eagerly inside a scratch graph share tables only within that graph.
+    # A tf.function must find the program's tables, or it would train one of its own. But layers
+    # that Keras builds eagerly inside a scratch graph share tables only within that graph.
     if key is _ALL or not tf.executing_eagerly():
         while graph.building_function:
             graph = graph.outer_graph

@@ -4,18 +4,25 @@ from __future__ import annotations
 
 import copy
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import tensorflow.compat.v1 as tf
 
 from tfra_compat import internals
-from tfra_compat.dynamic_embedding import horovod, raw_files, registry
+from tfra_compat.dynamic_embedding import (
+    horovod,
+    raw_files,
+    registry,
+    stock_saver,
+    stock_warm_start,
+)
 from tfra_compat.dynamic_embedding.creators import CuckooHashTableCreator, KVCreator
 from tfra_compat.dynamic_embedding.restrict import RestrictPolicy
 from tfra_compat.dynamic_embedding.update_rules import Step, innermost
 from tfra_compat.explicit import Table
 from tfra_compat.explicit.inputs import check_fit, tensor_of
+from tfra_compat.patches import explicit_tables
 
 if TYPE_CHECKING:
     from tfra_compat.dynamic_embedding.trainable import TrainableWrapper
@@ -95,9 +102,13 @@ class Variable(internals.Trackable):
         if kv_creator.saver:
             self._hold_part(kv_creator.saver.config.proc_rank, kv_creator.saver.config.proc_size)
         self.restrict_policy = restrict_policy(self) if restrict_policy else None
-        if self.restrict_policy and isinstance(self.restrict_policy.status, Variable):
-            self._track_trackable(self.restrict_policy.status, "status")
+        if self._status:
+            self._track_trackable(self._status, "status")
         registry.add(self)
+        if not tf.executing_eagerly_outside_functions():
+            explicit_tables.apply(
+                stock_warm_start.select, stock_warm_start.initialize, stock_saver.build
+            )
 
     def lookup(self, keys: Any, return_exists: bool = False, name: str | None = None) -> Any:
         """The rows of `keys`, with no gradient, and on request whether each key is there."""
@@ -212,6 +223,12 @@ class Variable(internals.Trackable):
 
     # For the other modules of this package.
 
+    @property
+    def _status(self) -> Variable | None:
+        """The table in which the policy keeps its notes."""
+        status = self.restrict_policy and self.restrict_policy.status
+        return status if isinstance(status, Variable) else None
+
     def _as_keys(self, ids: Any) -> tf.Tensor:
         check_fit(ids, self.key_dtype, "keys", self.name)
         keys = tf.convert_to_tensor(ids, dtype_hint=self.key_dtype)
@@ -240,8 +257,8 @@ class Variable(internals.Trackable):
         factors = tf.fill([tf.size(keys), self.dim], tf.cast(factor, self.value_dtype))
         return self._table.apply("mul", keys, factors)
 
-    def _load_rows(self, prefix: str, saved_name: str) -> Any:
-        return tf.group(self._whole_rows("warm_start").restore(prefix, saved_name, slots={}))
+    def _load_rows(self, prefix: str, saved_name: str, slots: Mapping[str, str]) -> Any:
+        return tf.group(self._whole_rows("warm_start").restore(prefix, saved_name, slots))
 
     def _companion(self, name: str, dtype: tf.DType) -> Variable:
         """A table of one value per key, which is kept and saved as this one is."""
@@ -283,8 +300,7 @@ class Variable(internals.Trackable):
 
     def _gather_saveables_for_checkpoint(self) -> dict[str, Any]:
         """For `Saver(var_list=[table])`. Object-based saving uses the next method instead."""
-        status = self.restrict_policy and self.restrict_policy.status
-        tables = [self, status] if isinstance(status, Variable) else [self]
+        tables = [self, self._status] if self._status else [self]
         return {each.name: each._table.saveable for each in tables}
 
     def _serialize_to_tensors(self) -> dict[str, tf.Tensor]:

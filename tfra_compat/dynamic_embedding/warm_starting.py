@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 import re
 from collections.abc import Mapping
 from typing import Any
@@ -10,7 +9,7 @@ from typing import Any
 import tensorflow.compat.v1 as tf
 
 from tfra_compat.dynamic_embedding import registry
-from tfra_compat.dynamic_embedding.trainable import trainable_wrapper_filter
+from tfra_compat.dynamic_embedding.first_rows import FirstRows, prefix_of
 from tfra_compat.dynamic_embedding.variable import Variable
 
 
@@ -27,9 +26,9 @@ def warm_start(
         tables. Each must select a table, and each selected table must be in the checkpoint.
       var_name_to_prev_var_name: The names in the checkpoint, where they differ.
     """
-    prefix = _prefix(ckpt_to_initialize_from)
+    prefix = prefix_of(ckpt_to_initialize_from)
     sources = _sources(vars_to_warm_start, var_name_to_prev_var_name or {})
-    return tf.group([table._load_rows(prefix, name) for table, name in sources.items()])
+    return tf.group([table._load_rows(prefix, name, {}) for table, name in sources.items()])
 
 
 class WarmStartHook(tf.train.SessionRunHook):
@@ -46,25 +45,17 @@ class WarmStartHook(tf.train.SessionRunHook):
         self._renamed = var_name_to_prev_var_name or {}
 
     def begin(self) -> None:
-        prefix, sources = _prefix(self._checkpoint), _sources(self._selection, self._renamed)
-        self._load = tf.group([_load_if_empty(table, prefix, sources[table]) for table in sources])
-        # Only the chief initialises, and workers wait for it: none trains on half a table.
-        variables, _ = trainable_wrapper_filter(tf.global_variables())
-        if variables:
-            variables[0].initializer._add_control_input(self._load)
+        prefix, sources = prefix_of(self._checkpoint), _sources(self._selection, self._renamed)
+        first_rows = FirstRows.of_graph()
+        self._load = tf.group(
+            [first_rows.set(table, prefix, sources[table], {}) for table in sources]
+        )
+        if tf.global_variables():
+            first_rows.attach()
 
     def after_create_session(self, session: tf.Session, coord: Any) -> None:
         # No initializer has run if the session was restored.
         session.run(self._load)
-
-
-def _load_if_empty(table: Variable, prefix: str, name: str) -> Any:
-    return tf.cond(tf.equal(table.size(), 0), lambda: table._load_rows(prefix, name), tf.no_op)
-
-
-def _prefix(checkpoint: Any) -> str:
-    path = os.fspath(checkpoint)
-    return (tf.train.latest_checkpoint(path) if tf.io.gfile.isdir(path) else None) or path
 
 
 def _sources(selection: Any, renamed: Mapping[str, str]) -> dict[Variable, str]:
