@@ -34,6 +34,7 @@ with versions.relying_on_internals():
     )
     from tensorflow.python.ops.variables import PartitionedVariable, Variable
     from tensorflow.python.saved_model import builder_impl, registration
+    from tensorflow.python.saved_model.save_context import in_save_context as is_exporting
     from tensorflow.python.trackable.base import Trackable
     from tensorflow.python.trackable.resource import TrackableResource
     from tensorflow.python.training import (
@@ -80,6 +81,7 @@ __all__ = [
     "embedding_ops",
     "get_collection_proto_type",
     "get_registered_kernels_for_op",
+    "is_exporting",
     "is_taping",
     "normalization",
     "op_def_registry",

@@ -57,6 +57,28 @@ def as_rank(unique, compiled=False):
     return result, set(layer.params.export()[0].numpy().tolist())
 
 
+def checkpoint(name):
+    layer = de.keras.layers.HvdAllToAllEmbedding(embedding_size=1, name=name)
+    return tf.train.Checkpoint(layer=layer, step=tf.Variable(0))
+
+
+def save_and_restore(paths, compiled=False):
+    """Saves a row to this rank's path, and returns the row as restored, or the error."""
+    import horovod.tensorflow as hvd
+
+    hvd.init()
+    saved, restored = (checkpoint(f"{each}_{uuid.uuid4().hex}") for each in ("saved", "restored"))
+    saved.layer.params.upsert([hvd.rank()], [[7 + hvd.rank()]])
+    if not (path := paths[hvd.rank()]):
+        return None
+    try:
+        (tf.function(saved.write, autograph=False) if compiled else saved.write)(path)
+    except (RuntimeError, tf.errors.OpError) as error:
+        return str(error)
+    restored.read(path).assert_consumed()
+    return float(restored.layer.params.lookup(hvd.rank())[0])
+
+
 def assert_like_one_process(results):
     expected = alone()
     seen = {int(key) for s in range(STEPS) for r in range(RANKS) for key in batch(s, r).flat}

@@ -1,5 +1,6 @@
 """The all-to-all layer, with threads for ranks. `make test-horovod` runs it on Horovod itself."""
 
+import contextvars
 import sys
 import threading
 import types
@@ -10,6 +11,7 @@ import tensorflow as tf
 from dynamic_embedding import ranks
 
 from tfra_compat import dynamic_embedding as de
+from tfra_compat.dynamic_embedding import rank_parts
 
 AllToAll = de.keras.layers.HvdAllToAllEmbedding
 
@@ -18,7 +20,7 @@ class ThreadsAsHorovod:
     Sum = "sum"
 
     def __init__(self):
-        self.local = threading.local()
+        self._rank = contextvars.ContextVar("rank", default=0)
         self._posted = [None] * ranks.RANKS
         self._barrier = threading.Barrier(ranks.RANKS, timeout=300)
 
@@ -26,7 +28,7 @@ class ThreadsAsHorovod:
         pass
 
     def rank(self):
-        return self.local.rank
+        return self._rank.get()
 
     def size(self):
         return ranks.RANKS
@@ -34,6 +36,12 @@ class ThreadsAsHorovod:
     def allreduce(self, tensor, op):
         assert op == self.Sum
         return tf.add_n(self._from_all(tensor))
+
+    def allgather(self, tensor, name, ignore_name_scope):
+        return tf.concat(self._from_all(tf.get_static_value(tensor)), 0)
+
+    def shutdown(self):
+        self._barrier.abort()
 
     def alltoall(self, tensor, splits):
         assert splits.dtype == tf.int32
@@ -57,12 +65,19 @@ class ThreadsAsHorovod:
         return values
 
     def run(self, rank, function, *arguments):
-        self.local.rank = rank
+        before = self._rank.set(rank)
         try:
             return function(*arguments)
         except Exception:
-            self._barrier.abort()
+            self.shutdown()
             raise
+        finally:
+            self._rank.reset(before)
+
+    def on_all(self, *call):
+        with ThreadPoolExecutor(ranks.RANKS) as pool:
+            jobs = [pool.submit(self.run, rank, *call) for rank in range(ranks.RANKS)]
+        return [job.result() for job in jobs]
 
 
 @pytest.fixture
@@ -70,29 +85,76 @@ def hvd(monkeypatch):
     hvd = ThreadsAsHorovod()
     monkeypatch.setitem(sys.modules, "horovod", types.SimpleNamespace(tensorflow=hvd))
     monkeypatch.setitem(sys.modules, "horovod.tensorflow", hvd)
-    hvd.local.rank = 0
-    return hvd
+    monkeypatch.setattr(rank_parts, "_exchanges", {})
+    monkeypatch.setenv("HOROVOD_STALL_CHECK_TIME_SECONDS", "300")
+    yield hvd
+    hvd.shutdown()
 
 
 @pytest.mark.parametrize("unique", [True, False])
 def test_ranks_learn_what_one_process_does(hvd, unique):
-    with ThreadPoolExecutor(ranks.RANKS) as pool:
-        jobs = [pool.submit(hvd.run, rank, ranks.as_rank, unique) for rank in range(ranks.RANKS)]
-    ranks.assert_like_one_process([job.result() for job in jobs])
+    ranks.assert_like_one_process(hvd.on_all(ranks.as_rank, unique))
 
 
-def test_a_rank_restores_only_its_own_part(hvd, tmp_path):
-    def checkpoint():
-        tf.keras.backend.clear_session()
-        return tf.train.Checkpoint(layer=AllToAll(embedding_size=1))
+def files_in(folder):
+    return sorted(path.name for path in folder.rglob("*") if path.is_file())
 
-    saved, same_rank = checkpoint(), checkpoint()
-    saved.layer.params.upsert([2], [[7]])
-    path = saved.save(str(tmp_path / "part"))
-    same_rank.restore(path)
-    assert same_rank.layer.params.lookup(2) == 7
-    with pytest.raises(tf.errors.InvalidArgumentError, match="another rank's part"):
-        hvd.run(1, checkpoint).restore(path)
+
+def test_each_rank_saves_and_restores_only_its_own_part(hvd, tmp_path):
+    paths = [str(tmp_path / name) for name in "ab"]
+    assert hvd.on_all(ranks.save_and_restore, paths) == [7, 8]
+    assert {name.partition(".")[0] for name in files_in(tmp_path)} == {"a", "b"}
+    whole = tf.train.Checkpoint(layer=AllToAll(mpi_size=1, embedding_size=1, name="whole"))
+    for other in (ranks.checkpoint("rank_0"), whole):
+        with pytest.raises(tf.errors.InvalidArgumentError, match="another rank's part"):
+            other.read(paths[1]).expect_partial()
+
+
+def test_ranks_cannot_save_over_each_other(hvd, tmp_path):
+    paths = [f"{tmp_path}/model", f"{tmp_path}/./model"]
+    assert all("the same path" in each for each in hvd.on_all(ranks.save_and_restore, paths))
+    assert files_in(tmp_path) == []
+
+
+def test_a_save_on_rank_0_alone_fails_and_a_later_one_on_all_works(hvd, tmp_path, monkeypatch):
+    model = tf.keras.Sequential([AllToAll(embedding_size=1, name="rows")])
+    model.built, module = True, tf.Module()
+    module.table = model.layers[0].params
+    with monkeypatch.context() as impatient:
+        impatient.setenv("HOROVOD_STALL_CHECK_TIME_SECONDS", "0.01")
+        for save in (model.save_weights, lambda path: tf.saved_model.save(module, path)):
+            with pytest.raises(RuntimeError, match="not all of the 2 ranks began to within"):
+                save(str(tmp_path / "alone"))
+    assert files_in(tmp_path) == []
+    assert hvd.on_all(ranks.save_and_restore, [str(tmp_path / name) for name in "ab"]) == [7, 8]
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+def test_a_save_fails_at_once_if_the_other_ranks_have_ended(hvd, tmp_path, compiled):
+    hvd.shutdown()
+    outcome = ranks.save_and_restore([str(tmp_path / "alone")], compiled)
+    assert "other ranks have ended or failed" in outcome
+    assert not [name for name in files_in(tmp_path) if name.startswith("alone")]
+
+
+def test_a_saved_model_of_each_rank_holds_no_python(hvd, tmp_path):
+    def export():
+        module = tf.Module()
+        module.table = AllToAll(embedding_size=1, name=f"rank_{hvd.rank()}").params
+        module.table.upsert([hvd.rank()], [[1]])
+        tf.saved_model.save(module, tmp_path / str(hvd.rank()))
+
+    hvd.on_all(export)
+    assert b"PyFunc" not in (tmp_path / "1/saved_model.pb").read_bytes()
+
+
+def test_raw_files_must_say_whose_part_they_are(hvd, tmp_path):
+    table = AllToAll(embedding_size=1).params
+    with pytest.raises(ValueError, match="with proc_size=2 and proc_rank=0"):
+        table.save_to_file_system(tmp_path)
+    table.save_to_file_system(tmp_path, proc_size=2, proc_rank=0)
+    with pytest.raises(tf.errors.DataLossError, match="1 parts of 2"):
+        table.load_from_file_system(tmp_path, load_entire_dir=True)
 
 
 def test_refusals(hvd):
@@ -106,4 +168,4 @@ def test_one_rank_needs_no_horovod(monkeypatch):
     monkeypatch.setitem(sys.modules, "horovod.tensorflow", None)
     assert AllToAll(mpi_size=1, embedding_size=1, initializer=2.0)([5]) == 2
     with pytest.raises(ImportError, match=r"Install tfra-compat\[horovod\]"):
-        AllToAll(embedding_size=1)
+        AllToAll(embedding_size=1, name="divided")

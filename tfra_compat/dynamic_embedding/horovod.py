@@ -8,8 +8,6 @@ from typing import Any
 
 import tensorflow.compat.v2 as tf
 
-from tfra_compat import internals
-
 
 def module(needed_by: str) -> Any:
     try:
@@ -43,21 +41,3 @@ def ask_owners(
         asked, asked_counts = hvd.alltoall(tf.gather(keys, order), splits=counts)
         rows, _ = hvd.alltoall(look_up(asked), splits=asked_counts)
         return tf.scatter_nd(order[:, None], rows, tf.shape(rows))
-
-
-class PartOfRank(internals.Trackable):
-    """Keeps a rank from restoring the rows of another, as after a save on rank 0 alone."""
-
-    def __init__(self, table: str, rank: int, ranks: int) -> None:
-        self._table, self._part = table, [rank, ranks]
-
-    def _serialize_to_tensors(self) -> dict[str, tf.Tensor]:
-        return {"rank_and_size": tf.constant(self._part)}
-
-    def _restore_from_tensors(self, restored_tensors: dict[str, tf.Tensor]) -> Any:
-        return tf.debugging.assert_equal(
-            restored_tensors["rank_and_size"],
-            self._part,
-            f"the checkpoint has another rank's part of the table '{self._table}'. Each rank "
-            "saves and restores its own, and the number of ranks stays the same",
-        )

@@ -11,7 +11,7 @@ import tensorflow.compat.v1 as tf
 
 from tfra_compat import internals
 from tfra_compat.dynamic_embedding import (
-    horovod,
+    rank_parts,
     raw_files,
     registry,
     stock_saver,
@@ -99,6 +99,9 @@ class Variable(internals.Trackable):
         self._untaped_rows: Any = weakref.WeakValueDictionary()
         self._wrappers_were_listed = False
 
+        self._part: rank_parts.PartOfRank | None = None
+        # What a whole table restores a checkpoint's "part" into. It is not saved.
+        self._whole: rank_parts.PartOfRank | None = rank_parts.PartOfRank(name, 0, 1)
         if kv_creator.saver:
             self._hold_part(kv_creator.saver.config.proc_rank, kv_creator.saver.config.proc_size)
         self.restrict_policy = restrict_policy(self) if restrict_policy else None
@@ -197,6 +200,11 @@ class Variable(internals.Trackable):
         name: str | None = None,
     ) -> Any:
         """Writes TFRA's raw files. The environment variable `dirpath_env` overrides `dirpath`."""
+        if (part := self._part) and (proc_rank, proc_size) != (part.rank, part.ranks):
+            raise ValueError(
+                f"this rank holds only a part of the table '{self.name}'. Every rank must save its "
+                f"own, this one with proc_size={part.ranks} and proc_rank={part.rank}"
+            )
         with tf.name_scope(name, "save_to_file_system"):
             files = raw_files.Files(
                 self, dirpath, dirpath_env, proc_size, proc_rank, file_name_list
@@ -283,7 +291,13 @@ class Variable(internals.Trackable):
                 f"proc_size={ranks}: a v1 Saver cannot tell the ranks' parts of '{self.name}' "
                 "apart. Use save_to_file_system and load_from_file_system"
             )
-        self._track_trackable(horovod.PartOfRank(self.name, rank, ranks), "part", overwrite=True)
+        self._part, self._whole = rank_parts.PartOfRank(self.name, rank, ranks), None
+        self._track_trackable(self._part, "part", overwrite=True)
+
+    def _hold_part_of_horovod_rank(self, rank: int, ranks: int) -> None:
+        self._hold_part(rank, ranks)
+        if ranks > 1:
+            self._table.check_save = rank_parts.check_that_all_ranks_save
 
     def _view_of(self, slot: str) -> Variable:
         view = copy.copy(self)
@@ -308,6 +322,10 @@ class Variable(internals.Trackable):
 
     def _restore_from_tensors(self, restored_tensors: Any) -> None:
         return None
+
+    def _lookup_dependency(self, name: str, *args: Any, **kwargs: Any) -> Any:
+        found = super()._lookup_dependency(name, *args, **kwargs)
+        return self._whole if found is None and name == "part" else found
 
     def _trackable_children(self, save_type: str = "checkpoint", **kwargs: Any) -> dict[str, Any]:
         children = super()._trackable_children(save_type, **kwargs)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import tensorflow as tf
@@ -16,7 +16,13 @@ class TrackedShards(internals.Trackable):
     """It is saved as a whole, so that any number of shards can restore it.
 
     All its slots go with it, because an optimizer usually declares them after the restore.
+
+    Attributes:
+      check_save: Is given the prefix before anything is written, and may raise. Tables that have
+        the same check share one call.
     """
+
+    check_save: Callable[[bytes], None] | None = None
 
     def __init__(self, shards: Sequence[Shard]) -> None:
         self.shards = tuple(shards)
@@ -47,8 +53,22 @@ def _refuse_v1_graph() -> None:
         )
 
 
+def _checked(check: Callable[[bytes], None], prefix: tf.Tensor) -> tf.Tensor:
+    def checked(value: bytes) -> bytes:
+        check(value)
+        return value
+
+    return tf.reshape(tf.numpy_function(checked, [prefix], tf.string), [])
+
+
 def _save(trackables: Mapping[str, TrackedShards], file_prefix: tf.Tensor) -> list[tf.Tensor]:
     _refuse_v1_graph()
+    for check in dict.fromkeys(table.check_save for table in trackables.values()):
+        if check and tf.executing_eagerly():
+            check(file_prefix.numpy())
+        # A SavedModel cannot hold Python. Its own variables are saved by an eager call.
+        elif check and not internals.is_exporting():
+            file_prefix = _checked(check, file_prefix)
     return save_shards(file_prefix, _listing(trackables), all_slots=True)
 
 

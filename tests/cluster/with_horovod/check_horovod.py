@@ -136,3 +136,14 @@ def test_half_synchronous_refuses(tasks, launch, tmp_path, servers, changes, opt
 def test_all_to_all_layer_learns_what_one_process_does(launch, unique, compiled):
     ranks = launch(all_to_all.as_rank, unique, compiled)
     all_to_all.assert_like_one_process([rank.result() for rank in ranks])
+
+
+def test_all_to_all_layer_is_saved_by_all_ranks_or_not_at_all(launch, tmp_path, monkeypatch):
+    def outcomes(*names, compiled=False):
+        paths = [name and str(tmp_path / name) for name in names]
+        return [rank.result() for rank in launch(all_to_all.save_and_restore, paths, compiled)]
+
+    assert outcomes("a", "b") == outcomes("c", "d", compiled=True) == [7, 8]
+    assert all("the same path" in outcome for outcome in outcomes("e", "e"))
+    monkeypatch.setenv("HOROVOD_STALL_CHECK_TIME_SECONDS", "5")
+    assert "all ranks must save" in outcomes("f", None)[0]

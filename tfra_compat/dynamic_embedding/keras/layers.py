@@ -137,7 +137,10 @@ class Embedding(_keras.layers.Layer):  # type: ignore[name-defined]
     def from_config(cls, config: dict[str, Any]) -> Embedding:
         # Loading a model must not overwrite the table of one that is in use.
         with registry.sharing_nothing():
-            return cls(**serialization.arguments_of(config))
+            layer = cls(**serialization.arguments_of(config))
+        # A config does not say which part a FileSystemSaver gave the table.
+        layer.params._whole = None
+        return layer
 
 
 BasicEmbedding = Embedding
@@ -254,7 +257,7 @@ class HvdAllToAllEmbedding(Embedding):
             if mpi_size not in (None, hvd.size()):
                 raise ValueError(f"mpi_size is {mpi_size}, but Horovod has {hvd.size()} ranks")
             self.mpi_size = hvd.size()
-            self.params._hold_part(hvd.rank(), hvd.size())
+            self.params._hold_part_of_horovod_rank(hvd.rank(), hvd.size())
         if self.mpi_size > 1 and self.params.key_dtype == tf.string:
             raise NotImplementedError("key_dtype: Horovod cannot send strings between ranks")
 
