@@ -288,7 +288,7 @@ def test_an_unreachable_server(mode, listens, name):
             run(mode, lambda: kb.dynamic_embedding_lookup(*arguments, timeout_ms=200))
 
 
-def test_a_server_that_stalls_comes_back_and_dies(tasks, name, monkeypatch):
+def test_a_server_that_stalls_dies_and_restarts(tasks, name, monkeypatch, tmp_path):
     (address,) = free_cluster(bank=1)["bank"]
     task = tasks.start(jobs.serve, address, install=None)
     process = task.result()
@@ -304,6 +304,7 @@ def test_a_server_that_stalls_comes_back_and_dies(tasks, name, monkeypatch):
 
     unlimited = (kb.Config(dim=1), name, address)
     assert rows_in(unlimited, ["a"]).tolist() == [[5]]
+    (saved,) = kb.save_knowledge_bank(tmp_path, address, var_names=[name])
     monkeypatch.setattr("tfra_compat.knowledge_bank.server._PATIENCE_MS", 200)
     task.kill()
     with socket.socket() as reserved:
@@ -312,6 +313,15 @@ def test_a_server_that_stalls_comes_back_and_dies(tasks, name, monkeypatch):
         for _ in ("connected", "connecting"):
             with pytest.raises(tf.errors.OpError, match="did not answer within 200 ms"):
                 rows_in(unlimited, ["a"])
+
+    monkeypatch.undo()
+    tasks.start(jobs.serve, address, install=None).result()
+    patient = {"service_address": address, "timeout_ms": 300_000}
+    for _ in range(2):
+        with pytest.raises(tf.errors.DataLossError, match="has restarted, and the bank"):
+            kb.save_knowledge_bank(tmp_path, var_names=[name], **patient)
+    kb.restore_knowledge_bank(kb.Config(dim=1), name, saved, **patient)
+    assert rows_in(unlimited, ["a"]).tolist() == [[5]]
 
 
 def test_a_redis_that_fails_never_gives_initial_rows(name):

@@ -17,13 +17,16 @@ import numpy as np
 import tensorflow.compat.v1 as tf
 
 from tfra_compat.knowledge_bank.config import Config
-from tfra_compat.knowledge_bank.operations import Operation, make_table
+from tfra_compat.knowledge_bank.operations import Operation, make_table, restore
 
 _ADDRESS = re.compile(r"(?:grpc://)?((?:[\w.-]+|\[[0-9A-Fa-f:.]+\]):\d{1,5})", re.ASCII)
 _LOST = (tf.errors.UnavailableError, tf.errors.DeadlineExceededError, tf.errors.AbortedError)
 # For a sign of life, when the call itself may take any time.
 _PATIENCE_MS = 10_000
 _NO_LIMIT_MS = 2**31 - 1
+
+# For each target and bank, what told the server apart when this process last used the bank.
+_incarnations: dict[tuple[str, str], set[int]] = {}
 
 
 def target_of(address: str) -> str:
@@ -45,8 +48,10 @@ class ServerClient:
         self._graph = tf.Graph()
         with self._graph.as_default():
             self._table = make_table(name, config)
+            self._size = self._table.size()
         self._calls: dict[Operation, tuple[list[tf.Tensor], list[tf.Tensor]]] = {}
         self._session: tf.Session | None = None
+        self._checked_session: tf.Session | None = None
 
     def run(self, operation: Operation, inputs: Sequence[tf.Tensor]) -> Sequence[tf.Tensor]:
         with self._lock, self._graph.as_default():
@@ -73,7 +78,12 @@ class ServerClient:
         feeds, fetches = self._calls[operation]
         try:
             run = functools.partial(session.run, fetches, dict(zip(feeds, values)))
-            return run() if self._timeout_ms else self._while_the_server_lives(run)
+            incarnation = self._check_for_restart(session, is_restoring=operation is restore)
+            results = run() if self._timeout_ms else self._while_the_server_lives(run)
+            if incarnation:
+                _incarnations[self._target, self._name] = incarnation
+                self._checked_session = session
+            return results
         except _LOST as error:
             self._abandon(session)
             limit = f" within {self._timeout_ms or _PATIENCE_MS} ms"
@@ -86,6 +96,21 @@ class ServerClient:
             self._abandon(session)
             message = f"The server at {self._target} must first import tfra_compat.knowledge_bank."
             raise tf.errors.NotFoundError(None, None, message) from None
+
+    def _check_for_restart(self, session: tf.Session, is_restoring: bool) -> set[int] | None:
+        """A Session ends with its server, so only a new one is checked, and gives a result."""
+        if session is self._checked_session:
+            return None
+        now = {device.incarnation for device in session.list_devices()}
+        has_restarted = _incarnations.get((self._target, self._name), now) != now
+        # If it has rows, another job has restored it.
+        if has_restarted and not is_restoring and not session.run(self._size):
+            message = (
+                f"The server at {self._target} has restarted, and the bank '{self._name}' has "
+                "lost its rows. Call restore_knowledge_bank, or begin anew in a new process."
+            )
+            raise tf.errors.DataLossError(None, None, message)
+        return now
 
     def _connect(self, graph: tf.Graph) -> tf.Session:
         config = tf.ConfigProto(operation_timeout_in_ms=self._timeout_ms or _PATIENCE_MS)
