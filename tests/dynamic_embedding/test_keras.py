@@ -180,12 +180,13 @@ def test_loss_scaling_is_undone():
 
 
 @pytest.mark.parametrize("scope_comes_from_a_function", [False, True])
-def test_layers_with_no_name_share_a_table_and_say_so(scope_comes_from_a_function, recwarn):
+def test_layers_share_a_table_only_by_a_given_name(scope_comes_from_a_function):
     tf.keras.backend.clear_session()
     if scope_comes_from_a_function:
         tf.function(lambda: tf.compat.v1.get_variable_scope().name)()
     first = layers.Embedding(DIM)
     assert layers.Embedding(DIM, name="tied").params is layers.Embedding(DIM, name="tied").params
-    assert not [each for each in recwarn if "share one table" in str(each.message)]
-    with pytest.warns(UserWarning, match="share one table"):
-        assert layers.Embedding(DIM).params is first.params
+    with pytest.raises(ValueError, match="a second layer with no name"):
+        layers.Embedding(DIM)
+    assert layers.Embedding(DIM, name="DynamicEmbeddingLayer").params is first.params
+    assert type(first.name) is str

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -22,7 +21,13 @@ __all__ = [
     "SquashedEmbedding",
 ]
 
-_DEFAULT_NAMES = ("DynamicEmbeddingLayer", "SlotDynamicEmbeddingLayer")
+
+class _DefaultName(str):
+    """TFRA's name for a layer that is given none. The same text, if given, shares a table."""
+
+
+_NO_NAME = _DefaultName("DynamicEmbeddingLayer")
+_NO_FIELD_WISE_NAME = _DefaultName("SlotDynamicEmbeddingLayer")
 _keras = keras_2.module()
 _loadable = _keras.utils.register_keras_serializable("tfra_compat")
 
@@ -39,7 +44,7 @@ class Embedding(_keras.layers.Layer):  # type: ignore[name-defined]
       initializer: By default Keras's `RandomNormal`.
       devices: One device per shard.
       name: The layer's name. Its table is `get_variable`'s `<name>-parameter`, so eagerly made
-        layers of one name share it.
+        layers of one name share it. Only one layer can go without a name.
       with_unique: Fetch each distinct id once.
       **kwargs: `max_norm`; `keep_distribution`, which keeps `devices` and `kv_creator` in the
         config; `init_capacity`, `partitioner`, `checkpoint`, `kv_creator`, `restrict_policy` and
@@ -58,7 +63,7 @@ class Embedding(_keras.layers.Layer):  # type: ignore[name-defined]
         combiner: str = "sum",
         initializer: Any = None,
         devices: Any = None,
-        name: str = "DynamicEmbeddingLayer",
+        name: str = _NO_NAME,
         with_unique: bool = True,
         **kwargs: Any,
     ) -> None:
@@ -79,7 +84,7 @@ class Embedding(_keras.layers.Layer):  # type: ignore[name-defined]
             raise ValueError("distribute_strategy: make the layer in that strategy's scope")
         if "dtype" in kwargs:
             raise TypeError("dtype: this layer takes key_dtype and value_dtype")
-        super().__init__(name=name, dtype=tf.as_dtype(value_dtype).name, **kwargs)
+        super().__init__(name=name and str(name), dtype=tf.as_dtype(value_dtype).name, **kwargs)
         self.embedding_size, self.combiner = int(embedding_size), combiner
         self.with_unique, self.max_norm = with_unique, max_norm
         self.keep_distribution = keep_distribution
@@ -95,14 +100,16 @@ class Embedding(_keras.layers.Layer):  # type: ignore[name-defined]
             initializer=initializer,
             **table,
         )
+        is_shared = f"{name}-shadow" in self.params._by_name
+        in_v1_graph = not tf.compat.v1.executing_eagerly_outside_functions()
+        # A v1 graph shares a table only if its variable scope says so.
+        if is_shared and isinstance(name, _DefaultName) and not in_v1_graph:
+            raise ValueError(
+                "a second layer with no name would share the first one's table, so equal ids would "
+                f"get the same row in both. Give it a name of its own, or name='{name}' to share"
+            )
         # Keras can freeze and thaw a layer, but a v1 graph's optimizers go by a collection.
         self.shadow = TrainableWrapper(self.params, f"{self.name}-shadow", not self.trainable)
-        if name in _DEFAULT_NAMES and f"{name}-shadow" in self.params._by_name:
-            warnings.warn(
-                "tfra_compat: layers with no name share one table, as in TFRA, so equal ids get "
-                "the same row in all of them. Give each layer a name",
-                stacklevel=2,
-            )
         self.params._by_name[f"{self.name}-shadow"] = self.shadow
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
@@ -186,7 +193,7 @@ class FieldWiseEmbedding(Embedding):
         combiner: str = "sum",
         initializer: Any = None,
         devices: Any = None,
-        name: str = "SlotDynamicEmbeddingLayer",
+        name: str = _NO_FIELD_WISE_NAME,
         with_unique: bool = True,
         **kwargs: Any,
     ) -> None:
