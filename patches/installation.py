@@ -19,6 +19,7 @@ from tfra_compat.patches import (
     session,
     slim,
     warm_start,
+    way_back,
 )
 from tfra_compat.patches.lowered_graph import LoweredGraph
 from tfra_compat.records import TableRecord
@@ -49,6 +50,7 @@ def _patches() -> list[ledger.Patch]:
         *export.patches(lambda: _options),
         *checkpoint_reader.patches(),
         *warm_start.patches(),
+        *way_back.patches(),
         *cluster.patches(),
         *monitoring.patches(),
     ]

@@ -12,17 +12,20 @@ import numpy as np
 import tensorflow.compat.v1 as tf
 
 from tfra_compat.internals import c_api
+from tfra_compat.lowering import checkpoint_uses
 from tfra_compat.lowering.nodes import Tensor
 from tfra_compat.options import Options
 from tfra_compat.patches import look_ahead, report
 from tfra_compat.patches.private_graph import PrivateGraph
 from tfra_compat.patches.user_graph import UserGraph
+from tfra_compat.patches.way_back import WayBack
 from tfra_compat.records import TableRecord
 
 
 class LoweredGraph:
     def __init__(self, graph: tf.Graph, options: Options) -> None:
         self.private = PrivateGraph()
+        self.way_back = WayBack()
         self._user = UserGraph(graph, options)
         self._options = options
         self._outlook = look_ahead.outlook_of(graph, options)
@@ -68,6 +71,7 @@ class LoweredGraph:
             self._unfeedable.update(_by_name(lowered.graph.unfeedable))
             self._unfetchable.update(_by_name(lowered.graph.unfetchable))
             self._feed_aliases.update(_by_name(lowered.graph.feed_aliases))
+            self.way_back.uses = checkpoint_uses.find(lowered.graph)
             self._version = version
 
     def check(self, feeds: Iterable[str], fetches: Iterable[str]) -> None:
@@ -86,6 +90,10 @@ class LoweredGraph:
         """Checks a run's C API tensors, and returns all that must be fed."""
         fed, fetched = tuple(map(_name_of, feeds)), tuple(map(_name_of, fetches))
         self.check(fed, fetched)
+        if self.way_back.uses:
+            operations = (*(each.oper for each in fetches), *targets)
+            wanted = map(c_api.TF_OperationName, operations)
+            self.way_back.before_run(wanted, zip(fed, feeds.values()))
         more = {
             self.private.output(alias): value
             for name, value in zip(fed, feeds.values())

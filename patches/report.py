@@ -51,10 +51,14 @@ def announce(records: Sequence[TableRecord], options: Options) -> None:
 
 
 def warn_once(subject: Hashable, message: str) -> None:
+    say_once(subject, message, logging.WARNING)
+
+
+def say_once(subject: Hashable, message: str, level: int = logging.INFO) -> None:
     with _lock:
         if subject not in _warned:
             _warned.add(subject)
-            _log.warning("tfra_compat: %s", message)
+            _log.log(level, "tfra_compat: %s", message)
 
 
 def warn_of_dropped_options(earlier: Options, later: Options) -> None:

@@ -106,7 +106,11 @@ def _run(
     targets: list[Any],
     *rest: Any,
 ) -> Any:
-    return stock(options, lowered.prepare_run(feeds, fetches, targets), fetches, targets, *rest)
+    feeds = lowered.prepare_run(feeds, fetches, targets)
+    try:
+        return stock(options, feeds, fetches, targets, *rest)
+    except tf.errors.OpError as error:
+        raise lowered.way_back.with_advice(error) from None
 
 
 def _run_partly(

@@ -217,6 +217,21 @@ REGISTER_OP("TfraCompatSave")
     .Attr("incremental: bool = false")
     .SetShapeFn(NoOutputs);
 
+// Where to write the checkpoint that is to be `prefix`. With `merges`, MergeV2Checkpoints writes
+// it.
+REGISTER_OP("TfraCompatStageSave")
+    .Input("prefix: string")
+    .Output("staged: string")
+    .Attr("merges: bool")
+    .SetIsStateful()
+    .SetShapeFn(ScalarShape);
+
+REGISTER_OP("TfraCompatPublishSave")
+    .Input("staged: string")
+    .Input("prefix: string")
+    .SetIsStateful()
+    .SetShapeFn(NoOutputs);
+
 // A column whose initializer has no pool gets an empty tensor in `pools`.
 REGISTER_OP("TfraCompatRestore")
     .Input("prefix: string")

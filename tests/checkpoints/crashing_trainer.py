@@ -27,10 +27,10 @@ def batch(step):
 class Counter:
     """After n updates of a row, its slot is n and its weights are -n(n+1)/2."""
 
-    def __init__(self):
+    def __init__(self, rows=10**9, swapped=True):
         table = tf.get_variable(
             "table",
-            [10**9, 4],
+            [rows, 4],
             initializer=tf.zeros_initializer(),
             partitioner=tf.fixed_size_partitioner(2),
         )
@@ -41,7 +41,7 @@ class Counter:
         self.step = optimizer.minimize(tf.reduce_sum(self.rows), self.global_step)
         self.initializer = tf.global_variables_initializer()
         self.saver = tf.train.Saver(sharded=True, max_to_keep=2)
-        assert [record.dynamic for record in tfra_compat.explain()] == [True]
+        assert [record.dynamic for record in tfra_compat.explain()] == [swapped]
 
     def resume(self, session, folder):
         state = tf.train.get_checkpoint_state(folder)

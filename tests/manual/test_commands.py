@@ -35,10 +35,6 @@ TRAIN = """
 """
 
 
-def files_in(folder):
-    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
-
-
 def records_in(report):
     return {each["name"]: each["dynamic"] for each in json.loads(report.read_text())["tables"]}
 
@@ -64,24 +60,22 @@ def test_quick_start_and_migration(terminal):
     train, stock, swap, inspect, serve, served = examples("quick-start.md")
     terminal.write("train.py", train.text)
     assert "tfra" not in train.text + serve.text + terminal.run(stock)
+    model = terminal.folder / "model"
+    trained_on_stock = shutil.copytree(model, terminal.folder / "trained_on_stock")
     terminal.run(swap)
     terminal.run(inspect)
     terminal.write("serve.py", serve.text)
     terminal.run(served)
 
-    copy, evaluate, check, remove_buckets, roll_back = examples("migration.md")
-    model, state = terminal.folder / "model", terminal.folder / "model/checkpoint"
-    # As a plain Saver writes it.
-    state.write_text(state.read_text().replace('"model.ckpt', f'"{model}/model.ckpt'))
-    original = files_in(model)
-    terminal.run(copy)
-    assert tf.train.latest_checkpoint(terminal.folder / "trial").endswith("trial/model.ckpt-100")
+    evaluate, check, remove_buckets, go_back, convert = examples("migration.md")
+    shutil.rmtree(model)
+    trained_on_stock.rename(model)
     terminal.run(evaluate)
     assert records_in(terminal.folder / "report.json") == {"users": True}
     assert re.search(r"ckpt-200\ntables: 1.*all checksums match", terminal.run(check))
     assert "each hashed value gets its own row" in terminal.run(remove_buckets)
-    terminal.run(roll_back)
-    assert files_in(model) == original
+    terminal.run(go_back)
+    terminal.run(convert)
 
 
 def test_command_line(terminal, plain_terminal):

@@ -15,14 +15,17 @@ import tensorflow.compat.v1 as tf
 from tfra_compat.checkpoints.format import FormatError
 from tfra_compat.internals import CheckpointReader, py_checkpoint_reader
 
+# How TensorFlow words a damaged index. Its reader drops the error's code.
+_DAMAGE = ("file is too short", "not an sstable", "block checksum", "truncated block", "bad block")
+
 
 class Bundle:
     def __init__(self, prefix: str) -> None:
         try:
             self._reader = CheckpointReader(tf.compat.as_bytes(prefix))
-        except RuntimeError as error:
-            py_checkpoint_reader.error_translator(error)
-        except (IndexError, ValueError) as error:
+        except (RuntimeError, IndexError, ValueError) as error:
+            if isinstance(error, RuntimeError) and not str(error).startswith(_DAMAGE):
+                py_checkpoint_reader.error_translator(error)
             raise tf.errors.DataLossError(
                 None, None, f"{prefix}.index is damaged: {error}"
             ) from None

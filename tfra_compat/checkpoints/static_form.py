@@ -8,6 +8,7 @@ import os
 import numpy as np
 import tensorflow.compat.v1 as tf
 
+from tfra_compat.checkpoints import keeping
 from tfra_compat.checkpoints.format import Level, rows_per_chunk
 from tfra_compat.checkpoints.pool import draw_rows
 from tfra_compat.checkpoints.saved_table import SavedShard, SavedTable
@@ -127,5 +128,6 @@ def _refusal_to_merge(table: SavedTable) -> Exception:
     return table.error(
         tf.errors.FailedPreconditionError,
         f"it was trained without hash buckets, and {shared.sum():,} keys that have rows of their "
-        f"own would have to share {len(shared):,}. {_WAYS_OUT}",
+        f"own would have to share {len(shared):,}. {_WAYS_OUT}"
+        + keeping.advice([os.path.dirname(table.bundle.prefix)]),
     )

@@ -32,15 +32,20 @@ class TfraNames:
 
 
 def in_checkpoint(prefix: str, tensors: Iterable[str]) -> TfraNames:
-    """Also looks for raw files, where TFRA's Saver would, if the checkpoint is one of its own."""
     names = list(tensors)
-    if any(name.endswith("-shard_upsert_restore") for name in names):
+    raw = raw_folder(prefix, names)
+    return TfraNames([*names, *(tf.io.gfile.listdir(raw) if raw else ())])
+
+
+def raw_folder(prefix: str, tensors: Iterable[str]) -> str | None:
+    """Looks for raw files where TFRA's Saver would, if the checkpoint is one of its own."""
+    if any(name.endswith("-shard_upsert_restore") for name in tensors):
         folder, name = os.path.split(prefix)
         for suffix in ("-" + name.rpartition("-")[2], ""):
             raw = os.path.join(folder, "TFRADynamicEmbedding" + suffix)
             if tf.io.gfile.isdir(raw):
-                return TfraNames([*names, *tf.io.gfile.listdir(raw)])
-    return TfraNames(names)
+                return raw
+    return None
 
 
 def in_folder(path: str) -> TfraNames:

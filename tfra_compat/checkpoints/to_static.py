@@ -10,6 +10,7 @@ from tfra_compat.checkpoints import pieces, static_form
 from tfra_compat.checkpoints.format import EXPLICIT_ROWS
 from tfra_compat.checkpoints.pieces import Piece
 from tfra_compat.checkpoints.saved_table import Checkpoint, SavedTable
+from tfra_compat.checkpoints.state_file import STATE_FILE, write_state
 from tfra_compat.checkpoints.summary import Progress
 
 _BYTES_PER_FILE = 64 << 20
@@ -41,7 +42,7 @@ def convert(
         if tf.io.gfile.exists(source + ".meta"):
             tf.io.gfile.copy(source + ".meta", output.prefix + ".meta")
         # Last, so that an interrupted conversion is not taken for a model.
-        _write_state(folder, name)
+        write_state(folder, name)
     except BaseException:
         _remove_own_files(folder, name)
         raise
@@ -68,15 +69,8 @@ def add_table(table: SavedTable, merge: str | None, output: pieces.Writer) -> in
     return merged
 
 
-def _write_state(folder: str, name: str) -> None:
-    # Given an absolute folder, TensorFlow leaves the name relative, so the model can be moved.
-    state = tf.train.generate_checkpoint_state_proto(os.sep, name)
-    with tf.io.gfile.GFile(os.path.join(folder, "checkpoint"), "w") as file:
-        file.write(str(state))
-
-
 def _remove_own_files(folder: str, name: str) -> None:
     for entry in tf.io.gfile.listdir(folder):
         path = os.path.join(folder, entry)
-        if entry.startswith(name) or entry == "checkpoint":
+        if entry.startswith(name) or entry == STATE_FILE:
             (tf.io.gfile.rmtree if tf.io.gfile.isdir(path) else tf.io.gfile.remove)(path)

@@ -27,6 +27,7 @@ from tfra_compat.lowering import (
     penalties,
     pieces,
     placement,
+    publishing,
     remote,
     restoring,
     routing,
@@ -166,6 +167,7 @@ class _Pipeline:
             expiry.lower(columns, settled.nodes)
             monitoring.add_summaries(columns, swapped)
             remote.mark(columns)
+            publishing.lower(columns, self.looked_up)
         columns.stop_waiting_for_values()
         placement.keep_on_host(columns)
         functions.collapse(graph, set(columns.values()))
