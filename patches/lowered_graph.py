@@ -14,8 +14,9 @@ import tensorflow.compat.v1 as tf
 from tfra_compat.internals import c_api
 from tfra_compat.lowering import checkpoint_uses
 from tfra_compat.lowering.nodes import Tensor
+from tfra_compat.lowering.resharding import Restores
 from tfra_compat.options import Options
-from tfra_compat.patches import look_ahead, report
+from tfra_compat.patches import look_ahead, report, saved_layouts
 from tfra_compat.patches.private_graph import PrivateGraph
 from tfra_compat.patches.user_graph import UserGraph
 from tfra_compat.patches.way_back import WayBack
@@ -34,6 +35,7 @@ class LoweredGraph:
         self._unfeedable: dict[str, str] = {}
         self._unfetchable: dict[str, str] = {}
         self._feed_aliases: dict[str, list[Tensor]] = {}
+        self._restores: Restores | None = None
         self._idle_gates = functools.lru_cache(256)(self._find_idle_gates)
 
     def explain(self) -> list[TableRecord]:
@@ -72,6 +74,7 @@ class LoweredGraph:
             self._unfetchable.update(_by_name(lowered.graph.unfetchable))
             self._feed_aliases.update(_by_name(lowered.graph.feed_aliases))
             self.way_back.uses = checkpoint_uses.find(lowered.graph)
+            self._restores = Restores(lowered.graph, lowered.restores) if lowered.restores else None
             self._version = version
 
     def check(self, feeds: Iterable[str], fetches: Iterable[str]) -> None:
@@ -99,6 +102,11 @@ class LoweredGraph:
             for name, value in zip(fed, feeds.values())
             for alias in self._feed_aliases.get(name, ())
         }
+        if self._restores:
+            wanted = map(c_api.TF_OperationName, [*(each.oper for each in fetches), *targets])
+            if restores := list(self._restores.in_run(dict(zip(fed, feeds.values())), wanted)):
+                chosen = saved_layouts.choose(restores)
+                more.update((self.private.output(each), value) for each, value in chosen.items())
         if self._user.lowering.has_messages:
             idle = self._idle_gates(fed, (*fetched, *map(c_api.TF_OperationName, targets)))
             more.update((self.private.output(gate), empty) for gate, empty in idle.items())

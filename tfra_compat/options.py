@@ -17,6 +17,7 @@ REGULARIZE_MODES = ("all", "touched")
 EXPORT_DTYPES = ("float16", "bfloat16", "int8")
 OUT_OF_RANGE_MODES = ("key", "error", "zeros")
 EVICTION_ORDERS = ("lru", "lfu")
+RESHARD_MODES = ("mod", "div", "never")
 # What the table's counters can hold.
 _LARGEST = {
     "admit_after": 2**16 - 1,
@@ -107,6 +108,9 @@ class TableOptions:
         them exact.
       asynchronous: In a Horovod job, True lets each rank apply its own gradients to a table on
         parameter servers, while the other weights stay all-reduced.
+      reshard: "mod" or "div" restores each id's own row from a checkpoint that was trained with
+        that strategy. "never" keeps rows at their positions, as stock TensorFlow does. None goes
+        by id only where the checkpoint shows that this graph looks it up as it was trained.
     """
 
     keep_buckets: bool | None
@@ -122,6 +126,7 @@ class TableOptions:
     evict: str
     export_dtype: str | None
     asynchronous: bool
+    reshard: str | None
 
     def __init__(
         self,
@@ -139,6 +144,7 @@ class TableOptions:
         evict: str = "lru",
         export_dtype: str | None = None,
         asynchronous: bool = False,
+        reshard: str | None = None,
     ) -> None:
         _check_flag("keep_buckets", keep_buckets, optional=True)
         _check_flag("lazy_adam", lazy_adam, optional=True)
@@ -159,6 +165,8 @@ class TableOptions:
             raise ValueError(
                 f"export_dtype must be 'float16', 'bfloat16' or 'int8', not {export_dtype!r}"
             )
+        if reshard is not None and not (isinstance(reshard, str) and reshard in RESHARD_MODES):
+            raise ValueError(f"reshard must be 'mod', 'div' or 'never', not {reshard!r}")
         vars(self).update(
             keep_buckets=keep_buckets,
             lazy_adam=lazy_adam,
@@ -173,6 +181,7 @@ class TableOptions:
             evict=evict,
             export_dtype=export_dtype,
             asynchronous=asynchronous,
+            reshard=reshard,
         )
         if self.storage.is_redis:
             for name in _NOT_IN_REDIS:

@@ -2,34 +2,24 @@
 
 #include <algorithm>
 #include <cstring>
+#include <optional>
 #include <utility>
 #include <vector>
 
 #include "kernels/checkpoint/static_table.h"
 
 namespace tfra_compat {
-namespace {
-
-// From the lowest level up, so that the last row of an id is the one that it reads.
-void StreamCurrentRows(SavedTable& table, int number, const RowSink& sink) {
-  const SavedShard& shard = table.Shard(number);
-  RefuseWideKeys(shard);
-  if (!shard.header.HasEveryLegacyRow()) table.StreamPool(shard, sink);
-  for (const bool own : {false, true}) table.Stream({&shard}, own, sink);
-}
-
-}  // namespace
 
 void ReadAsTensor(TensorReader& file, const std::string& name, ValueType type, const Shape& shape,
-                  std::optional<Geometry> layout, RowRange rows, char* out) {
+                  const Geometry& reader, Reshard reshard, RowRange rows, char* out) {
   SavedTable table(file, name, type, shape);
-  if (!layout) layout = table.geometry();
+  const Geometry layout = GoesById(reshard, table.geometry(), reader) ? reader : table.geometry();
   const size_t bytes = RowBytes(type, shape);
   const RowSink place = [&](Keys keys, const std::vector<const char*>& values) {
     RefuseUndeclaredKeys(name, keys, shape[0], "a static variable");
     for (size_t i = 0; i < keys.size; ++i) {
-      const Geometry::Location at = layout->Locate(keys.data[i]);
-      const int64_t row = layout->OffsetOf(at.shard) + at.index - rows.start;
+      const Geometry::Location at = layout.Locate(keys.data[i]);
+      const int64_t row = layout.OffsetOf(at.shard) + at.index - rows.start;
       if (row >= 0 && row < rows.count)
         std::memcpy(out + row * bytes, values[0] + i * bytes, bytes);
     }
@@ -37,13 +27,13 @@ void ReadAsTensor(TensorReader& file, const std::string& name, ValueType type, c
   for (int number = 0; number < table.geometry().shards(); ++number) {
     const int64_t start = table.geometry().OffsetOf(number);
     const bool apart = start >= rows.end() || start + table.geometry().RowsIn(number) <= rows.start;
-    if (apart && layout->RoutesLike(table.geometry())) continue;
-    StreamCurrentRows(table, number, place);
+    if (apart && InSameOrder(layout, table.geometry())) continue;
+    table.StreamAllLevels(table.Shard(number), place);
   }
 }
 
 void GatherSavedRows(TensorReader& file, const std::string& name, ValueType type,
-                     const Shape& shape, std::optional<Strategy> strategy, Keys ids, char* out) {
+                     const Shape& shape, Reshard reshard, Keys ids, char* out) {
   std::optional<SavedTable> table;
   if (IsSavedAsTable(file, name)) table.emplace(file, name, type, shape);
   std::vector<std::pair<int64_t, size_t>> wanted;  // The id, and its row in `out`.
@@ -54,7 +44,7 @@ void GatherSavedRows(TensorReader& file, const std::string& name, ValueType type
       Fail(ErrorCode::kInvalidArgument, "the old vocabulary has an entry at line ", id + 1,
            ", but ", name, " was declared with ", shape[0], " rows");
     }
-    if (table && !strategy) {
+    if (table && reshard == Reshard::kNever) {
       const Geometry::Location at = table->geometry().AtOffset(id);
       id = table->geometry().LegacyRow(at.shard, at.index);
     }
@@ -73,12 +63,12 @@ void GatherSavedRows(TensorReader& file, const std::string& name, ValueType type
   };
   if (table) {
     for (int number = 0; number < table->geometry().shards(); ++number) {
-      StreamCurrentRows(*table, number, place);
+      table->StreamAllLevels(table->Shard(number), place);
     }
     return;
   }
-  const Geometry reader(shape[0], 1, strategy.value_or(Strategy::kDiv));
-  const StaticTable saved(file, name, type, shape, reader);
+  const Geometry by_id(shape[0], 1, Strategy::kDiv);
+  const StaticTable saved(file, name, type, shape, by_id, reshard);
   int64_t rows = 0;
   for (const RowRange range : saved.ranges()) saved.Stream(range, place), rows += range.count;
   if (rows != shape[0]) Fail(ErrorCode::kDataLoss, "partitions of ", name, " are missing");

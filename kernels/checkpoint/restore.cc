@@ -93,8 +93,9 @@ bool TableRestore::PlanOwnVariable(const std::string& name, std::vector<RestoreT
     return false;
   }
   const StaticTable saved(file_, name, spec_.type, shape, Geometry(shape[0], 1, Strategy::kDiv),
-                          false);
+                          Reshard::kNever);
   if (saved.ranges().size() != 1 || saved.ranges().front().count != shape[0]) return false;
+  RequireRowsToStay(target.reshard, name, spec_.geometry);
   AddColumn(target, {target.column, std::move(target.pool), true, false}).has_legacy_data = true;
   const auto stream = [this, saved, shard](const RowSink& sink) {
     saved.Stream(saved.ranges().front(), [&](Keys rows, const std::vector<const char*>& values) {
@@ -110,11 +111,10 @@ bool TableRestore::PlanOwnVariable(const std::string& name, std::vector<RestoreT
 void TableRestore::PlanStatic(const std::string& name, std::vector<RestoreTarget>& targets) {
   if (PlanOwnVariable(name, targets)) return;
   const Geometry& geometry = spec_.geometry;
-  const StaticTable saved(file_, name, spec_.type, shape_, geometry,
+  const StaticTable saved(file_, name, spec_.type, shape_, geometry, targets.front().reshard,
                           targets.front().reshape && geometry.shards() == 1);
   const std::vector<RowRange>& ranges = saved.ranges();
-  const Geometry& layout = saved.layout();
-  const bool offsets_agree = layout.RoutesLike(geometry) || geometry.strategy() == Strategy::kDiv;
+  const bool offsets_agree = InSameOrder(saved.layout(), geometry);
 
   std::vector<bool> needed(ranges.size());
   for (RestoreTarget& target : targets) {
@@ -159,6 +159,10 @@ void TableRestore::PlanTfra(const std::string& name, std::shared_ptr<TfraTable> 
 
 void TableRestore::PlanDynamic(const std::string& name, const std::vector<RestoreTarget>& targets) {
   SavedTable& table = tables_.try_emplace(name, file_, name, spec_.type, shape_).first->second;
+  if (!GoesById(targets.front().reshard, table.geometry(), spec_.geometry) &&
+      !InSameOrder(table.geometry(), spec_.geometry)) {
+    return PlanByPosition(name, targets);
+  }
   const bool resharded = !table.geometry().RoutesLike(spec_.geometry);
   const bool own_becomes_legacy = spec_.wide && !table.wide();
   const auto sources_of = [&](const RestoreTarget& target) {
@@ -205,6 +209,38 @@ void TableRestore::PlanDynamic(const std::string& name, const std::vector<Restor
       };
       pieces_.push_back({Level::kLegacy, {name}, stream});
     }
+  }
+}
+
+// Reads a saved table as the tensor that a static variable would have saved.
+void TableRestore::PlanByPosition(const std::string& name,
+                                  const std::vector<RestoreTarget>& targets) {
+  const SavedTable& table = tables_.at(name);
+  for (int shard = 0; shard < table.geometry().shards(); ++shard) {
+    const SavedShard& source = ShardOf(name, shard);
+    if (source.header.wide && source.header.own.rows > 0) {
+      Fail(ErrorCode::kFailedPrecondition, name, " was trained without hash buckets, and this ",
+           "graph does not look it up with the same partition_strategy. Use the same lookup, or ",
+           "set TableOptions(reshard='mod') to give each key its own row");
+    }
+    const auto stream = [this, &table, &source](const RowSink& sink) {
+      table.StreamAllLevels(source, [&](Keys keys, const std::vector<const char*>& values) {
+        RefuseUndeclaredKeys(source.name, keys, shape_[0],
+                             "a graph that does not look it up as it was trained");
+        std::vector<int64_t> moved;
+        for (const int64_t key : keys) {
+          const Geometry::Location from = table.geometry().Locate(key);
+          const Geometry::Location to =
+              spec_.geometry.AtOffset(table.geometry().OffsetOf(from.shard) + from.index);
+          moved.push_back(spec_.geometry.LegacyRow(to.shard, to.index));
+        }
+        sink({moved.data(), moved.size()}, values);
+      });
+    };
+    pieces_.push_back({Level::kLegacy, {name}, stream});
+  }
+  for (const RestoreTarget& target : targets) {
+    AddColumn(target, {target.column, ShardOf(name, 0).pool, true, false}).has_legacy_data = true;
   }
 }
 

@@ -9,6 +9,7 @@
 #include <string>
 #include <vector>
 
+#include "kernels/checkpoint/reshard.h"
 #include "kernels/checkpoint/saved_policy.h"
 #include "kernels/checkpoint/saved_table.h"
 #include "kernels/checkpoint/slot_name.h"
@@ -26,6 +27,7 @@ struct RestoreTarget {
   std::optional<Pool> pool;
   // As Saver(reshape=True), which reshapes only a static variable into one partition.
   bool reshape = false;
+  Reshard reshard = Reshard::kIfAlike;
 };
 
 class TableRestore {
@@ -69,6 +71,7 @@ class TableRestore {
   bool PlanOwnVariable(const std::string& name, std::vector<RestoreTarget>& targets);
   void PlanStatic(const std::string& name, std::vector<RestoreTarget>& targets);
   void PlanDynamic(const std::string& name, const std::vector<RestoreTarget>& targets);
+  void PlanByPosition(const std::string& name, const std::vector<RestoreTarget>& targets);
   void PlanTfra(const std::string& name, std::shared_ptr<TfraTable> table,
                 std::vector<RestoreTarget>& targets);
   void PlanPolicy(const SavedShard& source, const RestoreTarget& target, KeyGroup& group);

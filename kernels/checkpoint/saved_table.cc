@@ -80,6 +80,10 @@ Shape SavedTable::DeclaredShape(TensorReader& file, const std::string& name) {
   return WithRows(header.geometry.declared_rows(), header.row_shape);
 }
 
+Geometry SavedTable::GeometryOf(TensorReader& file, const std::string& name) {
+  return ReadHeader(file, FirstShardPrefix(file, name)).geometry;
+}
+
 SavedTable::SavedTable(TensorReader& file, std::string name, ValueType type, const Shape& shape)
     : file_(file),
       name_(std::move(name)),
@@ -293,6 +297,12 @@ void SavedTable::StreamPool(const SavedShard& shard, const RowSink& sink) const 
     }
     sink({keys.data(), keys.size()}, {values.data()});
   }
+}
+
+void SavedTable::StreamAllLevels(const SavedShard& shard, const RowSink& sink) const {
+  RefuseWideKeys(shard);
+  if (!shard.header.HasEveryLegacyRow()) StreamPool(shard, sink);
+  for (const bool own : {false, true}) Stream({&shard}, own, sink);
 }
 
 }  // namespace tfra_compat

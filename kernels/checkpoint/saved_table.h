@@ -38,6 +38,7 @@ class SavedTable {
   SavedTable(TensorReader& file, std::string name, ValueType type, const Shape& shape);
 
   static Shape DeclaredShape(TensorReader& file, const std::string& name);
+  static Geometry GeometryOf(TensorReader& file, const std::string& name);
 
   const Geometry& geometry() const { return first_.geometry; }
   bool wide() const { return first_.wide; }
@@ -54,6 +55,8 @@ class SavedTable {
   bool HoldsUndeclaredKeys(int shard);
   // Every legacy row of the shard, as its pool has it.
   void StreamPool(const SavedShard& shard, const RowSink& sink) const;
+  // Every row that the shard's ids read. An id may come several times, and its last row counts.
+  void StreamAllLevels(const SavedShard& shard, const RowSink& sink) const;
 
  private:
   Shape shape() const { return WithRows(geometry().declared_rows(), first_.row_shape); }

@@ -5,7 +5,7 @@
 namespace tfra_compat {
 
 StaticTable::StaticTable(TensorReader& file, std::string name, ValueType type, const Shape& shape,
-                         const Geometry& reader, bool reshape)
+                         const Geometry& reader, Reshard reshard, bool reshape)
     : file_(file), name_(std::move(name)), row_bytes_(RowBytes(type, shape)), layout_(reader) {
   const std::optional<TensorInfo> info = file.Find(name_);
   if (!info) Fail(ErrorCode::kNotFound, "Key ", name_, " not found in checkpoint");
@@ -20,10 +20,13 @@ StaticTable::StaticTable(TensorReader& file, std::string name, ValueType type, c
          ", but the variable is ", Describe({NameOf(type), shape}));
   }
   ranges_ = file.StoredRanges(name_);
-  const Geometry saved(shape[0], ranges_.size(), reader.strategy());
+  const std::optional<Strategy> strategy = StrategyOfTensor(reshard);
+  if (!strategy) return;
+  const Geometry saved(shape[0], ranges_.size(), *strategy);
   for (size_t i = 0; i < ranges_.size(); ++i) {
-    // No lookup could have used uneven partitions, so take the rows as TensorFlow would.
-    if (ranges_[i].count != saved.RowsIn(i)) return;
+    if (ranges_[i].count == saved.RowsIn(i)) continue;
+    RequireRowsToStay(reshard, name_, reader);
+    return;
   }
   layout_ = saved;
 }

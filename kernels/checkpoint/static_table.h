@@ -6,17 +6,18 @@
 #include <string>
 #include <vector>
 
+#include "kernels/checkpoint/reshard.h"
 #include "kernels/checkpoint/saved_table.h"
 
 namespace tfra_compat {
 
 class StaticTable {
  public:
-  // Throws unless the variable has this type and shape. The file does not say whether its
-  // partitions are `mod` or `div`, so that is taken from `reader`. With `reshape`, any shape of
-  // as many elements will do.
+  // Throws unless the variable has this type and shape. Unless `reshard` names the strategy of
+  // its partitions, a row belongs to the id that `reader` has at its position. With `reshape`, any
+  // shape of as many elements will do.
   StaticTable(TensorReader& file, std::string name, ValueType type, const Shape& shape,
-              const Geometry& reader, bool reshape = false);
+              const Geometry& reader, Reshard reshard, bool reshape = false);
 
   // Which id each row of the saved tensor belongs to.
   const Geometry& layout() const { return layout_; }

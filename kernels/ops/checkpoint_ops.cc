@@ -46,11 +46,27 @@ std::vector<Item>& GroupOf(std::vector<std::pair<Key, std::vector<Item>>>& group
   return groups.emplace_back(key, std::vector<Item>()).second;
 }
 
-// TensorFlow's kernel for a node of ours, which differs from its op by one attribute.
+std::string StringAt(tf::OpKernelContext* context, int input, int64_t i) {
+  if (i >= context->input(input).NumElements()) {
+    Fail(ErrorCode::kInvalidArgument, "input ", input, " has too few strings");
+  }
+  return context->input(input).unaligned_flat<tf::tstring>()(i);
+}
+
+Reshard ReshardNamed(const std::string& name) {
+  if (name == "never") return Reshard::kNever;
+  if (name == "if_alike") return Reshard::kIfAlike;
+  if (name == "mod") return Reshard::kFromMod;
+  if (name == "div") return Reshard::kFromDiv;
+  Fail(ErrorCode::kInvalidArgument, "there is no way to reshard called ", name);
+}
+
+// TensorFlow's kernel for a node of ours, which has further attributes, and may have more inputs.
 std::unique_ptr<tf::OpKernel> StockKernel(tf::OpKernelConstruction* c, tf::NodeDef node,
-                                          const char* op, const char* extra_attribute) {
+                                          const char* op, int inputs, const Names& extra) {
   node.set_op(op);
-  node.mutable_attr()->erase(extra_attribute);
+  while (node.input_size() > inputs) node.mutable_input()->RemoveLast();
+  for (const std::string& attribute : extra) node.mutable_attr()->erase(attribute);
   absl::Status status;
   auto kernel = tf::CreateOpKernel(c->device_type(), c->device(), tf::cpu_allocator(), node,
                                    c->graph_def_version(), &status);
@@ -134,7 +150,7 @@ class RestoreKernel : public Kernel {
   explicit RestoreKernel(tf::OpKernelConstruction* c)
       : Kernel(c), names_(Attr<Names>(c, "column_names")), reshape_(Attr<bool>(c, "reshape")) {
     RequireInputs(c, names_.size() == static_cast<size_t>(Attr<int>(c, "N")) &&
-                         static_cast<size_t>(num_inputs()) == 1 + 2 * names_.size());
+                         static_cast<size_t>(num_inputs()) == 1 + 3 * names_.size());
   }
 
  private:
@@ -148,8 +164,9 @@ class RestoreKernel : public Kernel {
       const tf::Tensor& samples = context->input(1 + names_.size() + c);
       std::optional<Pool> pool;
       if (samples.NumElements() > 0) pool = column.PoolFrom(samples);
+      const Reshard reshard = ReshardNamed(StringAt(context, 1 + 2 * names_.size() + c, 0));
       targets[subject.table].push_back(
-          {names_[c], &column.storage(), column.id, std::move(pool), reshape_});
+          {names_[c], &column.storage(), column.id, std::move(pool), reshape_, reshard});
       shards[subject.table].push_back(column.shard);
       if (!column.is_slot && !column.range().is_fixed()) followers[names_[c]].push_back(column);
     }
@@ -187,9 +204,13 @@ class RestoreKernel : public Kernel {
 class RestoreTensorsKernel : public tf::OpKernel {
  public:
   explicit RestoreTensorsKernel(tf::OpKernelConstruction* c)
-      : tf::OpKernel(c), mod_shards_(Attr<std::vector<int64_t>>(c, "mod_shards")) {
-    RequireInputs(c, mod_shards_.size() == static_cast<size_t>(num_outputs()));
-    stock_ = StockKernel(c, def(), "RestoreV2", "mod_shards");
+      : tf::OpKernel(c),
+        shards_(Attr<std::vector<int64_t>>(c, "shards")),
+        strategies_(Attr<Names>(c, "strategies")),
+        reshard_(Attr<Names>(c, "reshard")) {
+    RequireInputs(c, shards_.size() == static_cast<size_t>(num_outputs()) &&
+                         strategies_.size() == shards_.size() && reshard_.size() == shards_.size());
+    stock_ = StockKernel(c, def(), "RestoreV2", 3, {"shards", "strategies", "reshard"});
   }
 
   // Unless a table is asked for, this is TensorFlow's own kernel.
@@ -202,10 +223,6 @@ class RestoreTensorsKernel : public tf::OpKernel {
   }
 
  private:
-  static std::string StringAt(tf::OpKernelContext* context, int input, int i) {
-    return context->input(input).unaligned_flat<tf::tstring>()(i);
-  }
-
   std::unique_ptr<TensorReader> OpenIfItHoldsTables(tf::OpKernelContext* context,
                                                     Subject& subject) const {
     subject.checkpoint = PrefixInput(context);
@@ -248,16 +265,20 @@ class RestoreTensorsKernel : public tf::OpKernel {
       }
       start = spec.slice.start(0);
     }
-    std::optional<Geometry> layout;
-    if (mod_shards_[i] > 0) layout.emplace(whole[0], mod_shards_[i], Strategy::kMod);
     SavedTable table(file, name, ValueTypeOf(output_type(i)), whole);
     const SavedShard& first = table.FirstShard();
+    const Geometry reader(whole[0], shards_[i], StrategyNamed(strategies_[i]));
+    Reshard reshard = ReshardNamed(reshard_[i]);
     if (slice.empty() && SlotName::IsOwnVariable(name, first.keys_from, first.header.shard)) {
       start = table.geometry().OffsetOf(first.header.shard);
       part[0] = table.geometry().RowsIn(first.header.shard);
-      layout.reset();
+      if (GoesById(reshard, table.geometry(), reader)) {
+        const bool is_mod = table.geometry().strategy() == Strategy::kMod;
+        RequireRowsToStay(is_mod ? Reshard::kFromMod : Reshard::kFromDiv, name, reader);
+      }
+      reshard = Reshard::kNever;
     }
-    ReadAsTensor(file, name, ValueTypeOf(output_type(i)), whole, layout, {start, part[0]},
+    ReadAsTensor(file, name, ValueTypeOf(output_type(i)), whole, reader, reshard, {start, part[0]},
                  BytesOf(Output(context, i, part)));
   }
 
@@ -275,7 +296,8 @@ class RestoreTensorsKernel : public tf::OpKernel {
     Check(bundle.LookupSlice(name, spec.slice, Output(context, i, DimsOf(spec.part))));
   }
 
-  const std::vector<int64_t> mod_shards_;
+  const std::vector<int64_t> shards_;
+  const Names strategies_, reshard_;
   std::unique_ptr<tf::OpKernel> stock_;
 };
 
@@ -285,26 +307,35 @@ class LoadAndRemapMatrixKernel : public tf::OpKernel {
       : tf::OpKernel(c),
         rows_(Attr<int64_t>(c, "num_rows")),
         columns_(Attr<int64_t>(c, "num_cols")),
-        stock_(StockKernel(c, def(), "LoadAndRemapMatrix", "strategy")) {
-    const std::string strategy = Attr<std::string>(c, "strategy");
-    if (!strategy.empty()) strategy_ = StrategyNamed(strategy);
-  }
+        shards_(Attr<int64_t>(c, "shards")),
+        strategy_(StrategyNamed(Attr<std::string>(c, "strategy"))),
+        stock_(StockKernel(c, def(), "LoadAndRemapMatrix", 5, {"shards", "strategy"})) {}
 
-  // Unless it reads a table or `mod` partitions, this is TensorFlow's own kernel.
+  // Unless it reads a table, or a tensor by id, this is TensorFlow's own kernel.
   void Compute(tf::OpKernelContext* context) override {
     Subject subject;
+    Reshard reshard = Reshard::kNever;
+    const auto start = [&] {
+      reshard = ReshardNamed(StringAt(context, 5, 0));
+      Output(context, 1, {})->scalar<bool>()() = StrategyOfTensor(reshard).has_value();
+    };
+    OP_REQUIRES_OK(context, Catching(subject, start));
     std::unique_ptr<TensorReader> file;
     const auto open = [&] {
       subject.checkpoint = PrefixInput(context);
       if (context->input(1).NumElements() != 1) return;
-      subject.table = context->input(1).unaligned_flat<tf::tstring>()(0);
+      subject.table = StringAt(context, 1, 0);
       auto opened = OpenCheckpoint(subject.checkpoint);
-      if (strategy_ == Strategy::kMod || IsSavedAsTable(*opened, subject.table)) {
+      if (StrategyOfTensor(reshard) || IsSavedAsTable(*opened, subject.table)) {
         file = std::move(opened);
       }
     };
-    if (!Catching(subject, open).ok() || !file) return stock_->Compute(context);
-    OP_REQUIRES_OK(context, Catching(subject, [&] { Remap(context, *file, subject.table); }));
+    const absl::Status opened = Catching(subject, open);
+    // The stock kernel would go by position.
+    if (StrategyOfTensor(reshard)) OP_REQUIRES_OK(context, opened);
+    if (!file) return stock_->Compute(context);
+    OP_REQUIRES_OK(context,
+                   Catching(subject, [&] { Remap(context, *file, subject.table, reshard); }));
   }
 
  private:
@@ -318,8 +349,14 @@ class LoadAndRemapMatrixKernel : public tf::OpKernel {
     return shape;
   }
 
-  void Remap(tf::OpKernelContext* context, TensorReader& file, const std::string& name) const {
+  void Remap(tf::OpKernelContext* context, TensorReader& file, const std::string& name,
+             Reshard reshard) const {
     const Shape saved = MatrixShape(file, name);
+    if (IsSavedAsTable(file, name)) {
+      const Geometry reader(saved[0], std::min(shards_, saved[0]), strategy_);
+      const SavedTable table(file, name, ValueType::kFloat32, saved);
+      context->mutable_output(1)->scalar<bool>()() = GoesById(reshard, table.geometry(), reader);
+    }
     const Ids row_ids(context->input(2)), column_ids(context->input(3));
     const Keys old_rows = row_ids.keys(), old_columns = column_ids.keys();
     const auto is_absent = [&](int64_t column) { return column >= saved[1]; };
@@ -331,8 +368,7 @@ class LoadAndRemapMatrixKernel : public tf::OpKernel {
     }
     tf::Tensor gathered;
     Check(context->allocate_temp(tf::DT_FLOAT, ShapeOf({rows_, saved[1]}), &gathered));
-    GatherSavedRows(file, name, ValueType::kFloat32, saved, strategy_, old_rows,
-                    BytesOf(&gathered));
+    GatherSavedRows(file, name, ValueType::kFloat32, saved, reshard, old_rows, BytesOf(&gathered));
 
     const auto from = gathered.matrix<float>();
     const auto fresh = context->input(4).unaligned_flat<float>();
@@ -353,9 +389,9 @@ class LoadAndRemapMatrixKernel : public tf::OpKernel {
     }
   }
 
-  const int64_t rows_, columns_;
+  const int64_t rows_, columns_, shards_;
+  const Strategy strategy_;
   const std::unique_ptr<tf::OpKernel> stock_;
-  std::optional<Strategy> strategy_;
 };
 
 class ListPiecesKernel : public Kernel {
@@ -370,7 +406,37 @@ class ListPiecesKernel : public Kernel {
   }
 };
 
+class SavedPartitionsKernel : public Kernel {
+  using Kernel::Kernel;
+  void Run(tf::OpKernelContext* context, Subject& subject) override {
+    const auto file = OpenCheckpoint(subject.checkpoint = PrefixInput(context));
+    const int64_t count = context->input(1).NumElements();
+    auto partitions = Output(context, 0, {count})->flat<int64_t>();
+    auto strategies = Output(context, 1, {count})->flat<tf::tstring>();
+    for (int64_t i = 0; i < count; ++i) {
+      const std::string name = StringAt(context, 1, i);
+      if (!IsSavedAsTable(*file, name)) {
+        partitions(i) = PartitionsOfTensor(*file, name);
+        continue;
+      }
+      const Geometry geometry = SavedTable::GeometryOf(*file, name);
+      partitions(i) = geometry.shards();
+      strategies(i) = geometry.strategy() == Strategy::kMod ? "mod" : "div";
+    }
+  }
+
+  static int64_t PartitionsOfTensor(TensorReader& file, const std::string& name) {
+    const std::optional<TensorInfo> info = file.Find(name);
+    if (!info || info->shape.empty()) return 0;
+    const std::vector<RowRange> ranges = file.StoredRanges(name);
+    int64_t rows = 0;
+    for (const RowRange range : ranges) rows += range.count;
+    return rows == info->shape[0] ? ranges.size() : 0;
+  }
+};
+
 TFRA_COMPAT_REGISTER(ListPieces);
+TFRA_COMPAT_REGISTER(SavedPartitions);
 TFRA_COMPAT_REGISTER(Save);
 TFRA_COMPAT_REGISTER(Restore);
 TFRA_COMPAT_REGISTER(RestoreTensors);

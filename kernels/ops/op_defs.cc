@@ -232,26 +232,30 @@ REGISTER_OP("TfraCompatPublishSave")
     .SetIsStateful()
     .SetShapeFn(NoOutputs);
 
-// A column whose initializer has no pool gets an empty tensor in `pools`.
+// A column whose initializer has no pool gets an empty tensor in `pools`. Here and below, `reshard`
+// is "never", "if_alike", "mod" or "div": see kernels/checkpoint/reshard.h.
 REGISTER_OP("TfraCompatRestore")
     .Input("prefix: string")
     .Input("columns: N * resource")
     .Input("pools: dtypes")
+    .Input("reshard: N * string")
     .Attr("N: int >= 1")
     .Attr("dtypes: list(type)")
     .Attr("column_names: list(string)")
     .Attr("reshape: bool = false")
     .SetShapeFn(NoOutputs);
 
-// RestoreV2 that also reads tables, as tensors. For each tensor, `mod_shards` is the number of
-// `mod` partitions that the graph looks it up with: 1 for the order of ids, and 0 if unknown.
+// RestoreV2 that also reads tables, as tensors. For each tensor, `shards` and `strategies` say how
+// the graph partitions its variable.
 REGISTER_OP("TfraCompatRestoreTensors")
     .Input("prefix: string")
     .Input("tensor_names: string")
     .Input("shape_and_slices: string")
     .Output("tensors: dtypes")
     .Attr("dtypes: list(type)")
-    .Attr("mod_shards: list(int)")
+    .Attr("shards: list(int)")
+    .Attr("strategies: list(string)")
+    .Attr("reshard: list(string)")
     .SetIsStateful()
     .SetShapeFn(UnknownShape);
 
@@ -262,25 +266,39 @@ REGISTER_OP("TfraCompatListPieces")
     .SetIsStateful()
     .SetShapeFn(UnknownShape);
 
-// LoadAndRemapMatrix that also reads tables. Given the `strategy` of the lookup, `row_remapping`
-// holds ids. Otherwise it counts the rows of the tensor that a static variable would have saved.
+// How many partitions each variable was saved from, or 0 if some or all are absent. Only a table
+// records its strategy.
+REGISTER_OP("TfraCompatSavedPartitions")
+    .Input("prefix: string")
+    .Input("names: string")
+    .Output("partitions: int64")
+    .Output("strategies: string")
+    .SetIsStateful()
+    .SetShapeFn(UnknownShape);
+
+// LoadAndRemapMatrix that also reads tables. `by_id` says whether it took `row_remapping` for ids.
+// Otherwise that counts the rows of the tensor that a static variable would have saved.
 REGISTER_OP("TfraCompatLoadAndRemapMatrix")
     .Input("ckpt_path: string")
     .Input("old_tensor_name: string")
     .Input("row_remapping: int64")
     .Input("col_remapping: int64")
     .Input("initializing_values: float")
+    .Input("reshard: string")
     .Output("output_matrix: float")
+    .Output("by_id: bool")
     .Attr("num_rows: int >= 0")
     .Attr("num_cols: int >= 1")
     .Attr("max_rows_in_memory: int = -1")
-    .Attr("strategy: {'', 'mod', 'div'} = ''")
+    .Attr("shards: int >= 1")
+    .Attr(kStrategy)
     .SetIsStateful()
     .SetShapeFn([](InferenceContext* c) {
       int64_t rows, columns;
       TF_RETURN_IF_ERROR(c->GetAttr("num_rows", &rows));
       TF_RETURN_IF_ERROR(c->GetAttr("num_cols", &columns));
       c->set_output(0, c->Matrix(rows, columns));
+      c->set_output(1, c->Scalar());
       return absl::Status();
     });
 

@@ -61,15 +61,25 @@ class ShardedTable {
     return file;
   }
 
-  void Restore(MapFile& file) {
+  void Restore(MapFile& file, Reshard reshard = Reshard::kFromMod) {
     std::vector<RestoreTarget> targets;
     for (const auto& shard : shards_) {
       for (const NamedColumn& column : kColumns)
-        targets.push_back({column.name, shard.get(), column.id, {}});
+        targets.push_back({column.name, shard.get(), column.id, {}, false, reshard});
     }
     TableRestore restore(file, targets, {kWidth});
     if (restore.ReplacesValues()) restore.Verify();
     restore.Run();
+  }
+
+  // The ids in the order of the tensor that a static variable saves.
+  Ids ByPosition() const {
+    Ids ids;
+    for (int64_t position = 0; position < kRows; ++position) {
+      const Geometry::Location at = geometry_.AtOffset(position);
+      ids.push_back(geometry_.LegacyRow(at.shard, at.index));
+    }
+    return ids;
   }
 
  private:
@@ -101,6 +111,19 @@ TEST(AnyShardCountRestoresIntoAnyOther) {
   }
 }
 
+TEST(WithoutReshardingEachRowKeepsItsPosition) {
+  for (uint64_t seed = 0; seed < 200; ++seed) {
+    std::mt19937_64 random(seed);
+    ShardedTable saved = RandomTable(random, false), restored = RandomTable(random, seed % 2);
+    saved.Fill(random, Range(kRows));
+    if (random() % 2) restored.Fill(random, kAnyKeys);
+    MapFile file = saved.Save();
+    restored.Restore(file, Reshard::kNever);
+    Expect(restored.Read(restored.ByPosition()) == saved.Read(saved.ByPosition()), __FILE__,
+           __LINE__, "seed", seed);
+  }
+}
+
 TEST(RowsOfBucketsBecomeTheLegacyRowsOfWideKeys) {
   for (uint64_t seed = 0; seed < 100; ++seed) {
     std::mt19937_64 random(seed);
@@ -114,7 +137,7 @@ TEST(RowsOfBucketsBecomeTheLegacyRowsOfWideKeys) {
 
     Floats tensor(kRows * kWidth);
     ReadAsTensor(file, "slot", ValueType::kFloat32, {kRows, kWidth},
-                 Geometry(kRows, 1, Strategy::kMod), {0, kRows},
+                 Geometry(kRows, 1, Strategy::kMod), Reshard::kFromMod, {0, kRows},
                  reinterpret_cast<char*>(tensor.data()));
     for (int64_t row = 0; row < kRows; ++row)
       EXPECT(tensor[row * kWidth] == buckets.Read({row})[kWidth]);

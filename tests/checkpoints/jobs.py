@@ -89,8 +89,12 @@ class Job:
 
     def save(self, folder, saver=None):
         tf.io.gfile.makedirs(str(folder))
+        # Only the graph says how a static checkpoint is laid out.
         return (saver or self.saver).save(
-            self.session, f"{folder}/model.ckpt", self.global_step, write_meta_graph=False
+            self.session,
+            f"{folder}/model.ckpt",
+            self.global_step,
+            write_meta_graph=self._options is None,
         )
 
     def restore(self, prefix):

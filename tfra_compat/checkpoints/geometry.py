@@ -13,6 +13,11 @@ class Geometry:
     shards: int
     strategy: str  # "mod" or "div"
 
+    @property
+    def stride(self) -> int:
+        """How far apart a partition's ids are. Equal strides put ids at equal positions."""
+        return self.shards if self.strategy == "mod" and self.shards < self.declared_rows else 1
+
     def rows_in(self, shard: int) -> int:
         return self.offset_of(shard + 1) - self.offset_of(shard)
 

@@ -32,6 +32,13 @@ def check_index(bundle: Bundle) -> list[tuple[str, str]]:
     return [(name.decode(), spec.decode()) for name, spec in listed]
 
 
+def partitions(prefix: bytes, names: Sequence[bytes]) -> list[tuple[int, str]]:
+    """How many each variable was saved from, or 0 if any is absent; and a table's strategy."""
+    with _session() as session:
+        counts, strategies = session.run(ops.tfra_compat_saved_partitions(prefix, names))
+    return [(int(count), each.decode()) for count, each in zip(counts, strategies)]
+
+
 def static_pieces(
     bundle: Bundle, tables: Collection[str] = ()
 ) -> Iterator[tuple[Piece, np.ndarray]]:

@@ -38,7 +38,7 @@ def find(graph: Graph) -> dict[str, list[CheckpointUse]]:
                 groups[node.op in _SAVES, prefix].append(node)
     found = collections.defaultdict(list)
     for (saves, prefix), nodes in groups.items():
-        use = CheckpointUse(saves, *_path(graph, prefix))
+        use = CheckpointUse(saves, *path_of(graph, prefix))
         for node in nodes:
             use.tables.update(_tables(graph, node))
         for name in graph.descendants([node.name for node in nodes], controls=True):
@@ -54,7 +54,8 @@ def _prefixes(graph: Graph, node: Node) -> list[Tensor]:
     return [each.inputs[1] for each in later if each.op == "TfraCompatPublishSave"]
 
 
-def _path(graph: Graph, prefix: Tensor) -> tuple[list[str], bytes | None]:
+def path_of(graph: Graph, prefix: Tensor) -> tuple[list[str], bytes | None]:
+    """The tensors that hold a prefix, of which the first that is fed counts, and its default."""
     tensors = [prefix]
     while graph[tensors[-1]].op in ("Identity", "PlaceholderWithDefault"):
         tensors.append(graph[tensors[-1]].inputs[0])

@@ -46,6 +46,7 @@ from tfra_compat.lowering.columns import Columns, Rewrite
 from tfra_compat.lowering.graph import Graph
 from tfra_compat.lowering.nodes import Tensor
 from tfra_compat.lowering.outlook import Needs, Outlook
+from tfra_compat.lowering.resharding import Restore
 from tfra_compat.lowering.tables import Discovery, Obstacle, Table, is_lookup
 from tfra_compat.lowering.widening import Widening
 from tfra_compat.options import Options
@@ -95,6 +96,7 @@ class Lowered:
     regrouped: set[Tensor]
     # Why no Session may run the graph.
     errors: list[str]
+    restores: list[Restore]
 
 
 def lower(
@@ -141,8 +143,8 @@ class _Pipeline:
         self._refuse(refusals)
         table_calls.lower(columns, self.looked_up)
         saving.lower(columns, self.options.incremental_saves)
-        restoring.lower(columns, self.looked_up)
-        vocabularies.lower(columns, self.tables)
+        restores = restoring.lower(columns, self.looked_up)
+        restores += vocabularies.lower(columns, self.tables)
         columns.lower_values()
         lookups.lift_range_checks(graph, columns.source)
         if self.options.fuse:
@@ -195,7 +197,7 @@ class _Pipeline:
             if self.options.for_table(each.name).storage.is_redis
         ]
         records += self._strays()
-        return Lowered(graph, records, failures, choices, widening.regrouped, errors)
+        return Lowered(graph, records, failures, choices, widening.regrouped, errors, restores)
 
     def _choice(self, table: Table) -> Choice:
         earlier = self.settled.tables.get(table.name)

@@ -7,14 +7,16 @@ from __future__ import annotations
 
 import collections
 from collections.abc import Iterator, Mapping
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+from tfra_compat.lowering import resharding
 from tfra_compat.lowering.aliases import Use
 from tfra_compat.lowering.columns import Columns, Rewrite
 from tfra_compat.lowering.graph import Graph, is_in_body
 from tfra_compat.lowering.nodes import STRING, TABLE_DTYPES, Node, Tensor
 from tfra_compat.lowering.patterns import ASSIGNS
 from tfra_compat.lowering.placement import host_of
+from tfra_compat.lowering.resharding import Restore
 from tfra_compat.lowering.saving import is_whole_shard, names_and_slices
 from tfra_compat.lowering.tables import Table
 
@@ -57,45 +59,84 @@ def plan(columns: Columns, table: Table, uses: list[Use]) -> Iterator[Rewrite]:
                 yield Rewrite([use], lambda: None)
 
 
-def lower(columns: Columns, looked_up: Mapping[str, Table]) -> None:
+def lower(columns: Columns, looked_up: Mapping[str, Table]) -> list[Restore]:
     """`looked_up` has the table of each variable, swapped or not."""
     by_source = collections.defaultdict(list)
     for node in columns.source.of_type(*ASSIGNS):
         if restored := _trace(columns, node):
             by_source[restored.tensor.node].append(restored)
+    restores = []
     for node in columns.source.of_type("RestoreV2"):
-        if TABLE_DTYPES.isdisjoint(node.attr("dtypes").list.type):
+        dtypes = node.attr("dtypes").list.type
+        if TABLE_DTYPES.isdisjoint(dtypes):
             continue
         specs = names_and_slices(columns.source, node)
-        layouts = [0] * len(node.attr("dtypes").list.type)
-        direct = []
+        tables: list[Table | None] = [None] * len(dtypes)
+        by_table = collections.defaultdict(list)
         for restored in by_source[node.name]:
             table = looked_up.get(restored.variable)
             if table and _is_direct(table, restored, specs):
-                layouts[restored.tensor.port] = len(table.shards) if table.strategy == "mod" else 1
-                if restored.variable in columns.tables:
-                    direct.append(restored)
-        dtypes = node.attr("dtypes").list.type
+                tables[restored.tensor.port] = table
+                by_table[table].append(restored)
+        attrs = _layout_attrs(tables)
         columns.graph.replace(
-            node, "TfraCompatRestoreTensors", *node.inputs, dtypes=dtypes, mod_shards=layouts
+            node, "TfraCompatRestoreTensors", *node.inputs, dtypes=dtypes, **attrs
         )
-        if specs and direct:
-            _split(columns, node, specs, layouts, direct)
+        if not specs:
+            continue
+        own = {
+            table: _describe(columns, node, specs, table, group)
+            for table, group in by_table.items()
+        }
+        switches = {table: each.switch for table, each in own.items() if each.switch}
+        if direct := [each for table in switches for each in by_table[table]]:
+            _split(columns, node, specs, tables, direct, switches)
+        restores += own.values()
+    return restores
+
+
+def _layout_attrs(tables: list[Table | None]) -> dict[str, Any]:
+    return {
+        "shards": [len(table.shards) if table else 1 for table in tables],
+        "strategies": [table.strategy if table else "div" for table in tables],
+        "reshard": [
+            resharding.default_for(table, is_swapped=False) if table else resharding.NEVER
+            for table in tables
+        ],
+    }
+
+
+def _describe(
+    columns: Columns,
+    node: Node,
+    specs: list[tuple[bytes, bytes]],
+    table: Table,
+    group: list[_Restored],
+) -> Restore:
+    """One switch serves the weights and the slots, so that their rows move together."""
+    first = min(group, key=lambda each: table.weights_of(each.variable).name != each.variable)
+    is_swapped = first.variable in columns.tables
+    reshard, switch = resharding.default_for(table, is_swapped), None
+    if is_swapped:
+        switch = columns.graph.add_constant(node, f"reshard_{first.tensor.port}", reshard, STRING)
+    op = switch.node if switch else first.assign.name
+    return Restore(op, table, node.inputs[0], specs[first.tensor.port][0], reshard, switch)
 
 
 def _split(
     columns: Columns,
     node: Node,
     specs: list[tuple[bytes, bytes]],
-    layouts: list[int],
+    tables: list[Table | None],
     direct: list[_Restored],
+    switches: Mapping[Table, Tensor],
 ) -> None:
     """The other tensors are read first and assigned last, so that a failure changes nothing."""
     graph = columns.graph
     replaced = {each.name for restored in direct for each in (*restored.between, restored.assign)}
     readers = [each for each in graph.consumers(node.name) if each[0].name not in replaced]
     ports = sorted({reader.inputs[position].port for reader, position in readers})
-    rest = _read_rest(graph, node, specs, layouts, ports) if ports else ""
+    rest = _read_rest(graph, node, specs, tables, ports) if ports else ""
 
     by_host = collections.defaultdict(list)
     for restored in direct:
@@ -109,6 +150,7 @@ def _split(
             node.inputs[0],
             [columns.handle(each.assign.inputs[0]) for each in group],
             [_pool(columns, each) for each in group],
+            [switches[columns.tables[each.variable]] for each in group],
             device=host,
             column_names=[specs[each.tensor.port][0] for each in group],
             reshape=any(link.op == "Reshape" for each in group for link in each.between),
@@ -127,7 +169,11 @@ def _split(
 
 
 def _read_rest(
-    graph: Graph, node: Node, specs: list[tuple[bytes, bytes]], layouts: list[int], ports: list[int]
+    graph: Graph,
+    node: Node,
+    specs: list[tuple[bytes, bytes]],
+    tables: list[Table | None],
+    ports: list[int],
 ) -> str:
     names = graph.add_constant(node, "names", [specs[port][0] for port in ports], STRING)
     slices = graph.add_constant(node, "slices", [specs[port][1] for port in ports], STRING)
@@ -139,7 +185,7 @@ def _read_rest(
         names,
         slices,
         dtypes=[node.attr("dtypes").list.type[port] for port in ports],
-        mod_shards=[layouts[port] for port in ports],
+        **_layout_attrs([tables[port] for port in ports]),
     )
     graph.wait_for(rest.node, node.controls)
     return rest.node

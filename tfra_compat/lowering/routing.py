@@ -3,39 +3,35 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
 
-from tfra_compat.lowering import marks
+from tfra_compat.lowering import constants, key_flow, marks
 from tfra_compat.lowering.aliases import Use
 from tfra_compat.lowering.columns import Columns, Rewrite
 from tfra_compat.lowering.graph import Graph
 from tfra_compat.lowering.nodes import Node, Tensor
-from tfra_compat.lowering.patterns import Match, Pattern, extend_match
+from tfra_compat.lowering.patterns import Match, Pattern, extend_match, is_training_op
 from tfra_compat.lowering.tables import Obstacle, Table, is_lookup
+from tfra_compat.lowering.walk import walk
+
+_ARITHMETIC = ("Add", "AddV2", "Cast", "Maximum", "Minimum", "Mul", "Sub")
+
+
+class Lookup(NamedTuple):
+    node: Node
+    # None for a plain gather from one variable.
+    strategy: str | None
+    # TensorFlow's arithmetic on the ids, if it splits them over partitions.
+    split: Match | None = None
 
 
 def plan(columns: Columns, table: Table, uses: list[Use], fixed: str | None) -> Iterator[Rewrite]:
-    """Also sets the table's strategy, to `fixed` if a Session has already chosen one."""
+    """Also sets the table's strategies, one to `fixed` if a Session has already chosen it."""
     graph = columns.source
-    first_lookup: dict[str, str] = {}
-    splits: dict[str, tuple[str, Match]] = {}
-    for use in uses:
-        if not is_lookup(graph, use):
-            continue
-        node = graph[use.node]
-        if len(table.shards) == 1:
-            strategy = marks.strategy_of(node)
-        elif len(use.parts) > 1:
-            strategy = "div"
-        elif found := _match_split(graph, table, node.inputs[1], table.columns[use.parts[0]]):
-            strategy, _ = splits[node.inputs[1].node] = found
-        else:
-            continue
-        if strategy:
-            first_lookup.setdefault(strategy, node.name)
-
-    # With one partition the strategy only says how to read a checkpoint that has several.
-    table.strategy = fixed or ("mod" if list(first_lookup) == ["mod"] else "div")
+    lookups = examine(graph, table, uses)
+    table.strategy = fixed or table.strategy
+    first_lookup = {each.strategy: each.node.name for each in reversed(lookups) if each.strategy}
     for strategy, name in first_lookup.items():
         if strategy != table.strategy and len(table.shards) > 1:
             reason = (
@@ -43,9 +39,69 @@ def plan(columns: Columns, table: Table, uses: list[Use], fixed: str | None) -> 
                 f"another lookup with '{table.strategy}', so an id has no one row. Use one strategy"
             )
             table.obstacles.append(Obstacle(reason, name))
-    for name, (strategy, arithmetic) in splits.items():
-        if strategy == table.strategy:
-            yield Rewrite([], functools.partial(_route, columns, table, graph[name], arithmetic))
+    splits = {each.node.inputs[1].node: each for each in lookups}
+    for name, (_, strategy, split) in splits.items():
+        if split and strategy == table.strategy:
+            yield Rewrite([], functools.partial(_route, columns, table, graph[name], split))
+
+
+def examine(
+    graph: Graph,
+    table: Table,
+    uses: list[Use],
+    in_one_partition: Callable[[Node], str | None] = marks.strategy_of,
+) -> list[Lookup]:
+    """Sets `table.strategy` and `table.lookup_strategy` from the lookups among `uses`."""
+    lookups, by_id = [], set()
+    nodes = [graph[use.node] for use in uses]
+    updated = {tensor for node in filter(is_training_op, nodes) for tensor in node.inputs}
+    weights = {shard.name for shard in table.shards}
+    for use, node in zip(uses, nodes):
+        if not is_lookup(graph, use):
+            continue
+        if len(table.shards) == 1:
+            lookup = Lookup(node, in_one_partition(node))
+        elif len(use.parts) > 1:
+            lookup = Lookup(node, "div")
+        elif found := _match_split(graph, table, node.inputs[1], table.columns[use.parts[0]]):
+            lookup = Lookup(node, *found)
+        else:
+            lookup = Lookup(node, None)
+        lookups.append(lookup)
+        # An optimizer gathers the rows that it updates, which says nothing about their order.
+        if lookup.strategy or (node.inputs[1] not in updated and weights.intersection(use.parts)):
+            ids = lookup.split["ids"] if lookup.split else node.inputs[1]
+            by_id.add("" if not lookup.strategy or _are_positions(graph, ids) else lookup.strategy)
+
+    table.lookup_strategy = None if not lookups else by_id.pop() if len(by_id) == 1 else ""
+    # With one partition the strategy only says which graphs may read its checkpoints by id.
+    strategies = {each.strategy for each in lookups if each.strategy}
+    is_mod = strategies == {"mod"} if len(table.shards) > 1 else table.lookup_strategy == "mod"
+    table.strategy = "mod" if is_mod else "div"
+    return lookups
+
+
+def _are_positions(graph: Graph, ids: Tensor) -> bool:
+    """Whether the graph allows for `mod` partitions itself, as `ids % n * rows + ids // n` does."""
+
+    def operands(tensor: Tensor) -> list[Tensor]:
+        node = graph[tensor]
+        if node.op in _ARITHMETIC:
+            return list(node.inputs)
+        # A table of where each partition starts is gathered by the remainder.
+        indices = node.inputs[1:2] if node.op in marks.GATHER_OPS else ()
+        return [*key_flow.source_tensors(graph, tensor), *indices]
+
+    nodes = [graph[tensor] for tensor in walk([ids], operands)]
+    remainders, quotients = (
+        {
+            (each.inputs[0], constants.integer(graph, each.inputs[1]))
+            for each in nodes
+            if each.op == op
+        }
+        for op in ("FloorMod", "FloorDiv")
+    )
+    return not remainders.isdisjoint(quotients)
 
 
 def _patterns(table: Table) -> dict[str, tuple[Pattern, Pattern]]:

@@ -36,6 +36,9 @@ class Table:
     columns: dict[str, int]
     obstacles: list[Obstacle] = dataclasses.field(default_factory=list)
     strategy: str = "div"
+    # The strategy that all its lookups use. Empty if some lookup may mean a row's position, and
+    # not its id. None if only `tfra_compat.table()` addresses it.
+    lookup_strategy: str | None = ""
     # The ops that read all its rows.
     whole_reads: list[str] = dataclasses.field(default_factory=list)
     # For the columns of a distribution strategy's further copies, the weights of that copy.

@@ -1,22 +1,27 @@
 """Warm starts that move rows to a new vocabulary, which TensorFlow does with LoadAndRemapMatrix.
 
 It takes line n of a vocabulary for row n of the saved tensor and of the partitions together. That
-holds for `div` only. Here line n is id n, so words keep their rows under `mod` too.
+holds for `div` only. Where a restore would go by id (see resharding.py), line n is id n, so words
+keep their rows under `mod` too.
 """
 
 from __future__ import annotations
 
 import collections
-import functools
 from collections.abc import Iterable, Iterator
 
-from tfra_compat.lowering import marks
+import numpy as np
+
+from tfra_compat.lowering import constants, marks, resharding
 from tfra_compat.lowering.aliases import Use
 from tfra_compat.lowering.columns import Columns, Rewrite
 from tfra_compat.lowering.graph import Graph
-from tfra_compat.lowering.nodes import INT64, Node, Tensor
+from tfra_compat.lowering.nodes import INT64, STRING, Node, Tensor
 from tfra_compat.lowering.patterns import ASSIGNS
+from tfra_compat.lowering.resharding import Restore
 from tfra_compat.lowering.tables import Table
+
+_OP = "TfraCompatLoadAndRemapMatrix"
 
 
 def _starts(columns: Columns, table: Table, nodes: Iterable[Node]) -> list[dict[int, Node]]:
@@ -38,39 +43,64 @@ def _is_interleaved(table: Table) -> bool:
 
 
 def plan(columns: Columns, table: Table, uses: list[Use]) -> Iterator[Rewrite]:
+    """Only claims the uses, which `lower` serves."""
     by_node = {use.node: use for use in uses if use.direct}
     for start in _starts(columns, table, (columns.source[name] for name in by_node)):
         if _is_interleaved(table) and len(start) == len(table.shards):
-            assigns = [start[shard] for shard in sorted(start)]
-            claimed = [by_node[node.name] for node in assigns]
-            yield Rewrite(claimed, functools.partial(_deal_out, columns, table, assigns))
+            yield Rewrite([by_node[node.name] for node in start.values()], lambda: None)
 
 
-def _deal_out(columns: Columns, table: Table, assigns: list[Node]) -> None:
-    """The values together are the rows in the order of ids, and each shard takes every nth."""
-    graph, values = columns.graph, [node.inputs[1] for node in assigns]
-    for shard, node in enumerate(assigns):
-        handle = columns.handle(node.inputs[0])
-        bounds = {"begin": shard, "end": table.rows, "step": len(assigns)}
-        limits = [graph.add_constant(node, role, [bounds[role]], INT64) for role in bounds]
-        whole = columns.join(node, "by_id", values, handle)
-        rows = graph.add(node, "rows", "StridedSlice", whole, *limits)
-        columns.replace_effect(node, "TfraCompatAssign", handle, rows)
-
-
-def lower(columns: Columns, tables: Iterable[Table]) -> None:
-    """Lets every remap read a saved table, and by id wherever its result is also placed by id."""
-    source, strategies = columns.source, {}
+def lower(columns: Columns, tables: Iterable[Table]) -> list[Restore]:
+    """Lets every remap read a saved table, and by id only if its result can be placed by id."""
+    source, graph, restores = columns.source, columns.graph, []
+    for node in source.of_type("LoadAndRemapMatrix"):
+        never = graph.add_constant(node, "never", resharding.NEVER, STRING, node.inputs[1])
+        ours = graph[node.name]._replace(op=_OP, inputs=(*graph[node.name].inputs, never))
+        graph.put(ours.with_attrs(shards=1, strategy="div"))
     marked = list(filter(_is_marked, source.of_type(*ASSIGNS)))
     for table in tables:
-        swapped = table.shards[0].name in columns.tables
         for start in _starts(columns, table, marked):
-            if not _is_interleaved(table) or (swapped and len(start) == len(table.shards)):
-                for assign in start.values():
-                    strategies[_first_piece(source, assign.inputs[1]).name] = table.strategy
-    for node in source.of_type("LoadAndRemapMatrix"):
-        ours = columns.graph[node.name]._replace(op="TfraCompatLoadAndRemapMatrix")
-        columns.graph.put(ours.with_attrs(strategy=strategies.get(node.name, "")))
+            restores.append(_lower_start(columns, table, [start[each] for each in sorted(start)]))
+    return restores
+
+
+def _lower_start(columns: Columns, table: Table, assigns: list[Node]) -> Restore:
+    graph, is_swapped = columns.graph, table.shards[0].name in columns.tables
+    remaps = [_first_piece(columns.source, node.inputs[1]) for node in assigns]
+    is_dealt = _is_interleaved(table) and is_swapped and len(assigns) == len(table.shards)
+    reshard = resharding.default_for(table, is_swapped)
+    if _is_interleaved(table) and not is_dealt:
+        reshard = resharding.NEVER
+    switch = graph.add_constant(remaps[0], "reshard", reshard, STRING)
+    for remap in remaps:
+        ours = graph[remap.name].with_input(len(remap.inputs), switch)
+        graph.put(ours.with_attrs(shards=len(table.shards), strategy=table.strategy))
+    if is_dealt:
+        _deal_out(columns, table, assigns, Tensor(remaps[0].name, 1))
+    prefix, name = remaps[0].inputs[0], constants.value_of(graph, remaps[0].inputs[1])
+    saved_as = b"" if name is None else name.item()
+    fed = switch if is_swapped else None
+    return Restore(switch.node, table, prefix, saved_as, reshard, fed, has_vocabulary=True)
+
+
+def _deal_out(columns: Columns, table: Table, assigns: list[Node], by_id: Tensor) -> None:
+    """By id, each shard takes every nth of all the values. By position it takes its own."""
+    graph, values, start = columns.graph, [node.inputs[1] for node in assigns], 0
+    for shard, node in enumerate(assigns):
+        handle, end = columns.handle(node.inputs[0]), start + table.shards[shard].shape[0]
+        choices = [
+            graph.add_constant(node, role, np.array(bounds)[:, None], INT64)
+            for role, bounds in [
+                ("id_bounds", [shard, table.rows, len(assigns)]),
+                ("position_bounds", [start, end, 1]),
+            ]
+        ]
+        chosen = graph.add(node, "chosen", "SelectV2", by_id, *choices)
+        bounds = graph.outputs(graph[graph.add(node, "bounds", "Unpack", chosen, num=3)])
+        whole = columns.join(node, "whole", values, handle)
+        rows = graph.add(node, "rows", "StridedSlice", whole, *bounds)
+        columns.replace_effect(node, "TfraCompatAssign", handle, rows)
+        start = end
 
 
 def _first_piece(graph: Graph, value: Tensor) -> Node:

@@ -13,8 +13,8 @@ from collections.abc import Collection, Mapping, Sequence
 
 import tensorflow.compat.v1 as tf
 
-from tfra_compat.checkpoints import SavedTable
-from tfra_compat.lowering import pipeline
+from tfra_compat.checkpoints import Geometry, SavedTable
+from tfra_compat.lowering import pipeline, resharding, routing
 from tfra_compat.lowering.accesses import column_of, table_of
 from tfra_compat.lowering.aliases import Aliases
 from tfra_compat.lowering.graph import Graph
@@ -66,6 +66,8 @@ class ServingGraph:
             if self._saved_as.get(table.shards[0].name) in saved
             and needed.isdisjoint(pruning.outermost(each.node or "") for each in table.obstacles)
         }
+        for table in self._tables.values():
+            self._check_addressing(aliases, table)
         columns = {name for table in self._tables.values() for name in table.columns}
         slots = _static_slots(aliases) - columns - needed
         self.left_out = {self._saved_as[each] for each in columns | slots if each in self._saved_as}
@@ -127,6 +129,20 @@ class ServingGraph:
         return {*self._signature_nodes(), *others}
 
     # Lowering
+
+    def _check_addressing(self, aliases: Aliases, table: Table) -> None:
+        """An export goes by id. A further meta graph may be one that stock restores by position."""
+        routing.examine(aliases.graph, table, resharding.uses_of(aliases, table))
+        saved = self._saved[self._saved_name(table)].geometry
+        reshard = resharding.default_for(table, is_swapped=True)
+        is_alike = reshard == resharding.IF_ALIKE and table.strategy == saved.strategy
+        own = Geometry(table.rows, len(table.shards), table.strategy)
+        if own.stride != saved.stride and not is_alike and reshard not in ("mod", "div"):
+            raise ExportError(
+                f"{self._title} does not look '{table.name}' up as it was saved, from "
+                f"{saved.shards} '{saved.strategy}' partitions. Export it from a Session of its "
+                f"own, or set TableOptions(reshard='{saved.strategy}') to give each id its own row"
+            )
 
     def _lower(self, options: Options) -> Graph:
         choices = {}
