@@ -1,10 +1,12 @@
 """The state of a policy in checkpoints, and the other readers of such checkpoints."""
 
 import json
+from pathlib import Path
 
 import numpy as np
 import pytest
 import tensorflow.compat.v1 as tf
+from checkpoints.jobs import tensors_in, write_tensors
 from harness import fresh_graph
 from policies.jobs import ROWS, Job, gain_one, make_table, options, skewed_batches
 from policies.model import Model
@@ -39,6 +41,38 @@ def test_removals_reach_incremental_saves(tmp_path):
         assert resumed.train(batch) == job.train(batch)
     assert len(list(tmp_path.glob("tfra_compat_bases/*.index"))) == 1
     assert len(resumed.restore(job.save(tmp_path / "last")).gains()) == 50 + 6 * 40
+
+
+@pytest.mark.parametrize("damage", ["flipped", "missing"])
+def test_inspect_reads_all_that_a_restore_reads(tmp_path, damage):
+    job = Job(admit_after=2, max_rows=3000, install={"incremental_saves": True})
+    job.train(range(2500), range(2500))
+    job.save(tmp_path / "model")
+    job.train([1, 2, 7000])
+    path = job.save(tmp_path / "model")
+    [base] = (str(each.with_suffix("")) for each in tmp_path.glob("tfra_compat_bases/*.index"))
+    victims = [
+        (path, "policy"),
+        (path, "usage"),
+        (path, "waiting/"),
+        (base, "usage"),
+        (base, "pool"),
+    ]
+    # Without `policy`, the table is one that had none.
+    for prefix, part in victims[damage == "missing" :]:
+        tensors = tensors_in(prefix)
+        name = next(each for each in sorted(tensors) if part in each)
+        rest = {key: value for key, value in tensors.items() if key != name}
+        # Tensors are stored in the order given, so the victim ends the data file.
+        write_tensors(prefix, rest if damage == "missing" else {**rest, name: tensors[name]})
+        if damage == "flipped":
+            data = Path(prefix + ".data-00000-of-00001")
+            data.write_bytes(data.read_bytes()[:-1] + bytes([data.read_bytes()[-1] ^ 1]))
+        with pytest.raises(tf.errors.DataLossError, match=part):
+            job.restore(path)
+        assert cli.main(["inspect", path]) == 1, name
+        write_tensors(prefix, tensors)
+    assert cli.main(["inspect", path]) == 0
 
 
 def test_a_policy_can_be_turned_on_and_off(tmp_path):

@@ -12,7 +12,7 @@ from collections.abc import Iterator
 import numpy as np
 import tensorflow.compat.v1 as tf
 
-from tfra_compat.checkpoints import format
+from tfra_compat.checkpoints import format, pieces, saved_policy
 from tfra_compat.checkpoints.bundle import Bundle
 from tfra_compat.checkpoints.format import FormatError, Header, Level
 from tfra_compat.checkpoints.pool import MAX_POOL_SIZE
@@ -152,6 +152,21 @@ class SavedShard:
                 yield keys, rows
             if count != stated:
                 raise FormatError(f"{self._prefix} should have {stated} rows, not {count}")
+
+    def check_the_rest(self) -> None:
+        """Reads all that a restore reads beside `pool` and `chunks`, in this file and its base."""
+        with self._table.naming_errors():
+            base = None if self.base is None else self._open_base(self.base)
+            if base:
+                base.pool()
+            if self._prefix != self._keys_prefix:
+                return
+            if base:
+                pieces.check_index(base._bundle)
+            if saved_policy.check_state(self._bundle, self._prefix):
+                for shard in filter(None, [self, base]):
+                    for part in shard._chunk_names(Level.OWN):
+                        saved_policy.check_usage(shard._bundle, f"{self._prefix}own/{part}")
 
     def _unchanged_then_written(self, level: Level) -> Iterator[tuple[np.ndarray, np.ndarray]]:
         if self.base is not None:

@@ -5,6 +5,9 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Callable
 
+import numpy as np
+import tensorflow.compat.v1 as tf
+
 from tfra_compat.checkpoints import pieces
 from tfra_compat.checkpoints.format import TEXT_PARTS, Level
 from tfra_compat.checkpoints.saved_table import Checkpoint, SavedTable
@@ -49,11 +52,18 @@ def summarize(checkpoint: Checkpoint, progress: Progress) -> list[TableSummary]:
 
 def _read_through(variable: SavedTable) -> int:
     size = sum(texts.nbytes for part in TEXT_PARTS for texts in variable.read_texts(part))
+    holds_keys = variable.keys_from == variable.name
     for shard in variable.shards:
         size += shard.pool().nbytes
+        shard.check_the_rest()
+        legacy = [np.empty(0, np.int64)]
         for level in Level:
             for keys, rows in shard.chunks(level):
-                size += rows.nbytes + (keys.nbytes if variable.keys_from == variable.name else 0)
+                size += rows.nbytes + (keys.nbytes if holds_keys else 0)
+                if holds_keys and level is Level.LEGACY:
+                    legacy.append(keys)
+        if not np.diff(np.sort(np.concatenate(legacy))).all():
+            raise variable.error(tf.errors.DataLossError, "it holds a legacy row twice")
     return size
 
 
