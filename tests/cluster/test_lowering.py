@@ -49,6 +49,33 @@ def test_colliding_words_part_through_an_accumulator():
         assert_close(session.run(rows, {words: pair}), before + np.float32([[1], [0]]))
 
 
+@pytest.mark.parametrize("parts", [None, 3])
+def test_an_accumulator_merges_hashes_as_stock_merges_their_buckets(tmp_path, parts):
+    """It averages or sums the gradients of a shared row, depending on the order of the ids."""
+    with fresh_graph():
+        model.write_start(tmp_path, "sgd", parts)
+    results = []
+    for options in (None, {}):
+        with fresh_graph(options), tf.Session() as session:
+            table, words = model.make_table(parts), tf.placeholder(tf.string, [None])
+            variables, feeds, applies = tf.trainable_variables(), [], []
+            for part, gradient in zip(
+                variables, tf.gradients(model.look_up(table, words), variables)
+            ):
+                accumulator = tf.SparseConditionalAccumulator(tf.float32, ())
+                feeds.append(accumulator.apply_indexed_slices_grad(gradient))
+                applies.append(tf.scatter_add(part, *taken(accumulator)).op)
+            rows = model.look_up(table, model.WORDS)
+            tf.train.Saver().restore(session, f"{tmp_path}/model.ckpt-0")
+            for worker in range(3):
+                session.run(feeds, {words: np.random.default_rng(worker).choice(model.WORDS, 30)})
+            session.run(applies)
+            results.append(session.run(rows))
+            if options is not None:
+                assert_decisions(collision_free=["table"])
+    assert_close(*results)
+
+
 @pytest.mark.parametrize("obstacle", ["bounded", "fed ids", "taken twice"])
 def test_accumulator_that_needs_buckets_keeps_them(obstacle):
     shape = [model.ROWS, model.DIM] if obstacle == "bounded" else ()

@@ -6,7 +6,7 @@ ops that give regrouped tensors change in place.
 
 from __future__ import annotations
 
-from tfra_compat.lowering import buckets, key_flow
+from tfra_compat.lowering import accumulators, buckets, key_flow
 from tfra_compat.lowering.columns import Columns
 from tfra_compat.lowering.graph import Graph
 from tfra_compat.lowering.nodes import INT64, Tensor
@@ -26,6 +26,8 @@ def lower(columns: Columns, widening: Widening) -> None:
                 graph.refuse(graph[node.name], _no_buckets(table))
             elif node.name not in refused:
                 wide = cloner.widen(table, flow, node.inputs[position])
+                if node.op == "SparseAccumulatorApplyGradient":
+                    wide = accumulators.entering(graph, table, node, wide)
                 graph.put(key_flow.with_int64_input(graph, graph[node.name], position, wide))
         # Any id is a key once its modulo is gone.
         signed = any(graph[each].op == "FloorMod" for each in flow.buckets)
@@ -56,7 +58,7 @@ class _Cloner:
                 clone = key_flow.with_int64_input(graph, clone, at, source)
             wide = Tensor(graph.put(clone).node, tensor.port)
         elif key_flow.feeders(graph, tensor):
-            wide = tensor
+            wide = accumulators.leaving(graph, table, tensor)
         else:
             return graph.put(graph.make(name, "Cast", [tensor], node.device, DstT=INT64))
         graph.unfeedable[tensor] = _no_buckets(table)
