@@ -6,11 +6,12 @@ import inspect
 import re
 import traceback
 from collections.abc import Callable
+from types import FrameType
 from typing import Any
 
 import tensorflow.compat.v1 as tf
 
-from tfra_compat.internals import AttrValue, BaseSession, summary_op_util
+from tfra_compat.internals import AttrValue, BaseSession, collective_ops, summary_op_util
 from tfra_compat.lowering import marks
 from tfra_compat.patches.ledger import Set, Wrap, require
 
@@ -33,16 +34,31 @@ def patches() -> list[Wrap | Set]:
         require(tf.summary, name, ["name", parameter])
     return [
         Wrap(summary_op_util, "skip_summary", [], _mark_skipped),
+        Wrap(collective_ops, "broadcast_recv", ["shape", "dtype"], _mark_initial_value),
         Wrap(BaseSession, "_do_call", ["self", "fn"], _with_remedy),
     ]
+
+
+def _caller() -> FrameType:
+    frames = (frame for frame, _ in traceback.walk_stack(inspect.currentframe()))
+    return next(each for each in frames if each.f_globals["__name__"] not in _OWN_MODULES)
+
+
+def _mark_initial_value(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """MultiWorkerMirroredStrategy builds each worker's initial value, and passes only its shape."""
+    received, caller = original(*args, **kwargs), _caller()
+    own = caller.f_locals.get("initial_value")
+    is_for_a_variable = caller.f_code.co_name == "initial_value_fn"
+    if is_for_a_variable and tf.is_symbolic_tensor(own) and tf.is_symbolic_tensor(received):
+        received.op._set_attr(marks.INITIAL_VALUE, AttrValue(s=own.name.encode()))
+    return received
 
 
 def _mark_skipped(original: Callable[[], Any]) -> Any:
     """Every spelling of a summary calls this, but with no argument: only its caller has that."""
     skips = original()
     if skips and not tf.executing_eagerly():
-        frames = (frame for frame, _ in traceback.walk_stack(inspect.currentframe()))
-        caller = next(each for each in frames if each.f_globals["__name__"] not in _OWN_MODULES)
+        caller = _caller()
         tensor = caller.f_locals.get(_SUMMARISED.get(caller.f_code.co_name, ""))
         if isinstance(tensor, tf.Tensor) and tensor.graph is tf.get_default_graph():
             tensor.op._set_attr(marks.SUMMARY_SKIPPED, AttrValue(b=True))

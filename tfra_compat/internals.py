@@ -26,7 +26,13 @@ with versions.relying_on_internals():
     from tensorflow.python.framework.ops import colocate_with, get_collection_proto_type
     from tensorflow.python.framework.tensor_util import try_evaluate_constant
     from tensorflow.python.layers import normalization
-    from tensorflow.python.ops import array_ops, control_flow_ops, embedding_ops, variable_scope
+    from tensorflow.python.ops import (
+        array_ops,
+        collective_ops,
+        control_flow_ops,
+        embedding_ops,
+        variable_scope,
+    )
     from tensorflow.python.ops.resource_variable_ops import (
         BaseResourceVariable,
         ResourceVariable,
@@ -73,6 +79,7 @@ __all__ = [
     "c_api",
     "c_api_util",
     "checkpoint_utils",
+    "collective_ops",
     "colocate_with",
     "control_flow_ops",
     "convert_to_constants",

@@ -2,6 +2,7 @@
 
 import json
 import os
+import sys
 
 import tensorflow.compat.v1 as tf
 from cluster import model
@@ -20,10 +21,24 @@ def tf_config(cluster, job, index):
     return {"TF_CONFIG": json.dumps({"cluster": cluster, "task": {"type": job, "index": index}})}
 
 
-def train(strategy, folder, optimizer, parts=None, steps=STEPS):
+class Clearer(model.Recorder):
+    """At the end, also reads the rows after the swapped table has forgotten all of them."""
+
+    def begin(self):
+        super().begin()
+        # Not imported here, since tasks on stock TensorFlow load this file too.
+        self._clear = sys.modules["tfra_compat"].table(self.table.values[0]).clear()
+
+    def end(self, session):
+        super().end(session)
+        session.run(self._clear)
+        self.result["cleared"] = session.run(self._state)["rows"][0]
+
+
+def train(strategy, folder, optimizer, parts=None, steps=STEPS, recorder_type=model.Recorder):
     task = json.loads(os.environ.get("TF_CONFIG", "{}")).get("task", {})
     worker = task.get("index", 0) + (task.get("type") == "worker")
-    recorder = model.Recorder()
+    recorder = recorder_type()
 
     def input_fn():
         batches = [model.batch(step, worker) for step in range(2 * steps)]

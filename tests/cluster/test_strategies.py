@@ -3,7 +3,7 @@
 import pytest
 from cluster import model
 from cluster.oracle import BUCKETS, WIDE, assert_copies_are_equal, assert_matches, assert_trained
-from cluster.strategy_jobs import STEPS, tf_config, train
+from cluster.strategy_jobs import STEPS, Clearer, tf_config, train
 from cluster.tasks import TaskFailed, free_cluster
 
 
@@ -14,9 +14,9 @@ def start_from_static(tmp_path, optimizer, parts=None):
     return folders
 
 
-def two_workers(tasks, folder, optimizer, installs, steps=STEPS):
+def two_workers(tasks, folder, optimizer, installs, recorder_type=model.Recorder):
     cluster = free_cluster(chief=1, worker=1)
-    arguments = (train, "workers", folder, optimizer, None, steps)
+    arguments = (train, "workers", folder, optimizer, None, STEPS, recorder_type)
     return [
         tasks.start(*arguments, install=install, environment=tf_config(cluster, job, 0))
         for job, install in zip(cluster, installs)
@@ -64,11 +64,18 @@ def test_parameter_server_strategy_matches_stock(tasks, tmp_path):
 
 def test_mirrored_workers_match_stock(tasks, tmp_path):
     stock, swapped = (
-        two_workers(tasks, folder, "adagrad", [install] * 2)
-        for folder, install in zip(start_from_static(tmp_path, "adagrad"), [None, {}])
+        two_workers(tasks, folder, "adagrad", [install] * 2, recorder_type)
+        for folder, install, recorder_type in zip(
+            start_from_static(tmp_path, "adagrad"), [None, {}], [model.Recorder, Clearer]
+        )
     )
-    for got, wanted in zip(swapped, stock):
-        assert_matches(got.result(), wanted.result(), WIDE)
+    chief, worker = results = [task.result() for task in swapped]
+    for got, wanted in zip(results, stock):
+        assert_matches(got, wanted.result(), WIDE)
+    # A static checkpoint brings no initial rows, and a restore broadcasts none.
+    assert (chief["cleared"] == worker["cleared"]).all()
+    assert (chief["cleared"] != chief["start"]["rows"][0]).all()
+    assert 0.4 < chief["cleared"].std() < 0.6
 
 
 def test_mirrored_workers_start_alike(tasks, tmp_path):

@@ -9,7 +9,7 @@ from __future__ import annotations
 import functools
 from collections.abc import Iterable, Iterator
 
-from tfra_compat.lowering import initializers
+from tfra_compat.lowering import initializers, marks
 from tfra_compat.lowering.aliases import Use
 from tfra_compat.lowering.columns import Columns, Rewrite
 from tfra_compat.lowering.graph import Graph, derived_name
@@ -131,8 +131,6 @@ def _from_chief(
         local = local.with_input(1, collective.inputs[0])
         graph.put(local)
         initializers.lower(columns, table, local, {}, also_read_by=collective.name)
-        # The other tasks have no pool to restore with, and all copies must read alike.
-        columns.pools.pop(assign.inputs[0].node, None)
         words = packed[collective.name] = graph.add(assign, "packed", "TfraCompatPack", handle, yes)
         graph.wait_for(words.node, [local.name])
         columns.replace_effect(assign.with_controls([_send(graph, collective, words)]), "NoOp")
@@ -141,8 +139,16 @@ def _from_chief(
             size = graph.put(_size_op(collective))
             packed[collective.name] = collective_like(graph, collective, "words", size)
         columns.replace_effect(assign, "TfraCompatUnpack", handle, yes, packed[collective.name])
+    initializers.use_common_pool(columns, table, assign, _own_initial_value(graph, collective))
     graph.unfeedable[assign.inputs[1]] = _sent_as_rows(table)
     graph.retire([collective.name], _sent_as_rows(table))
+
+
+def _own_initial_value(graph: Graph, collective: Node) -> Tensor | None:
+    if collective.op == "CollectiveBcastSend":
+        return collective.inputs[0]
+    marked = Tensor.parse(collective.attr(marks.INITIAL_VALUE).s.decode())
+    return marked if marked.node in graph.nodes else None
 
 
 def _size_op(stock: Node) -> Node:

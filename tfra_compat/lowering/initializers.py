@@ -9,6 +9,7 @@ from __future__ import annotations
 import functools
 import math
 import re
+import zlib
 from collections.abc import Hashable, Iterator
 
 import numpy as np
@@ -17,7 +18,7 @@ from tfra_compat.lowering import constants
 from tfra_compat.lowering.aliases import Use
 from tfra_compat.lowering.columns import Columns, Rewrite
 from tfra_compat.lowering.graph import Graph, derived_name
-from tfra_compat.lowering.nodes import Node, Tensor
+from tfra_compat.lowering.nodes import INT64, Node, Tensor
 from tfra_compat.lowering.patterns import ASSIGNS, ELEMENTWISE
 from tfra_compat.lowering.tables import Table
 
@@ -129,20 +130,34 @@ def _pool_size(table: Table) -> int:
 
 
 def _sample(
-    graph: Graph, assign: Node, tensor: Tensor, size: int, made: dict[Tensor, Tensor]
+    graph: Graph,
+    assign: Node,
+    tensor: Tensor,
+    size: int,
+    made: dict[Tensor, Tensor],
+    seed: int | None = None,
 ) -> Tensor:
-    """Clones a recipe so that it gives a vector: `size` values if it is random, or else one."""
+    """Clones a recipe so that it gives a vector: `size` values if it is random, or else one.
+
+    With a `seed`, they are the same in every run and process.
+    """
     node = graph[tensor]
     if tensor in made:
         return made[tensor]
     if node.op in _SELECTING:
-        return _sample(graph, assign, _selected_from(node), size, made)
+        return _sample(graph, assign, _selected_from(node), size, made, seed)
     made[tensor] = tensor
     role = f"pool_{len(made)}"
     if node.op == "Const":
         value = np.array([constants.uniform_value(node)])
         made[tensor] = graph.add_constant(assign, role, value, graph.dtype(tensor))
         graph.wait_for(made[tensor].node, node.controls)
+    elif node.op in _GENERATORS and seed is not None:
+        kinds = ("RandomUniform", "TruncatedNormal")
+        op = "Stateless" + next((each for each in kinds if each in node.op), "RandomNormal")
+        shape = graph.add_constant(assign, f"{role}/shape", [size], INT64)
+        seeds = graph.add_constant(assign, f"{role}/seed", [seed, len(made)], INT64)
+        made[tensor] = graph.add(assign, role, op, shape, seeds, dtype=graph.dtype(tensor))
     elif node.op == "Fill" or node.op in _GENERATORS:
         count = 1 if node.op == "Fill" else size
         shape = graph.add_constant(assign, f"{role}/shape", [count], graph.dtype(node.inputs[0]))
@@ -150,12 +165,26 @@ def _sample(
         made[tensor] = graph.put(node.renamed(derived_name(assign.name, role)).with_input(0, shape))
     else:
         inputs = tuple(
-            each if graph.shape(each).rank == 0 else _sample(graph, assign, each, size, made)
+            each if graph.shape(each).rank == 0 else _sample(graph, assign, each, size, made, seed)
             for each in node.inputs
         )
         clone = node.renamed(derived_name(assign.name, role))
         made[tensor] = graph.put(clone._replace(inputs=inputs))
     return made[tensor]
+
+
+def use_common_pool(columns: Columns, table: Table, assign: Node, value: Tensor | None) -> None:
+    """Gives restores a pool of `value` that the copies on all workers make alike.
+
+    A restore skips the broadcast of the chief's pool, and a worker may restore on its own.
+    """
+    source, variable = columns.source, assign.inputs[0].node
+    columns.pools.pop(variable, None)
+    shape = columns.aliases.variables[variable].shape
+    if value and source.shape(value) == shape and _Recipe(source, value).signature is not None:
+        near = assign._replace(name=derived_name(assign.name, "common"))
+        seed = zlib.crc32(_whole_name(variable).encode())
+        columns.pools[variable] = _sample(columns.graph, near, value, _pool_size(table), {}, seed)
 
 
 def lower(

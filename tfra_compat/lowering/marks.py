@@ -20,6 +20,8 @@ EXPORTED = "_tfra_compat_exported"
 VOCABULARY = "_tfra_compat_vocabulary"
 # On the op whose summary TensorFlow left out, as it does on every replica but the first.
 SUMMARY_SKIPPED = "_tfra_compat_summary_skipped"
+# On the op by which a worker receives the chief's initial value: the name of its own, unused one.
+INITIAL_VALUE = "_tfra_compat_initial_value"
 # On the merged summaries of a Scaffold, which Estimator writes for TensorBoard.
 MONITORED = "_tfra_compat_monitored"
 
