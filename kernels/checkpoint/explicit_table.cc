@@ -239,7 +239,7 @@ void ExplicitRestore::Verify() const {
 
 void ExplicitRestore::Run(ExplicitShard::Load& load) const {
   for (const Source& source : sources_) {
-    load.shard().Column(source.column);
+    load.AddColumn(source.column);
     source.stream([&](AnyKeys keys, AnyRows rows) {
       CheckKeys(keys);
       load.Put(source.column, keys, rows);

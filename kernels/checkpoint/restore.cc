@@ -5,6 +5,7 @@
 #include <memory>
 #include <utility>
 
+#include "kernels/checkpoint/save.h"
 #include "kernels/checkpoint/static_table.h"
 
 namespace tfra_compat {
@@ -306,6 +307,10 @@ void TableRestore::Run(const std::string& folder) {
   std::map<int, std::unique_ptr<Loader>> loaders;
   for (auto& [number, shard] : shards_) {
     shard.plan.checkpoint_folder = folder;
+    for (const std::string& name : shard.names) {
+      shard.plan.checkpoint_position = SavedPosition(file_, name, number);
+      if (!shard.plan.checkpoint_position.empty()) break;
+    }
     loaders[number] = shard.storage->BeginLoad(shard.plan);
     if (shard.policies.empty()) continue;
     const PolicyState state = SavedPolicy::Merge(shard.policies, shard.storage->spec());

@@ -10,6 +10,10 @@ Shape LengthOf(const Items& items) {
   return {static_cast<int64_t>(items.size())};
 }
 
+std::string PositionName(const std::string& name, int shard) {
+  return ShardPrefix(name, shard) + "position";
+}
+
 // Takes the chunks of a scan, and then writes the headers that describe them.
 class ShardWriter {
  public:
@@ -54,6 +58,14 @@ class ShardWriter {
       file_.Write(prefix + "keys_from", {"uint8", LengthOf(key_holder_)}, key_holder_.data());
       file_.Write(prefix + "pool", {NameOf(spec_.type), {pool_size}}, samples.data());
     }
+  }
+
+  // After the rows, so that it also vouches for them.
+  void WritePosition(const Storage& storage) {
+    const std::string position = storage.Position();
+    if (position.empty()) return;
+    file_.Write(PositionName(key_holder_, spec_.shard), {"uint8", LengthOf(position)},
+                position.data());
   }
 
   // Before the rows. By later clocks, they would seem to have been idle while the save ran.
@@ -103,6 +115,13 @@ void SaveShard(const Storage& storage, const Shape& row_shape,
   ShardWriter writer(storage.spec(), row_shape, columns, file);
   writer.WritePolicy(storage);
   writer.Finish(writer.WriteRows(storage, &Storage::Scan));
+  writer.WritePosition(storage);
+}
+
+std::string SavedPosition(TensorReader& file, const std::string& name, int shard) {
+  std::string position;
+  if (file.Find(PositionName(name, shard))) file.Read(PositionName(name, shard), &position);
+  return position;
 }
 
 void IncrementalSaver::Save(Storage& storage, const Shape& row_shape,
@@ -140,6 +159,7 @@ void IncrementalSaver::Save(Storage& storage, const Shape& row_shape,
   const size_t written = writer.header().legacy.rows + writer.header().own.rows;
   writer.ReferToBase(base_->id, base_->legacy_is_initial, *changes);
   writer.Finish(changes->pools);
+  writer.WritePosition(storage);
   bases.Sweep(base_->id);
   // Changes only add up. From half of the rows on, a new base pays for itself.
   if (written + changes->legacy.removed.size() + changes->own.removed.size() > rows / 2) {

@@ -26,6 +26,9 @@ struct NamedColumn {
 void SaveShard(const Storage& storage, const Shape& row_shape,
                const std::vector<NamedColumn>& columns, TensorWriter& file);
 
+// What Storage::Position gave at the save, or nothing. `name` is that of the first column.
+std::string SavedPosition(TensorReader& file, const std::string& name, int shard);
+
 // Where one shard keeps its full saves. They are apart from the checkpoints, which a Saver deletes
 // without knowing what builds on them.
 class BaseStore {

@@ -1,9 +1,11 @@
 // The kernels that save and restore tables that a program holds directly.
 
+#include <algorithm>
 #include <list>
 #include <map>
 
 #include "kernels/checkpoint/explicit_table.h"
+#include "kernels/checkpoint/save.h"
 #include "kernels/ops/checkpoint_files.h"
 #include "kernels/ops/explicit_resource.h"
 #include "tensorflow/core/platform/path.h"
@@ -102,11 +104,11 @@ class ShardRestoreKernel : public ShardsKernel {
     for (size_t s = 0; s < columns_.size(); ++s) {
       ExplicitShard* shard = resources[s]->shard.get();
       subject.table = shard->spec().name;
-      if (resuming_ && shard->spec().keeps_live_rows && shard->size() > 0) {
-        if (!shard->storage().IsHalfRestored()) continue;
-        Fail(ErrorCode::kDataLoss,
-             "it holds only part of a checkpoint: another job is restoring it, ",
-             "or was stopped while it did. Wait for that job, or else clear the table");
+      ExplicitShard::Load& load = *loads.at(shard);
+      const bool yields = resuming_ && shard->spec().keeps_live_rows;
+      const int number = shard->storage().spec().shard;
+      if (yields && load.ResumeFromLiveRows(SavedPosition(*file, columns_[s][0].name, number))) {
+        continue;
       }
       const auto read_pair = [&, s](const std::string& stem, const ExplicitRestore::Sink& sink) {
         ReadPair(prefix, *resources[s], stem, sink);
@@ -114,25 +116,32 @@ class ShardRestoreKernel : public ShardsKernel {
       restores.emplace_back(
           std::piecewise_construct, std::tuple(shard),
           std::forward_as_tuple(*file, *shard, columns_[s], all_slots_, read_pair));
-      replaces_rows |= shard->size() > 0;
+      using Purpose = Replacement::Purpose;
+      if (!merge_) load.TryCopy(yields ? Purpose::kResume : Purpose::kRestore);
+      replaces_rows |= !load.has_copy() && shard->size() > 0;
     }
     // Reading twice costs time. Loading into a copy would cost as much memory again.
     for (const auto& [shard, restore] : restores) {
       subject.table = shard->spec().name;
       if (replaces_rows) restore.Verify();
     }
+    std::vector<ExplicitShard::Load*> done;
     for (const auto& [shard, restore] : restores) {
       subject.table = shard->spec().name;
-      ExplicitShard::Load& load = *loads.at(shard);
-      if (!merge_) load.StartAfresh();
+      ExplicitShard::Load& load = *done.emplace_back(&*loads.at(shard));
+      if (!merge_) load.DropInPlace();
       try {
         restore.Run(load);
       } catch (...) {
-        if (!replaces_rows) load.Clear();
+        if (!replaces_rows) load.DropInPlace();
         throw;
       }
-      if (!merge_) load.Finish();
     }
+    const auto is_of_subject = [&](const auto& each) {
+      return each.first->spec().name == subject.table;
+    };
+    if (!std::all_of(restores.begin(), restores.end(), is_of_subject)) subject.table.clear();
+    ExplicitShard::Load::Publish(std::move(done));
   }
 
   const bool merge_, resuming_;

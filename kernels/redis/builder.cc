@@ -15,6 +15,7 @@ Builder::Builder(const Head& head, const ShardSpec& spec, Kept kept,
       has_legacy_data_(has_legacy_data),
       generation_(std::make_shared<Generation>(
           head.client(), GenerationName::New(*head.client(), head.key()), spec)) {
+  head.ShareHistory(*generation_);
   std::vector<Generation::Column>& columns = generation_->columns;
   if (!kept_.columns.empty()) {
     for (Pool& pool : CurrentPools(*kept_.from, kept_.columns)) {
@@ -23,7 +24,19 @@ Builder::Builder(const Head& head, const ShardSpec& spec, Kept kept,
       kept_content_ = std::max(kept_content_, columns.back().content);
     }
   }
-  std::move(loaded.begin(), loaded.end(), std::back_inserter(columns));
+  for (Generation::Column& column : loaded) Add(std::move(column));
+}
+
+void Builder::Add(Generation::Column column) {
+  if (generation_->columns.size() == Generation::kMaxColumns) {
+    Fail(ErrorCode::kResourceExhausted, "a table holds at most ", Generation::kMaxColumns - 1,
+         " slots");
+  }
+  generation_->columns.push_back(std::move(column));
+}
+
+void Builder::MarkAllWritten() {
+  for (Generation::Column& column : generation_->columns) column.content = Content::kData;
 }
 
 Builder::~Builder() {
@@ -99,7 +112,7 @@ std::shared_ptr<Generation> Builder::Finish() {
   Begin();
   CopyOwnRowsOnce();
   generation_->SaveLayout();
-  generation_->Stats();  // Every page must have survived.
+  generation_->CheckHistory();
   return std::move(generation_);
 }
 

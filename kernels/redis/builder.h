@@ -25,13 +25,18 @@ class Builder {
           std::vector<Generation::Column> loaded, bool has_legacy_data);
   ~Builder();
 
+  const Generation& generation() const { return *generation_; }
+  // Makes the pages, and copies the kept legacy rows. Put and Finish call it.
+  void Begin();
+  void Add(Generation::Column column);
+  // For rows that are put in kept columns.
+  void MarkAllWritten();
   // Takes the columns by name. Own rows must come last.
   void Put(const std::vector<std::string>& names, const RowChunk& chunk);
   // The generation is then a draft of its head.
   std::shared_ptr<Generation> Finish();
 
  private:
-  void Begin();
   void CopyKept(Reach level);
   void CopyOwnRowsOnce();
   void Write(const std::vector<int>& columns, const RowChunk& chunk);

@@ -2,28 +2,39 @@
 //
 // They are spread over hashes by their legacy row, which a string and its index both give. So one
 // hash has both directions, `t<text>` to index and `i<index>` to text, and one script changes both.
-// Every hash also has the field `ready`. Without it, Redis has lost the hash.
+// Every hash also has the field `ready`. Without it, Redis has lost the hash. And it counts its
+// `claims`, so that a writer notices when Redis goes back to before one of its own. Whatever
+// replaces all rows moves that count beyond any that a writer may remember.
 
 #include "kernels/table/dictionary.h"
 
 #include <algorithm>
+#include <array>
+#include <cstdlib>
 #include <map>
+#include <mutex>
 #include <numeric>
 
 #include "kernels/redis/head.h"
+#include "kernels/redis/scripts.h"
 
 namespace tfra_compat::redis {
 namespace {
 
 constexpr int kPages = 16;
 constexpr size_t kKeysPerCommand = 512;
-constexpr char kReady[] = "ready";
+constexpr char kReady[] = "ready", kClaims[] = "claims";
 
-// ARGV: pairs of a text and the index that it asks for. Answers as HMGET of `ready` and the texts
-// would afterwards, so a text whose index is taken gets nil.
+// ARGV: the least that `claims` may be, whether to do without `ready`, and then pairs of a text and
+// the index that it asks for. Answers as HMGET of `ready`, `claims` and the texts would afterwards,
+// so a text whose index is taken gets nil.
 constexpr Script kClaim{R"(
-local answers = {redis.call('HGET', KEYS[1], 'ready')}
-for at = 1, answers[1] and #ARGV or 0, 2 do
+local answers = redis.call('HMGET', KEYS[1], 'ready', 'claims')
+local is_ready = answers[1] or ARGV[2] == '1'
+if not is_ready or tonumber(answers[2] or 0) < tonumber(ARGV[1]) then return answers end
+redis.call('HINCRBY', KEYS[1], 'claims', 1)
+answers[2] = redis.call('HGET', KEYS[1], 'claims')
+for at = 3, #ARGV, 2 do
   local text, wanted = ARGV[at], ARGV[at + 1]
   local index = redis.call('HGET', KEYS[1], 't' .. text)
   if not index and redis.call('HEXISTS', KEYS[1], 'i' .. wanted) == 0 then
@@ -43,9 +54,12 @@ end
 return 1
 )"};
 
-constexpr Script kEmpty{R"(
-redis.call('UNLINK', KEYS[1])
-return redis.call('HSET', KEYS[1], 'ready', 1)
+// ARGV: if the page is to be emptied, a new value for `ready`.
+constexpr Script kStartAnew{scripts::kNow, R"(
+local claims = math.max(tonumber(redis.call('HGET', KEYS[1], 'claims') or 0), now() * 1000)
+if ARGV[1] then redis.call('UNLINK', KEYS[1]) end
+redis.call('HSETNX', KEYS[1], 'ready', ARGV[1] or 1)
+return redis.call('HSET', KEYS[1], 'claims', string.format('%.0f', claims))
 )"};
 
 std::string_view BytesOf(const int64_t& index) {
@@ -62,12 +76,16 @@ std::vector<size_t> Positions(size_t count) {
 
 class RedisDictionary final : public Dictionary {
  public:
-  explicit RedisDictionary(const StorageRequest& request)
-      : stride_(request.spec.rows()),
+  // With `mends`, it takes a page that Redis has lost for an empty one.
+  explicit RedisDictionary(const StorageRequest& request, bool mends = false)
+      : request_(request),
+        mends_(mends),
+        stride_(request.spec.rows()),
         head_(Client::For(Url::Parse(request.location)), request.table_name, request.spec.shard) {
     // The table is made afterwards, so whoever finds it can count on the pages.
-    if (client().url().mode == Mode::kRead || !head_.Read().live().empty()) return;
-    OnEveryPage([](std::string page) { return Command("HSET", page).Add(kReady).Add(1); });
+    if (mends || client().url().mode == Mode::kRead || !head_.Read().live().empty()) return;
+    client().Write(
+        OnEveryPage([](std::string page) { return Command("HSETNX", page).Add(kReady).Add(1); }));
   }
 
   void Find(const std::string_view* texts, std::vector<int64_t>& indices) const override {
@@ -80,9 +98,14 @@ class RedisDictionary final : public Dictionary {
     }
     for (std::vector<size_t> unknown = Resolve(texts, indices); !unknown.empty();) {
       const Batches batches = Split(
-          indices.data(), unknown, [](std::string page) { return Command(kClaim, page); },
+          indices.data(), unknown,
+          [&](std::string page, int64_t claims) {
+            return Command(kClaim, page).Add(claims).Add(mends_);
+          },
           [&](Command& command, size_t i) { command.Add(texts[i]).Add(BytesOf(indices[i])); });
-      unknown = TakeIndices(batches, client().Write(batches.commands), indices);
+      const std::vector<Reply> replies = client().Write(batches.commands);
+      unknown = TakeIndices(batches, replies, indices);
+      NoteClaims(batches, replies);
       for (const size_t i : unknown) indices[i] += stride_;
     }
   }
@@ -90,7 +113,7 @@ class RedisDictionary final : public Dictionary {
   void Erase(const std::string_view* texts, const std::vector<int64_t>& homes) override {
     const Batches batches = Split(
         homes.data(), Positions(homes.size()),
-        [](std::string page) { return Command(kErase, page); },
+        [](std::string page, int64_t) { return Command(kErase, page); },
         [&](Command& command, size_t i) { command.Add(texts[i]); });
     client().Write(batches.commands);
   }
@@ -106,38 +129,77 @@ class RedisDictionary final : public Dictionary {
   }
 
   void Clear() override {
-    OnEveryPage([](std::string page) { return Command(kEmpty, page); });
+    client().Write(
+        OnEveryPage([](std::string page) { return Command(kStartAnew, page).Add(RandomId()); }));
   }
 
+  std::unique_ptr<Additions> BeginAdditions() override;
+
  private:
+  class Restore;
+  using Claims = std::array<int64_t, kPages>;
+
   struct Batches {
     std::vector<Command> commands;
+    std::vector<int> pages;
     std::vector<std::vector<size_t>> positions;  // That each command is about.
+    Claims claims;                               // Confirmed before any command was sent.
   };
 
-  static Command Getter(std::string page) { return Command("HMGET", page).Add(kReady); }
+  static Command Getter(std::string page, int64_t = 0) {
+    return Command("HMGET", page).Add(kReady).Add(kClaims);
+  }
+  static int64_t ClaimsIn(const Reply& reply) {
+    return std::atoll(std::string(reply.Text(2)).c_str());
+  }
 
   Client& client() const { return *head_.client(); }
   std::string PageKey(int page) const { return head_.key() + ":texts:" + std::to_string(page); }
 
   template <typename Make>
-  void OnEveryPage(Make&& make) const {
+  std::vector<Command> OnEveryPage(Make&& make) const {
     std::vector<Command> commands;
     for (int page = 0; page < kPages; ++page) commands.push_back(make(PageKey(page)));
-    client().Write(commands);
+    return commands;
   }
 
-  // Deals the positions out to commands that `start(page)` makes and `add(command, i)` extends.
+  Claims confirmed() const {
+    const std::lock_guard lock(mutex_);
+    return confirmed_;
+  }
+
+  void NoteClaims(const Batches& batches, const std::vector<Reply>& replies) {
+    const std::lock_guard lock(mutex_);
+    for (size_t c = 0; c < replies.size(); ++c) {
+      int64_t& claims = confirmed_[batches.pages[c]];
+      claims = std::max(claims, ClaimsIn(replies[c]));
+    }
+  }
+
+  void CheckPage(const Reply& reply, int64_t claims) const {
+    if (reply.IsNil(1) && !mends_) FailLost(head_);
+    if (ClaimsIn(reply) >= claims) return;
+    const Head::State state = head_.Read();
+    if (state.live().empty()) FailLost(head_);
+    const GenerationName live{head_.key(), state.live()};
+    // The holder of the lock may be about to mend the pages for these rows.
+    if (!mends_ && !state.fields.count("lock")) live.NoteLoss(client());
+    live.FailLostWrites();
+  }
+
+  // Deals the positions out to commands that `start(page, claims)` makes and `add(command, i)`
+  // extends.
   template <typename Start, typename Add>
   Batches Split(const int64_t* indices, const std::vector<size_t>& positions, Start&& start,
                 Add&& add) const {
-    Batches batches;
+    Batches batches{{}, {}, {}, confirmed()};
     std::map<int, size_t> open;
     for (const size_t i : positions) {
       const int page = FloorMod(indices[i], stride_) % kPages;
       if (!open.count(page) || batches.positions[open[page]].size() == kKeysPerCommand) {
         open[page] = batches.commands.size();
-        batches.commands.push_back(start(PageKey(page)));
+        batches.commands.push_back(start(PageKey(page), batches.claims[page]));
+        batches.pages.push_back(page);
         batches.positions.emplace_back();
       }
       add(batches.commands[open[page]], i);
@@ -146,13 +208,13 @@ class RedisDictionary final : public Dictionary {
     return batches;
   }
 
-  // A reply is an array: the field `ready`, and then a text or nil for each position.
+  // A reply is an array: `ready`, `claims`, and then a text or nil for each position.
   template <typename Visit>
   void ForEachAnswer(const Batches& batches, const std::vector<Reply>& replies,
                      Visit&& visit) const {
     for (size_t c = 0; c < replies.size(); ++c) {
-      if (replies[c].IsNil(1)) FailLost(head_);
-      size_t at = 2;
+      CheckPage(replies[c], batches.claims[batches.pages[c]]);
+      size_t at = 3;
       for (const size_t i : batches.positions[c]) {
         visit(i, replies[c].IsNil(at) ? std::nullopt : std::optional(replies[c].Text(at)));
         ++at;
@@ -179,9 +241,53 @@ class RedisDictionary final : public Dictionary {
     return TakeIndices(batches, client().Read(batches.commands), indices);
   }
 
+  const StorageRequest request_;
+  const bool mends_;
   const int64_t stride_;
   const Head head_;
+  mutable std::mutex mutex_;
+  Claims confirmed_{};
 };
+
+class RedisDictionary::Restore final : public Additions {
+ public:
+  explicit Restore(const StorageRequest& request) : texts_(request, true), before_(ReadPages()) {}
+
+  void Insert(const std::string_view* texts, std::vector<int64_t>& indices) override {
+    texts_.Insert(texts, indices);
+  }
+
+  void Check() const override {
+    const Claims claims = texts_.confirmed();
+    const std::vector<Reply> pages = ReadPages();
+    for (int page = 0; page < kPages; ++page) {
+      texts_.CheckPage(pages[page], claims[page]);
+      if (LastClear(pages[page]) == LastClear(before_[page])) continue;
+      Fail(ErrorCode::kFailedPrecondition, "another job cleared it while it was being restored");
+    }
+  }
+
+  void Finish() override {
+    texts_.client().Write(
+        texts_.OnEveryPage([](std::string page) { return Command(kStartAnew, page); }));
+  }
+
+ private:
+  static std::string_view LastClear(const Reply& page) {
+    return page.IsNil(1) ? "1" : page.Text(1);
+  }
+
+  std::vector<Reply> ReadPages() const {
+    return texts_.client().Read(texts_.OnEveryPage([](std::string page) { return Getter(page); }));
+  }
+
+  RedisDictionary texts_;
+  const std::vector<Reply> before_;
+};
+
+std::unique_ptr<Dictionary::Additions> RedisDictionary::BeginAdditions() {
+  return std::make_unique<Restore>(request_);
+}
 
 }  // namespace
 }  // namespace tfra_compat::redis

@@ -67,9 +67,24 @@ std::vector<Command> GenerationName::Deletion() const {
   return commands;
 }
 
+void GenerationName::NoteLoss(Client& client) const noexcept {
+  client.Try(
+      [&] { return std::vector{Command(scripts::kSetIfPresent, head).Add(LossField()).Add(1)}; });
+}
+
+void GenerationName::FailLostWrites() const {
+  Fail(
+      ErrorCode::kDataLoss, "Redis has lost updates that it had confirmed, in a failover or a ",
+      "restart. Restore a checkpoint. Where a restore leaves the live rows alone, do it once with ",
+      "mode=replace in the URL, or clear() the table first. To keep the rows as they are instead, ",
+      "stop the jobs and send Redis `HDEL ", head, " ", LossField(),
+      "`. replicas= in the URL guards against failovers");
+}
+
 Generation::Generation(std::shared_ptr<Client> client, GenerationName name, const ShardSpec& spec)
     : name(std::move(name)),
       spec(spec),
+      history(std::make_shared<History>(this->name.pages())),
       client_(std::move(client)),
       rows_(spec.rows()),
       buckets_(this->name.buckets()),
@@ -196,6 +211,37 @@ std::vector<int64_t> Generation::KeysOf(int first, int end) const {
   return keys;
 }
 
+Generation::Comparison Generation::Compare(const History& expected) const {
+  std::vector<std::vector<PageWrite>> writes;
+  std::vector<Command> commands;
+  for (int page = 0; page < name.pages(); ++page) {
+    Command& command = commands.emplace_back("HMGET", name.PageKey(page)).Add("version");
+    for (const PageWrite& write : writes.emplace_back(expected.All(page)))
+      command.Add(write.writer);
+  }
+  Comparison result;
+  const std::vector<Reply> replies = client_->Read(commands);
+  for (size_t page = 0; page < replies.size(); ++page) {
+    if (replies[page].IsNil(1)) throw Stale::kGone;
+    result.versions.emplace_back(replies[page].Text(1));
+    for (size_t i = 0; i < writes[page].size(); ++i) {
+      if (writes[page][i].IsCoveredBy(replies[page].Text(2 + i))) continue;
+      result.lacks_any = true;
+      result.lacks_own |= writes[page][i].is_own;
+    }
+  }
+  return result;
+}
+
+std::vector<std::string> Generation::CheckHistory() const {
+  Comparison found = Compare(*history);
+  if (found.lacks_own || history->is_broken) FailLostOwnWrite();
+  // This does not last: the other job may not have had its answer, and then sends the write again.
+  if (found.lacks_any) name.FailLostWrites();
+  for (int page = 0; page < name.pages(); ++page) history->Saw(page, found.versions[page]);
+  return std::move(found.versions);
+}
+
 std::string Generation::Freeze() const {
   const int64_t lease = client_->url().timeout.count();
   std::string versions;
@@ -228,9 +274,10 @@ void Generation::GiveBack(std::unique_ptr<WriterState> writer) const {
   idle_writers_.push_back(std::move(writer));
 }
 
-void Generation::ForgetWriters() const {
-  const std::lock_guard lock(mutex_);
-  idle_writers_.clear();
+void Generation::FailLostOwnWrite() const {
+  history->is_broken = true;
+  name.NoteLoss(*client_);
+  name.FailLostWrites();
 }
 
 }  // namespace tfra_compat::redis

@@ -15,6 +15,7 @@
 #include <vector>
 
 #include "kernels/redis/client.h"
+#include "kernels/redis/history.h"
 #include "kernels/table/storage.h"
 
 namespace tfra_compat::redis {
@@ -36,6 +37,12 @@ struct GenerationName {
   int pages() const { return 3 * buckets(); }
   std::string PageKey(int page) const { return Key() + ":" + std::to_string(page); }
   std::vector<Command> Deletion() const;
+
+  // The field of the head which says that Redis has lost writes to this generation.
+  static constexpr char kLoss[] = "lost:";
+  std::string LossField() const { return kLoss + id; }
+  void NoteLoss(Client& client) const noexcept;
+  [[noreturn]] void FailLostWrites() const;
 
   std::string head, id;
 };
@@ -91,19 +98,28 @@ class Generation {
   ShardStats Stats() const;
   // Of the pages [first, end), sorted. It has every key that is there throughout.
   std::vector<int64_t> KeysOf(int first, int end) const;
+  struct Comparison {
+    std::vector<std::string> versions;  // By page.
+    bool lacks_any = false, lacks_own = false;
+  };
+  Comparison Compare(const History& expected) const;
+  // Fails unless the pages have all of `history`, and returns their versions.
+  std::vector<std::string> CheckHistory() const;
   // Keeps writers out for a while. The result differs from an earlier one if any wrote between.
   std::string Freeze() const;
   void Thaw() const noexcept;
 
   std::unique_ptr<WriterState> BorrowWriter() const;
   void GiveBack(std::unique_ptr<WriterState> writer) const;
-  void ForgetWriters() const;
+  // For a write of this Session. All later reads and writes fail too, and other jobs' saves.
+  [[noreturn]] void FailLostOwnWrite() const;
 
   const GenerationName name;
   const ShardSpec spec;
   // Changed only while one thread has the generation.
   std::vector<Column> columns;
   Legacy legacy = Legacy::kNone;
+  std::shared_ptr<History> history;
   // Threads whose rows collided take turns, instead of colliding again.
   mutable std::mutex retrying;
 

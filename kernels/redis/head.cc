@@ -1,5 +1,6 @@
 #include "kernels/redis/head.h"
 
+#include <algorithm>
 #include <cstdlib>
 #include <vector>
 
@@ -9,7 +10,6 @@ namespace tfra_compat::redis {
 namespace {
 
 constexpr char kFormat[] = "1";
-constexpr char kHalfRestored[] = "half_restored";
 constexpr std::string_view kDraft = "draft:", kSaved = "saved:";
 
 std::string Field(std::string_view kind, const std::string& name) {
@@ -25,10 +25,12 @@ std::vector<std::string> Listed(const Head::State& state, std::string_view kind)
   return names;
 }
 
-int64_t SecondsNow() {
+int64_t MillisecondsNow() {
   const auto now = std::chrono::system_clock::now().time_since_epoch();
-  return std::chrono::duration_cast<std::chrono::seconds>(now).count();
+  return std::chrono::duration_cast<Milliseconds>(now).count();
 }
+
+int64_t SecondsNow() { return MillisecondsNow() / 1000; }
 
 std::vector<std::string> Leftovers(const Head::State& state) {
   std::vector<std::string> ids;
@@ -46,6 +48,8 @@ std::string Head::State::Get(const std::string& field) const {
   const auto found = fields.find(field);
   return found == fields.end() ? "" : found->second;
 }
+
+int64_t Head::State::loaded() const { return std::atoll(Get("loaded").c_str()); }
 
 bool Head::State::BelongsWith(const std::string& folder) const {
   // Many models warm-start from one folder, so that counts only until the first save.
@@ -75,11 +79,33 @@ Head::State Head::Read() const {
   return state;
 }
 
+Head::State Head::ReadWhenWhole() const {
+  const Clock::time_point deadline = Clock::now() + client_->url().timeout;
+  for (Backoff backoff;; backoff.Wait()) {
+    if (State state = Read(); !state.IsHalfRestored()) return state;
+    if (Clock::now() < deadline) continue;
+    Fail(ErrorCode::kDataLoss, "it holds only part of a checkpoint: a job was stopped while it ",
+         "restored it. Restore once with mode=replace in the URL, or clear() the table first");
+  }
+}
+
+void Head::ShareHistory(Generation& generation) const {
+  const std::lock_guard lock(mutex_);
+  for (auto at = histories_.begin(); at != histories_.end();) {
+    at = at->second.expired() ? histories_.erase(at) : std::next(at);
+  }
+  std::weak_ptr<History>& shared = histories_[generation.name.id];
+  if (auto known = shared.lock()) generation.history = std::move(known);
+  shared = generation.history;
+}
+
 std::shared_ptr<Generation> Head::OpenLive(State& state, const ShardSpec& spec,
                                            bool any_partitions) const {
   while (!state.live().empty()) {
     try {
-      return Generation::Open(client_, {key_, state.live()}, spec, any_partitions);
+      auto live = Generation::Open(client_, {key_, state.live()}, spec, any_partitions);
+      ShareHistory(*live);
+      return live;
     } catch (Stale) {
       const std::string gone = state.live();
       state = Read();
@@ -92,13 +118,6 @@ std::shared_ptr<Generation> Head::OpenLive(State& state, const ShardSpec& spec,
 void Head::NoteSavedTo(const std::string& folder) const {
   client_->Write(Command(scripts::kSetIfPresent, key_).Add(Field(kSaved, folder)).Add(1));
 }
-
-void Head::MarkHalfRestored(bool half) const {
-  client_->Write(half ? Command(scripts::kSetIfPresent, key_).Add(kHalfRestored).Add(1)
-                      : Command("HDEL", key_).Add(kHalfRestored));
-}
-
-bool Head::IsHalfRestored() const { return !Read().Get(kHalfRestored).empty(); }
 
 void Head::TouchDraft(const std::string& id) const {
   client_->Write(Command("HSET", key_).Add(Field(kDraft, id)).Add(SecondsNow()));
@@ -167,17 +186,24 @@ void Head::Lock::Publish(const Generation& draft, Fields edits) {
   const State state = head_.Read();
   // After a timeout, an earlier attempt may have succeeded.
   if (state.live() != draft.name.id) {
-    draft.Stats();
+    draft.CheckHistory();
     const int shards = draft.spec.geometry.shards();
     edits.insert({{"format", kFormat},
                   {"live", draft.name.id},
+                  // A time, because a count would go back with Redis, and repeat itself.
+                  {"loaded", std::to_string(std::max(state.loaded() + 1, MillisecondsNow()))},
                   {"shards", std::to_string(shards)},
                   {Field(kDraft, draft.name.id), ""}});
     if (state.live().empty()) {
       edits["table"] = RandomId();
+      edits.insert({kRestored, ""});
     } else {
       edits[Field(kDraft, state.live())] = "0";
     }
+    for (const std::string& id : Listed(state, GenerationName::kLoss)) {
+      edits[Field(GenerationName::kLoss, id)] = "";
+    }
+    edits.insert({kHalfRestored, ""});
     Edit(edits);
     if (head_.shard_ == 0) head_.DeleteShardsFrom(shards, std::atoi(state.Get("shards").c_str()));
   }

@@ -6,6 +6,7 @@
 
 #include <map>
 #include <memory>
+#include <mutex>
 #include <string>
 
 #include "kernels/redis/generation.h"
@@ -20,9 +21,16 @@ class Head {
   static constexpr std::chrono::hours kDraftLife{1};
   static constexpr std::chrono::seconds kTouchEvery{5};
 
+  static constexpr char kHalfRestored[] = "half_restored", kRestored[] = "restored";
+
   struct State {
     std::string Get(const std::string& field) const;
     std::string live() const { return Get("live"); }  // Empty if there is no table.
+    // Grows each time that the live generation is replaced.
+    int64_t loaded() const;
+    // The last generation that came from a checkpoint, if any has.
+    std::string restored() const { return Get(kRestored); }
+    bool IsHalfRestored() const { return fields.count(kHalfRestored); }
     // Whether the table is that of the job that keeps its checkpoints in `folder`.
     bool BelongsWith(const std::string& folder) const;
 
@@ -44,11 +52,11 @@ class Head {
     void Publish(const Generation& draft, Fields edits);
     // Deletes the generations that are neither live nor in use.
     void Collect();
+    // An empty value deletes the field.
+    void Edit(const Fields& edits);
 
    private:
     bool Take();
-    // An empty value deletes the field.
-    void Edit(const Fields& edits);
 
     const Head& head_;
     const std::string token_ = RandomId();
@@ -64,13 +72,16 @@ class Head {
   const std::string& session() const { return session_; }
 
   State Read() const;
+  // Waits while this shard has the rows of a restore and others do not yet.
+  State ReadWhenWhole() const;
   // Null if there is no table. Updates `state` to the one that goes with the result.
   std::shared_ptr<Generation> OpenLive(State& state, const ShardSpec& spec,
                                        bool any_partitions = false) const;
 
+  // Gives a generation what this Session has learnt under its name.
+  void ShareHistory(Generation& generation) const;
+
   void NoteSavedTo(const std::string& folder) const;
-  void MarkHalfRestored(bool half) const;
-  bool IsHalfRestored() const;
   void TouchDraft(const std::string& id) const;
   // Only for a draft that was never offered to Publish: one that was may be live.
   void DiscardDraft(const std::string& id) const noexcept;
@@ -87,11 +98,23 @@ class Head {
   const int shard_;
   const std::string key_;
   const std::string session_ = RandomId();
+  mutable std::mutex mutex_;
+  mutable std::map<std::string, std::weak_ptr<History>> histories_;
 };
 
 // For a table, or a page of it, that Redis once had.
 [[noreturn]] void FailLost(const Head& head);
 [[noreturn]] void FailAbsent(const Head& head);
+
+// For work on a generation that no other job can replace.
+template <typename Work>
+void FailingIfLost(const Head& head, Work&& work) {
+  try {
+    work();
+  } catch (Stale) {
+    FailLost(head);
+  }
+}
 
 }  // namespace tfra_compat::redis
 

@@ -1,6 +1,5 @@
 #include "kernels/redis/page_writer.h"
 
-#include <cstring>
 #include <optional>
 #include <utility>
 
@@ -17,7 +16,14 @@ PageWriter::~PageWriter() {
 }
 
 void PageWriter::NumberOnce() {
-  if (!std::exchange(is_numbered_, true)) ++state_->commands, version_ = RandomId();
+  if (generation_.history->is_broken) generation_.FailLostOwnWrite();
+  if (std::exchange(is_numbered_, true)) return;
+  version_ = PageWrite{state_->field, ++state_->commands}.Version();
+}
+
+void PageWriter::NoteAnswered(int page) {
+  state_->last_answered[page] = state_->commands;
+  generation_.history->Wrote(page, {state_->field, state_->commands, true});
 }
 
 PageWriter::RowWrite& PageWriter::BeginRows(int page, std::string trusted) {
@@ -29,11 +35,6 @@ PageWriter::RowWrite& PageWriter::BeginRows(int page, std::string trusted) {
 // Passing rows through Lua more than doubles the work of Redis. Where nobody else has written, a
 // transaction does what the script would, and leaves the same receipt for the script to find.
 Client::Outcome PageWriter::TryWithoutScript(const std::vector<RowWrite>& writes) const {
-  const auto receipt_number = [](std::string_view receipt) {
-    double number = 0;
-    if (receipt.size() > sizeof(number)) std::memcpy(&number, receipt.data(), sizeof(number));
-    return number;
-  };
   const double number = state_->commands;
   const std::string receipt =
       std::string(reinterpret_cast<const char*>(&number), sizeof(number)) + char{kUndisturbed};
@@ -49,8 +50,8 @@ Client::Outcome PageWriter::TryWithoutScript(const std::vector<RowWrite>& writes
   }
   for (const Command& note : notes) commands.push_back(&note);
   const auto is_undisturbed = [&](size_t i, const Reply& page) {
-    return page.Text(1) == writes[i].trusted && page.IsNil(2) &&
-           receipt_number(page.Text(3)) >= state_->last_answered[writes[i].page];
+    const PageWrite last{state_->field, state_->last_answered[writes[i].page]};
+    return page.Text(1) == writes[i].trusted && page.IsNil(2) && last.IsCoveredBy(page.Text(3));
   };
   return generation_.client().TryTransaction(reads, is_undisturbed, commands);
 }
@@ -71,7 +72,7 @@ void PageWriter::Send(const std::function<void(int, std::string_view)>& done) {
   const auto outcome = writes.empty() ? Client::Outcome::kNotDone : TryWithoutScript(writes);
   for (const RowWrite& write : writes) {
     if (outcome == Client::Outcome::kDone) {
-      state_->last_answered[write.page] = state_->commands;
+      NoteAnswered(write.page);
       done(write.page, std::string{kUndisturbed});
     } else {
       Begin(scripts::kWriteRows, write.page)
@@ -89,12 +90,7 @@ void PageWriter::Send(const std::function<void(int, std::string_view)>& done) {
     const std::string_view answer = replies[i].Text();
     switch (answer.at(0)) {
       case kLost:
-        // Says so once. Whether to go on with these rows is the user's choice.
-        state_.reset();
-        generation_.ForgetWriters();
-        Fail(ErrorCode::kDataLoss,
-             "Redis has lost updates that it had confirmed, in a failover or ",
-             "a restart. Restore a checkpoint. replicas= in the URL guards against this");
+        generation_.FailLostOwnWrite();
       case kGone:
         // The receipt went with the page, and the next generation may hold the update already.
         if (replies[i].resent || outcome == Client::Outcome::kUnknown) {
@@ -106,7 +102,7 @@ void PageWriter::Send(const std::function<void(int, std::string_view)>& done) {
         stale = stale.value_or(Stale::kFrozen);
         break;
       default:
-        state_->last_answered[pages[i]] = state_->commands;
+        NoteAnswered(pages[i]);
         if (done) done(pages[i], answer);
     }
   }

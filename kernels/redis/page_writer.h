@@ -50,6 +50,7 @@ class PageWriter {
 
  private:
   void NumberOnce();
+  void NoteAnswered(int page);
   Client::Outcome TryWithoutScript(const std::vector<RowWrite>& writes) const;
 
   const Generation& generation_;

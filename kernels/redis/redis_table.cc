@@ -63,8 +63,13 @@ bool RedisTable::IsInitialized(ColumnId id) const {
   const GenerationRef live = head_.OpenLive(state, spec_);
   if (!live || !live->ColumnNamed(column.name)) return false;
   const std::lock_guard lock(mutex_);
-  if (table_id_.empty()) table_id_ = state.Get("table");
+  if (known_.table_id.empty()) known_ = {state.Get("table"), state.loaded()};
   return column.initialized = true;
+}
+
+RedisTable::Known RedisTable::known() const {
+  const std::lock_guard lock(mutex_);
+  return known_;
 }
 
 RedisTable::GenerationRef RedisTable::Current() const {
@@ -74,22 +79,25 @@ RedisTable::GenerationRef RedisTable::Current() const {
   if (is_due) checked_ = Clock::now();
   lock.unlock();
   if (is_due && draft_ && !draft_->was_offered) head_.TouchDraft(draft_->generation->name.id);
-  if (ReadsDraft()) return draft_->generation;
-  // A job that died while it replaced the table has left the old generation there.
-  return live && !is_due ? live : Follow(false);
+  if (draft_) return draft_->generation;
+  // A job that died while it replaced the table has left the old generation there. And one that has
+  // lost writes fails before it could find out that another job has replaced it.
+  return live && !is_due && !live->history->is_broken ? live : Follow(false);
 }
 
 RedisTable::GenerationRef RedisTable::Follow(bool reopen) const {
   std::unique_lock lock(mutex_);
   GenerationRef live = live_;
-  const std::string table_id = table_id_;
+  const Known known = known_;
+  const std::string& table_id = known.table_id;
   lock.unlock();
   try {
-    Head::State state = head_.Read();
+    Head::State state = head_.ReadWhenWhole();
     if (reopen || !live || live->name.id != state.live()) live = head_.OpenLive(state, spec_);
     if (!live) table_id.empty() ? FailAbsent(head_) : FailLost(head_);
-    const bool only_looks = mode_ == Mode::kRead || draft_;
+    const bool only_looks = mode_ == Mode::kRead;
     if (!only_looks && !table_id.empty() && state.Get("table") != table_id) FailLost(head_);
+    if (!only_looks) CheckNotTakenBack(state, known);
     if (!only_looks && !Joins() && state.Get("owner") != head_.session()) {
       Fail(ErrorCode::kFailedPrecondition, "another Session has taken it over in Redis. Sessions ",
            "that train one table together need mode=share in the URL");
@@ -105,8 +113,10 @@ RedisTable::GenerationRef RedisTable::Follow(bool reopen) const {
 
 void RedisTable::Adopt(GenerationRef live, const Head::State& state) const {
   const std::lock_guard lock(mutex_);
+  if (!live_ || live_->name.id != live->name.id) ++replacements_;
   live_ = std::move(live);
-  table_id_ = state.Get("table");
+  if (known_.table_id != state.Get("table")) known_ = {state.Get("table")};
+  known_.loaded = std::max(known_.loaded, state.loaded());
   checked_ = Clock::now();
 }
 
@@ -116,7 +126,7 @@ std::vector<int> RedisTable::PlacesOf(const std::vector<ColumnId>& ids,
   for (const ColumnId id : ids) {
     const Column& column = columns_[id];
     const std::optional<int> place = generation.ColumnNamed(column.name);
-    if (!place && !ReadsDraft() && Follow(true)->ColumnNamed(column.name)) {
+    if (!place && !draft_ && Follow(true)->ColumnNamed(column.name)) {
       throw Stale::kHasMoreColumns;
     }
     if (!place) RefuseUninitialized(column.variable);
@@ -134,7 +144,7 @@ auto RedisTable::Retrying(Work&& work) const {
     try {
       return work(generation);
     } catch (const Stale stale) {
-      if (ReadsDraft()) FailLost(head_);
+      if (draft_) FailLost(head_);
       const bool is_same = Follow(stale == Stale::kHasMoreColumns)->name.id == generation->name.id;
       if (is_same && stale == Stale::kGone) FailLost(head_);
       if (!deadline) deadline = Clock::now() + timeout;
@@ -149,6 +159,7 @@ auto RedisTable::Retrying(Work&& work) const {
 template <typename Work>
 auto RedisTable::Reading(Work&& work) const {
   const std::shared_lock structure(structure_);
+  if (draft_ && draft_->is_ambiguous) RefuseOthersTable();
   return Retrying(work);
 }
 
@@ -186,7 +197,8 @@ bool RedisTable::HasAnyColumn() const {
 
 ShardStats RedisTable::Stats() const {
   if (!HasAnyColumn()) return {};
-  return Reading([](const GenerationRef& generation) { return generation->Stats(); });
+  const std::shared_lock structure(structure_);
+  return Retrying([](const GenerationRef& generation) { return generation->Stats(); });
 }
 
 void RedisTable::Find(ColumnId column, Keys keys, char* rows, const ParallelFor& parallel) const {
@@ -210,10 +222,7 @@ std::optional<size_t> RedisTable::FindAndCount(ColumnId column, Keys keys, char*
 void RedisTable::Contains(Keys keys, bool* found) const {
   CheckKeys(spec_, keys);
   if (!HasAnyColumn()) return void(std::fill_n(found, keys.size, false));
-  Reading([&](const GenerationRef& generation) {
-    const Snapshot snapshot(*generation, keys, Reach::kOwnRows);
-    for (size_t i = 0; i < keys.size; ++i) found[i] = !snapshot.rows()[i].record.empty();
-  });
+  Reading([&](const GenerationRef& generation) { ContainsIn(*generation, keys, found); });
 }
 
 void RedisTable::Update(const UpdateRequest& request, const ParallelFor&) {
@@ -243,19 +252,32 @@ std::vector<Pool> RedisTable::Scan(const std::vector<ColumnId>& columns, size_t 
                                    const ChunkVisitor& visit) const {
   CheckInitialized(columns);
   std::vector<int> places;
+  bool is_draft = false;
+  // Whoever reads all rows may be saving them. A reader may as well be serving them, as top_k does,
+  // so it finds out only from Position.
+  const auto check = [&](const Generation& generation) {
+    mode_ == Mode::kRead ? void(generation.Stats()) : void(PositionOf(generation, is_draft));
+  };
   const GenerationRef generation = Reading([&](const GenerationRef& current) {
     places = PlacesOf(columns, *current);
-    current->Stats();
+    is_draft = draft_.has_value();
+    check(*current);
     return current;
   });
   try {
     for (const Reach level : {Reach::kLegacyRows, Reach::kOwnRows}) {
       ScanLevel(*generation, level, places, rows_per_chunk, visit);
     }
-    return CurrentPools(*generation, places);
+    std::vector<Pool> pools = CurrentPools(*generation, places);
+    check(*generation);
+    return pools;
   } catch (Stale) {
     Fail(ErrorCode::kDataLoss, "Redis lost or replaced the table while its rows were being read");
   }
+}
+
+std::string RedisTable::Position() const {
+  return Reading([&](const GenerationRef& current) { return PositionOf(*current, !!draft_); });
 }
 
 void RedisTable::RefuseToWrite() const {

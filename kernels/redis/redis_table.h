@@ -6,8 +6,8 @@
 // it must have the right to: see Publish. From then on this Session's loads apply at once.
 //
 // The layers below: head.h finds the live generation, generation.h lays it out, snapshot.h reads
-// it, row_cache.h spares it some rows, row_edit.h and page_writer.h write it, and client.h reaches
-// the servers.
+// it, row_cache.h spares it some rows, row_edit.h and page_writer.h write it, history.h notices
+// when Redis loses those writes, and client.h reaches the servers.
 //
 // Unlike a table in memory, a write that fails may have reached some of its rows, once each.
 
@@ -50,11 +50,14 @@ class RedisTable final : public Storage {
   std::vector<Pool> Scan(const std::vector<ColumnId>& columns, size_t rows_per_chunk,
                          const ChunkVisitor& visit) const override;
   void WillSaveTo(const std::string& folder) override;
-  void MarkHalfRestored(bool half) override { head_.MarkHalfRestored(half); }
-  bool IsHalfRestored() const override { return head_.IsHalfRestored(); }
+  std::string Position() const override;
+  bool ResumeFromLiveRows(const std::string& position) override;
+  std::unique_ptr<Replacement> BeginReplacement(Replacement::Purpose purpose) override;
+  uint64_t Replacements() const override { return replacements_; }
 
  private:
-  class Load;  // redis_table_load.cc
+  class Load;    // redis_table_load.cc
+  class Refill;  // redis_table_replace.cc
   using GenerationRef = std::shared_ptr<const Generation>;
 
   struct Column {
@@ -66,14 +69,21 @@ class RedisTable final : public Storage {
   struct Draft {
     GenerationRef generation;
     bool has_data = false;
-    // It holds only initial values while a table is live, so reads go to that table.
-    bool is_shadowed = false;
+    // It holds only initial values while a table is live. That may be another model's table, or the
+    // one that this Session was meant to read, so it may read neither until it restores.
+    bool is_ambiguous = false;
     bool was_offered = false;
     std::string restored_from = {}, saved_to = {};
   };
 
+  // What this Session has seen of the head.
+  struct Known {
+    std::string table_id;  // Stays through a restore, and differs after Redis lost it.
+    int64_t loaded = 0;    // The highest for that id.
+  };
+
+  Known known() const;
   bool Joins() const { return mode_ == Mode::kShare || mode_ == Mode::kRead; }
-  bool ReadsDraft() const { return draft_ && !draft_->is_shadowed; }
   bool HasAnyColumn() const;
   void CheckInitialized(const std::vector<ColumnId>& ids) const;
 
@@ -92,7 +102,17 @@ class RedisTable final : public Storage {
   void Adopt(GenerationRef live, const Head::State& state) const;
   std::vector<int> PlacesOf(const std::vector<ColumnId>& ids, const Generation& generation) const;
 
-  // These need it exclusively.
+  // redis_table_losses.cc. These fail if Redis has lost writes, and may throw Stale.
+  // `known` is from before `state` was read.
+  void CheckNotTakenBack(const Head::State& state, const Known& known) const;
+  // Returns the versions of the pages.
+  std::vector<std::string> CheckNothingLost(const Generation& live, const Head::State& state) const;
+  void CheckResumable(const Generation& live, const Head::State& state,
+                      const std::string& position) const;
+  std::string PositionOf(const Generation& generation, bool is_draft) const;
+
+  // These need structure_ exclusively.
+  void MakeLive(Head::Lock& lock, const GenerationRef& generation, Head::Fields edits);
   bool Resumes(const Head::State& state) const;
   void Publish(bool only_if_absent);
   void DropDraft() noexcept;
@@ -110,11 +130,13 @@ class RedisTable final : public Storage {
 
   mutable SharedMutex structure_;  // Exclusive to load or to publish.
   std::optional<Draft> draft_;
+  std::string restored_before_;  // What the head said when ResumeFromLiveRows looked.
   std::atomic<bool> has_written_{false};
+  mutable std::atomic<uint64_t> replacements_{0};
 
   mutable std::mutex mutex_;  // Guards the rest, and is never held while Redis is asked.
   mutable GenerationRef live_;
-  mutable std::string table_id_;  // Stays through a restore, and differs after Redis lost it.
+  mutable Known known_;
   mutable Clock::time_point checked_;
   mutable std::shared_ptr<const Lookup> last_lookup_;  // For the update that follows it.
 };

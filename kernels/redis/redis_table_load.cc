@@ -7,18 +7,6 @@
 #include "kernels/redis/tfra_rows.h"
 
 namespace tfra_compat::redis {
-namespace {
-
-template <typename Work>
-void FailingIfLost(const Head& head, Work&& work) {
-  try {
-    work();
-  } catch (Stale) {
-    FailLost(head);
-  }
-}
-
-}  // namespace
 
 class RedisTable::Load final : public Loader {
  public:
@@ -82,6 +70,12 @@ class RedisTable::Load final : public Loader {
     return std::any_of(loaded_.begin(), loaded_.end(), [&](auto& c) { return c.name == name; });
   }
 
+  std::shared_ptr<Generation> ReopenBase() const {
+    const auto base = Generation::Open(head_.client(), base_->name, table_.spec_);
+    head_.ShareHistory(*base);
+    return base;
+  }
+
   // Takes the lock if the load is to change the live table.
   void ChooseBase() {
     head_.CollectLeftovers();
@@ -103,8 +97,8 @@ class RedisTable::Load final : public Loader {
     } else if ((shares || is_mine()) && NeedsLiveTable()) {
       base_ = head_.OpenLive(state_, table_.spec_);
     }
-    const std::lock_guard lock(table_.mutex_);
-    const bool is_lost = !table_.table_id_.empty() && state_.Get("table") != table_.table_id_;
+    const std::string table_id = table_.known().table_id;
+    const bool is_lost = !table_id.empty() && state_.Get("table") != table_id;
     const bool is_new_column = is_first_ && plan_.checkpoint_folder.empty();
     if ((clears_ && !lock_) || (is_lost && !table_.draft_ && is_new_column)) FailLost(head_);
   }
@@ -134,9 +128,10 @@ class RedisTable::Load final : public Loader {
       brings_rows |= content != Content::kPool;
       replaces |= place.has_value();
     }
+    Builder::Kept kept{base_, KeptColumns()};
+    if (!kept.columns.empty() && !clears_) CheckBase();
     if (loaded_.empty() && !clears_) return table_.Adopt(base_, state_);
 
-    Builder::Kept kept{base_, KeptColumns()};
     if (kept.columns.size() + loaded_.size() > Generation::kMaxColumns) {
       Fail(ErrorCode::kResourceExhausted, "a table holds at most ", Generation::kMaxColumns - 1,
            " slots");
@@ -148,12 +143,20 @@ class RedisTable::Load final : public Loader {
       is_frozen_ = true;
       versions_ = base_->Freeze();
       // It may have had its first writes since it was opened.
-      kept.from = base_ = Generation::Open(head_.client(), base_->name, table_.spec_);
+      kept.from = base_ = ReopenBase();
     }
     if (clears_) {
       kept.at_most = base_->legacy == Legacy::kInitial ? Content::kInitialRows : Content::kPool;
     }
     builder_.emplace(head_, table_.spec_, std::move(kept), loaded_, plan_.has_legacy_data);
+  }
+
+  // What a load keeps must not pass for mended.
+  void CheckBase() const {
+    if (table_.draft_) return void(base_->CheckHistory());
+    if (table_.Joins()) table_.CheckResumable(*base_, state_, plan_.checkpoint_position);
+    table_.CheckNotTakenBack(state_, table_.known());
+    table_.CheckNothingLost(*base_, state_);
   }
 
   // An owner keeps the columns of other jobs, which share its table, unless it replaces all its
@@ -175,7 +178,7 @@ class RedisTable::Load final : public Loader {
   // Rows need no change: a column for which a record has no cell reads its pool.
   void AddColumns() {
     if (lock_) lock_->Confirm();
-    const auto wider = Generation::Open(head_.client(), base_->name, table_.spec_);
+    const auto wider = ReopenBase();
     const size_t first = wider->columns.size();
     for (Generation::Column& column : loaded_) {
       if (!wider->ColumnNamed(column.name)) wider->columns.push_back(std::move(column));
@@ -196,9 +199,11 @@ class RedisTable::Load final : public Loader {
     const bool is_new = state_.live().empty();
     Head::Fields edits = is_new ? Head::NewHome(state_, plan_.checkpoint_folder) : Head::Fields();
     if (is_new) edits["owner"] = head_.session();
-    lock_->Publish(*built, std::move(edits));
+    if (!plan_.checkpoint_folder.empty() && IsLoaded(Generation::kWeights)) {
+      edits[Head::kRestored] = built->name.id;
+    }
+    table_.MakeLive(*lock_, built, std::move(edits));
     is_frozen_ = false;
-    table_.Adopt(built, head_.Read());
   }
 
   void ReplaceDraft() {
@@ -206,8 +211,8 @@ class RedisTable::Load final : public Loader {
     const std::optional<Draft>& last = table_.draft_;
     const bool had_data = last ? last->has_data : base_ != nullptr;
     next.has_data = has_data_ || (had_data && next.generation->columns.size() > loaded_.size());
-    next.is_shadowed = !next.has_data && table_.mode_ == Mode::kOwn && !state_.live().empty() &&
-                       state_.Get("owner") != head_.session();
+    next.is_ambiguous = !next.has_data && table_.mode_ == Mode::kOwn && !state_.live().empty() &&
+                        state_.Get("owner") != head_.session();
     next.restored_from = plan_.checkpoint_folder;
     if (next.restored_from.empty() && next.has_data && last)
       next.restored_from = last->restored_from;
@@ -266,23 +271,31 @@ void RedisTable::Publish(bool only_if_absent) {
   Head::Fields edits;
   if (is_absent || !resumes) edits = Head::NewHome(state, draft_->restored_from);
   edits["owner"] = head_.session();
+  if (!draft_->restored_from.empty()) edits[Head::kRestored] = draft_->generation->name.id;
   draft_->was_offered = true;
-  FailingIfLost(head_, [&] { lock.Publish(*draft_->generation, std::move(edits)); });
+  MakeLive(lock, draft_->generation, std::move(edits));
   if (!draft_->saved_to.empty()) head_.NoteSavedTo(draft_->saved_to);
-  Adopt(draft_->generation, head_.Read());
   draft_.reset();
+}
+
+void RedisTable::MakeLive(Head::Lock& lock, const GenerationRef& generation, Head::Fields edits) {
+  FailingIfLost(head_, [&] { lock.Publish(*generation, std::move(edits)); });
+  const Head::State state = head_.Read();
+  Adopt(generation, state);
+  // A load that Redis has lost may have had a later time, by another machine's clock.
+  const std::lock_guard guard(mutex_);
+  known_.loaded = state.loaded();
 }
 
 void RedisTable::WillSaveTo(const std::string& folder) {
   if (mode_ == Mode::kRead) return;
   std::unique_lock structure(structure_);
   if (draft_) {
-    // The checkpoint would hold the rows of what may be another model.
-    if (draft_->is_shadowed && !folder.empty()) RefuseOthersTable();
+    if (draft_->is_ambiguous) RefuseOthersTable();
     if (draft_->saved_to.empty()) draft_->saved_to = folder;
     const Head::State state = head_.Read();
     if (state.live().empty()) return Publish(true);
-    if (folder.empty() && !draft_->is_shadowed && !Resumes(state)) {
+    if (folder.empty() && !Resumes(state)) {
       Fail(ErrorCode::kFailedPrecondition, "an export would serve the table ", head_.key(),
            " in Redis, but this Session's rows did not come from that table's checkpoints. Add to "
            "the URL: namespace=NAME for a different model, or mode=read to export it anyway");
@@ -301,8 +314,8 @@ void RedisTable::DropDraft() noexcept {
 void RedisTable::RefuseOthersTable() const {
   Fail(ErrorCode::kFailedPrecondition, "Redis already has the table ", head_.key(),
        ", and this job did not resume from its checkpoints. Nothing was changed. Add to the URL: ",
-       "namespace=NAME for a different model, mode=share to train the same rows, or mode=replace ",
-       "to discard them");
+       "namespace=NAME for a different model, mode=read to read those rows, mode=share to train ",
+       "them too, or mode=replace to discard them");
 }
 
 }  // namespace tfra_compat::redis

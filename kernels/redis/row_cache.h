@@ -1,6 +1,6 @@
 // Records that this process has read or written, so that a lookup asks Redis only for the others.
 //
-// It is never stale. Every write gives its page a new random version, and the cache holds a page's
+// It is never stale. Every write gives its page a new version, and the cache holds a page's
 // records for one version only. A lookup asks for the version together with the rows that it lacks,
 // and uses the cached ones only if that is still the same. Records are kept only once a version has
 // been seen twice, so a page that others keep writing costs no memory and no second round trip.

@@ -35,6 +35,7 @@ Snapshot::Snapshot(const Generation& generation, Keys keys, Reach reach, RowCach
     : generation_(generation),
       row_bytes_(generation.spec.row_bytes()),
       kernels_(KernelsFor(generation.spec.type)) {
+  if (generation.history->is_broken) generation.FailLostOwnWrite();
   rows_.reserve(keys.size);
   std::vector<Row*> all, missing;
   all.reserve(keys.size);
@@ -89,8 +90,9 @@ std::vector<Snapshot::Part> Snapshot::Divide(Row* const* rows, size_t count,
 Command Snapshot::AskFor(Part& part, RowCache* cache) const {
   if (cache) part.known = cache->Find(generation_.cached(part.page), part.keys);
   Command command("HMGET", generation_.name.PageKey(part.page));
-  command.Add("version").Add("clocks").Reserve(part.keys.size(),
-                                               part.keys.size() * sizeof(int64_t));
+  part.last_write = generation_.history->LastOwn(part.page);
+  command.Add("version").Add("clocks").Add(part.last_write.writer);
+  command.Reserve(part.keys.size(), part.keys.size() * sizeof(int64_t));
   for (size_t i = 0; i < part.keys.size(); ++i) {
     if (!Has(part.known.records, i)) command.AddBytesOf(part.keys[i]);
   }
@@ -114,15 +116,17 @@ void Snapshot::Fetch(const std::vector<Row*>& rows, const PageOf& page_of, const
       Part& part = parts[p];
       const Reply& reply = replies_.emplace_back(std::move(replies[p]));
       if (reply.IsNil(1)) throw Stale::kGone;
+      if (!part.last_write.IsCoveredBy(reply.Text(3))) generation_.FailLostOwnWrite();
       const PageState& page =
           pages_.emplace_back(PageState{part.page, reply.Text(1), reply.Text(2)});
       const RowCache::Version seen{std::string(page.version), reply.server};
       const bool is_unchanged = seen == part.known.version;
+      if (!is_unchanged) generation_.history->Saw(part.page, page.version);
       const Reply& cached = replies_.emplace_back(std::move(part.known.records));
       fetched.clear();
       for (size_t i = 0; i < part.rows.size(); ++i) {
         if (!Has(cached, i)) {
-          fetched.emplace_back(part.keys[i], Checked(reply.Text(3 + fetched.size())));
+          fetched.emplace_back(part.keys[i], Checked(reply.Text(4 + fetched.size())));
           take(*part.rows[i], &page, fetched.back().second);
         } else if (is_unchanged) {
           take(*part.rows[i], &page, cached.Text(i));
@@ -197,6 +201,11 @@ size_t Lookup::CopyTo(int column, char* rows) const {
     }
   }
   return found;
+}
+
+void ContainsIn(const Generation& generation, Keys keys, bool* found) {
+  const Snapshot snapshot(generation, keys, Reach::kOwnRows);
+  for (size_t i = 0; i < keys.size; ++i) found[i] = !snapshot.rows()[i].record.empty();
 }
 
 void ScanLevel(const Generation& generation, Reach level, const std::vector<int>& columns,

@@ -60,6 +60,7 @@ class Snapshot {
     std::vector<Row*> rows = {};
     std::vector<int64_t> keys = {};  // Theirs in that page.
     RowCache::Known known = {};
+    PageWrite last_write = {};  // Of this Session, which the page must still have.
   };
 
   // Asks each of `rows` of the page `page_of(key)`, and calls `take(row, page, record)`.
@@ -94,6 +95,8 @@ struct Lookup {
   const Snapshot snapshot;
 };
 
+// Whether each key has a row of its own.
+void ContainsIn(const Generation& generation, Keys keys, bool* found);
 // Calls `visit` on the legacy rows or the own rows, in an order that depends only on the keys.
 void ScanLevel(const Generation& generation, Reach level, const std::vector<int>& columns,
                size_t rows_per_chunk, const ChunkVisitor& visit);

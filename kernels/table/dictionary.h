@@ -10,6 +10,7 @@
 #ifndef KERNELS_TABLE_DICTIONARY_H_
 #define KERNELS_TABLE_DICTIONARY_H_
 
+#include <memory>
 #include <optional>
 #include <string>
 #include <string_view>
@@ -30,6 +31,20 @@ class Dictionary {
 
   virtual std::vector<std::optional<std::string>> TextsOf(Keys indices) const = 0;
   virtual void Clear() = 0;
+
+  // For a storage that has Replacement. The old rows and the new share the dictionary, so strings
+  // are only added to it.
+  class Additions {
+   public:
+    virtual ~Additions() = default;
+    // As above, but also where the storage has lost strings.
+    virtual void Insert(const std::string_view* texts, std::vector<int64_t>& indices) = 0;
+    // Before the new rows are published: throws unless their strings are all still there.
+    virtual void Check() const = 0;
+    // Afterwards, when no loss from before matters any more.
+    virtual void Finish() = 0;
+  };
+  virtual std::unique_ptr<Additions> BeginAdditions() { return nullptr; }
 };
 
 }  // namespace tfra_compat

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <numeric>
+#include <tuple>
 #include <utility>
 
 namespace tfra_compat {
@@ -24,6 +25,25 @@ ExplicitShard::ExplicitShard(ExplicitSpec spec, std::unique_ptr<Storage> storage
   Column({});
 }
 
+template <typename Use>
+void ExplicitShard::WithInitialValues(const ColumnSpec& column, Use&& use) const {
+  const ShardSpec& shard = storage_->spec();
+  if (!column.name.empty() || !spec_.initial_is_row) {
+    return use(Pool(shard.type, column.name.empty() ? spec_.initial : column.initial), nullptr);
+  }
+  // No pool gives all keys one row, so such a table declares few legacy rows and fills them.
+  std::vector<int64_t> legacy_rows(shard.rows());
+  std::iota(legacy_rows.begin(), legacy_rows.end(), 0);
+  std::string values;
+  for (int64_t row = 0; row < shard.rows(); ++row) values += spec_.initial;
+  const RowChunk rows{Level::kInitial, KeysOf(legacy_rows), {values.data()}};
+  use(Pool(shard.type), &rows);
+}
+
+ColumnId ExplicitShard::Attach(const ColumnSpec& column) {
+  return storage_->Attach(spec_.name + (column.name.empty() ? "" : "/") + column.name);
+}
+
 ColumnId ExplicitShard::Column(const ColumnSpec& column) {
   {
     const std::shared_lock lock(columns_mutex_);
@@ -35,25 +55,16 @@ ColumnId ExplicitShard::Column(const ColumnSpec& column) {
     Fail(ErrorCode::kInvalidArgument, "a table of strings has no slots");
   }
   const std::lock_guard lock(columns_mutex_);
-  const ColumnId id = storage_->Attach(spec_.name + (column.name.empty() ? "" : "/") + column.name);
-  if (!storage_->IsInitialized(id)) Initialize(id, column);
-  return columns_[column.name] = id;
-}
-
-void ExplicitShard::Initialize(ColumnId id, const ColumnSpec& column) {
-  const ShardSpec& shard = storage_->spec();
-  if (!column.name.empty() || !spec_.initial_is_row) {
-    const Pool pool(shard.type, column.name.empty() ? spec_.initial : column.initial);
-    return storage_->BeginLoad({{{id, pool}}})->Commit();
+  const ColumnId id = Attach(column);
+  if (!storage_->IsInitialized(id)) {
+    WithInitialValues(column, [&](const Pool& pool, const RowChunk* rows) {
+      const auto loader = storage_->BeginLoad({{{id, pool, rows != nullptr}}});
+      if (rows) loader->Put({id}, *rows);
+      loader->Commit();
+    });
   }
-  // No pool gives all keys one row, so such a table declares few legacy rows and fills them.
-  std::vector<int64_t> legacy_rows(shard.rows());
-  std::iota(legacy_rows.begin(), legacy_rows.end(), 0);
-  std::string values;
-  for (int64_t row = 0; row < shard.rows(); ++row) values += spec_.initial;
-  const auto loader = storage_->BeginLoad({{{id, Pool(shard.type), true}}});
-  loader->Put({id}, {Level::kInitial, KeysOf(legacy_rows), {values.data()}});
-  loader->Commit();
+  if (columns_.emplace(column.name, id).second) column_specs_.push_back(column);
+  return id;
 }
 
 std::map<std::string, ColumnId> ExplicitShard::Columns() const {
@@ -87,10 +98,15 @@ std::vector<std::optional<std::string>> ExplicitShard::TextsOf(Keys indices) con
 void ExplicitShard::Find(ColumnId column, AnyKeys keys, char* rows, bool* exists,
                          const ParallelFor& parallel) const {
   const std::shared_lock lock(keys_);
-  const std::vector<int64_t> indices = IndicesOf(keys);
-  // First, so that a key that is said to exist never comes with its initial row.
-  if (exists) storage_->Contains(KeysOf(indices), exists);
-  storage_->Find(column, KeysOf(indices), rows, parallel);
+  // Again if another process has restored the shard between two of these reads.
+  uint64_t replacements;
+  do {
+    replacements = storage_->Replacements();
+    const std::vector<int64_t> indices = IndicesOf(keys);
+    // First, so that a key that is said to exist never comes with its initial row.
+    if (exists) storage_->Contains(KeysOf(indices), exists);
+    storage_->Find(column, KeysOf(indices), rows, parallel);
+  } while ((exists || dictionary_) && storage_->Replacements() != replacements);
 }
 
 std::vector<std::string> ExplicitShard::FindTexts(AnyKeys keys, bool* exists) const {
@@ -160,7 +176,12 @@ void ExplicitShard::Remove(AnyKeys keys) {
   if (dictionary_) dictionary_->Erase(keys.texts, HomesOf(keys));
 }
 
-void ExplicitShard::Clear() { Load(*this).Clear(); }
+void ExplicitShard::Clear() {
+  Load load(*this);
+  load.TryCopy(Replacement::Purpose::kClear);
+  load.DropInPlace();
+  Load::Publish({&load});
+}
 
 void ExplicitShard::DropAll() {
   storage_->Clear();
@@ -200,6 +221,62 @@ void ExplicitShard::Export(ColumnId column, size_t rows_per_chunk, const Visitor
   });
 }
 
+void ExplicitShard::Load::TryCopy(Replacement::Purpose purpose) {
+  copy_ = shard_.storage_->BeginReplacement(purpose);
+  if (!copy_) return;
+  clears_ = purpose == Replacement::Purpose::kClear;
+  if (shard_.dictionary_ && !clears_) additions_ = shard_.dictionary_->BeginAdditions();
+  // The storage may have lost them.
+  const std::shared_lock lock(shard_.columns_mutex_);
+  for (const ColumnSpec& column : shard_.column_specs_) AddColumn(column);
+}
+
+void ExplicitShard::Load::DropInPlace() {
+  if (!copy_) shard_.DropAll();
+}
+
+void ExplicitShard::Load::AddColumn(const ColumnSpec& column) {
+  if (!copy_) return void(shard_.Column(column));
+  shard_.WithInitialValues(column, [&](const Pool& pool, const RowChunk* rows) {
+    copy_->AddColumn(shard_.Attach(column), pool, rows);
+  });
+  added_.push_back(column);
+}
+
+void ExplicitShard::Load::Publish(std::vector<Load*> loads) {
+  const auto is_in_place = [](const Load* load) { return !load->copy_; };
+  loads.erase(std::remove_if(loads.begin(), loads.end(), is_in_place), loads.end());
+  const auto place = [](const Load* load) {
+    return std::tie(load->shard_.spec_.name, load->shard_.storage_->spec().shard);
+  };
+  std::sort(loads.begin(), loads.end(), [&](Load* a, Load* b) { return place(a) < place(b); });
+  for (Load* load : loads) {
+    load->copy_->Prepare();
+    if (load->additions_) load->additions_->Check();
+  }
+  for (Load* load : loads) load->copy_->Publish(load == loads.back());
+  for (Load* load : loads) {
+    if (load->additions_) load->additions_->Finish();
+    if (load->clears_ && load->shard_.dictionary_) load->shard_.dictionary_->Clear();
+    load->copy_->Finish();
+  }
+  for (Load* load : loads) load->copy_.reset();
+  for (Load* load : loads) {
+    for (const ColumnSpec& column : load->added_) load->shard_.Column(column);
+  }
+}
+
+std::vector<int64_t> ExplicitShard::Load::IndicesInCopy(AnyKeys keys) {
+  std::vector<int64_t> indices = shard_.HomesOf(keys);
+  if (additions_) additions_->Insert(keys.texts, indices);
+  return indices;
+}
+
+void ExplicitShard::Load::Write(ColumnId column, AnyKeys keys, AnyRows rows) {
+  if (!copy_) return shard_.Write({}, {column}, keys, rows, nullptr);
+  copy_->Put(column, {Level::kOwn, KeysOf(IndicesInCopy(keys)), {rows.bytes}});
+}
+
 void ExplicitShard::Load::Put(const ColumnSpec& column, AnyKeys keys, AnyRows rows) {
   const ShardSpec& shard = shard_.storage_->spec();
   std::vector<size_t> positions;
@@ -219,15 +296,16 @@ void ExplicitShard::Load::Put(const ColumnSpec& column, AnyKeys keys, AnyRows ro
   }
   if (!column.name.empty()) {
     const std::unique_ptr<bool[]> exists(new bool[positions.size()]);
-    shard_.storage_->Contains(KeysOf(shard_.IndicesOf(select_keys())), exists.get());
+    copy_ ? copy_->Contains(KeysOf(IndicesInCopy(select_keys())), exists.get())
+          : shard_.storage_->Contains(KeysOf(shard_.IndicesOf(select_keys())), exists.get());
     size_t kept = 0;
     for (size_t i = 0; i < positions.size(); ++i) {
       if (exists[i]) positions[kept++] = positions[i];
     }
     positions.resize(kept);
   }
-  const ColumnId id = shard_.Column(column);
-  if (positions.size() == keys.size) return shard_.Write({}, {id}, keys, rows, nullptr);
+  const ColumnId id = shard_.Attach(column);
+  if (positions.size() == keys.size) return Write(id, keys, rows);
 
   const int64_t dim = shard_.spec_.dim;
   std::string bytes;
@@ -239,7 +317,7 @@ void ExplicitShard::Load::Put(const ColumnSpec& column, AnyKeys keys, AnyRows ro
       bytes.append(rows.bytes + i * shard.row_bytes(), shard.row_bytes());
     }
   }
-  shard_.Write({}, {id}, select_keys(), {bytes.data(), value_texts.data()}, nullptr);
+  Write(id, select_keys(), {bytes.data(), value_texts.data()});
 }
 
 }  // namespace tfra_compat

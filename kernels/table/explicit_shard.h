@@ -94,7 +94,10 @@ class ExplicitShard {
 
  private:
   std::vector<int64_t> HomesOf(AnyKeys keys) const;
-  void Initialize(ColumnId id, const ColumnSpec& column);
+  ColumnId Attach(const ColumnSpec& column);
+  // Calls `use(pool, rows)` with what unseen keys read. The rows may be null.
+  template <typename Use>
+  void WithInitialValues(const ColumnSpec& column, Use&& use) const;
   void Write(const RuleSettings& settings, std::vector<ColumnId> columns, AnyKeys keys,
              AnyRows operands, const ParallelFor& parallel);
   std::vector<std::string> ReadTexts(Keys indices) const;
@@ -110,32 +113,42 @@ class ExplicitShard {
   std::unordered_map<int64_t, std::vector<std::string>> text_rows_;
   mutable SharedMutex columns_mutex_;
   std::map<std::string, ColumnId> columns_;
+  std::vector<ColumnSpec> column_specs_;
 };
 
-// Has the shard to itself, so that nobody reads it half loaded.
+// Has the shard to itself, so that nobody reads it half loaded. Against other processes no lock
+// helps, so where there are any it loads a copy.
 class ExplicitShard::Load {
  public:
   explicit Load(ExplicitShard& shard)
       : shard_(shard), removal_(shard.removal_), keys_(shard.keys_) {}
 
-  ExplicitShard& shard() const { return shard_; }
-  void Clear() {
-    shard_.DropAll();
-    Finish();
+  bool ResumeFromLiveRows(const std::string& position) {
+    return shard_.storage_->ResumeFromLiveRows(position);
   }
-  // Drops all rows. Until Finish, those that the shard has are not to be resumed from.
-  void StartAfresh() {
-    shard_.storage_->MarkHalfRestored(true);
-    shard_.DropAll();
-  }
-  void Finish() { shard_.storage_->MarkHalfRestored(false); }
-  // Takes keys of any shard, and keeps its own. A slot keeps only keys that have weights.
+  // Sends what follows to an empty copy, if the storage has such copies.
+  void TryCopy(Replacement::Purpose purpose);
+  bool has_copy() const { return copy_ != nullptr; }
+  // Drops all rows, unless there is a copy.
+  void DropInPlace();
+  void AddColumn(const ColumnSpec& column);
+  // To an added column. Takes keys of any shard, and keeps its own. A slot keeps only keys that
+  // have weights.
   void Put(const ColumnSpec& column, AnyKeys keys, AnyRows rows);
+  // Puts the copies in place of their shards, together.
+  static void Publish(std::vector<Load*> loads);
 
  private:
+  std::vector<int64_t> IndicesInCopy(AnyKeys keys);
+  void Write(ColumnId column, AnyKeys keys, AnyRows rows);
+
   ExplicitShard& shard_;
   const std::lock_guard<std::mutex> removal_;
   const std::lock_guard<SharedMutex> keys_;
+  std::unique_ptr<Replacement> copy_;
+  std::unique_ptr<Dictionary::Additions> additions_;
+  bool clears_ = false;
+  std::vector<ColumnSpec> added_;
 };
 
 }  // namespace tfra_compat

@@ -146,6 +146,7 @@ struct LoadPlan {
   size_t sparse_legacy_rows = 0;
   // For a restore, the folder of the checkpoint. A shared storage knows its owner by it.
   std::string checkpoint_folder = {};
+  std::string checkpoint_position = {};  // What Storage::Position gave when it was saved.
 };
 
 // Replaces columns, and holds the shard until it is destroyed. The old values are gone from the
@@ -158,6 +159,24 @@ class Loader {
   // Before any own row that comes with its usage.
   virtual void PutPolicyState(const PolicyState&) {}
   virtual void Commit() = 0;
+};
+
+// New rows for a shard that other processes use. They read the old ones until Publish.
+class Replacement {
+ public:
+  enum class Purpose { kClear, kRestore, kResume };
+
+  virtual ~Replacement() = default;
+  // It starts with the columns that the shard has, and then this does nothing.
+  virtual void AddColumn(ColumnId column, const Pool& pool, const RowChunk* initial_rows) = 0;
+  virtual void Put(ColumnId column, const RowChunk& chunk) = 0;
+  virtual void Contains(Keys keys, bool* found) const = 0;
+
+  // Shards that change together all take each of these steps before any takes the next, in an order
+  // that all processes agree on. From Publish to Finish, readers wait for the last shard.
+  virtual void Prepare() = 0;
+  virtual void Publish(bool is_last) = 0;
+  virtual void Finish() = 0;
 };
 
 class Storage {
@@ -233,9 +252,17 @@ class Storage {
     });
     return picker.Pick();
   }
-  // Such a table is restored row by row. Where rows outlive the process, so must this mark.
-  virtual void MarkHalfRestored(bool) {}
-  virtual bool IsHalfRestored() const { return false; }
+
+  // For a storage that other processes use, and that can lose what it has confirmed.
+  // How far the shard has come, for a checkpoint to keep. Throws if writes are known to be lost.
+  virtual std::string Position() const { return ""; }
+  // Whether it has rows, which a job that resumes from a checkpoint then leaves alone. Throws if
+  // they are behind that checkpoint.
+  virtual bool ResumeFromLiveRows([[maybe_unused]] const std::string& position) { return false; }
+  // Null where rows are replaced in place.
+  virtual std::unique_ptr<Replacement> BeginReplacement(Replacement::Purpose) { return nullptr; }
+  // Changes when reads move on to rows that have replaced the earlier ones.
+  virtual uint64_t Replacements() const { return 0; }
 
   // For policies, which a storage need not offer.
   virtual void SetGlobalStep(int64_t) {}

@@ -32,9 +32,8 @@ def test_two_handles_share_the_rows(url, keys, dtype):
 
 def text_fields(server, url):
     pages = server.client.keys(f"*{url().partition('namespace=')[2]}*:texts:*")
-    return [
-        (page, field) for page in pages for field in server.client.hkeys(page) if field != b"ready"
-    ]
+    fields = [(page, field) for page in pages for field in server.client.hkeys(page)]
+    return [(page, field) for page, field in fields if field not in (b"ready", b"claims")]
 
 
 def test_reads_and_removed_keys_leave_no_text(server, url):
@@ -77,28 +76,6 @@ def test_resuming_leaves_live_rows_alone_unless_asked(url, tmp_path):
     assert contents(live.table) == {b"a": [2], b"b": [3]}
     checkpoint(mode="replace").restore(path)
     assert contents(live.table) == {b"a": [1]}
-
-
-def test_resuming_refuses_the_rows_of_a_restore_that_did_not_finish(tmp_path):
-    saved = tf.train.Checkpoint(table=Table("t", 64))
-    saved.table.upsert(np.arange(60_000), np.ones([60_000, 64], np.float32))
-    path = saved.save(tmp_path / "model")
-    with redis_servers.standalone() as server:
-        live = tf.train.Checkpoint(table=Table("t", 64, storage=server.url(mode="replace")))
-        live.table.upsert([-1], np.ones([1, 64], np.float32))
-        server.client.config_set("maxmemory", "16mb")
-        with pytest.raises(tf.errors.ResourceExhaustedError):
-            live.restore(path)
-        server.client.config_set("maxmemory", 0)
-        live.table.upsert([-1], np.ones([1, 64], np.float32))
-
-        resumed = tf.train.Checkpoint(table=Table("t", 64, storage=server.url()))
-        with pytest.raises(tf.errors.DataLossError, match="only part of a checkpoint"):
-            resumed.restore(path)
-        resumed.table.clear()
-        for _ in range(2):
-            resumed.restore(path)
-            assert resumed.table.size() == 60_000
 
 
 def test_a_password_reaches_no_saved_model(tmp_path):

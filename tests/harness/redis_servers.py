@@ -85,6 +85,14 @@ class Server:
         self.client.connection_pool.disconnect()
 
     @contextlib.contextmanager
+    def forgetting(self):
+        """Afterwards it is back from a snapshot that was taken before."""
+        self.client.save()
+        yield
+        self.kill()
+        self.start()
+
+    @contextlib.contextmanager
     def stalled(self):
         self._process.send_signal(signal.SIGSTOP)
         try:
@@ -115,6 +123,13 @@ class Cluster:
     def url(self, **settings):
         return url("redis+cluster", [node.port for node in self.nodes], **settings)
 
+    def wait_until_up(self):
+        wait_until(
+            lambda: all(n.client.cluster("info")["cluster_state"] == "ok" for n in self.nodes),
+            "the cluster is up",
+        )
+        return self
+
     def move_slot(self, key, source, target, midway=lambda: None):
         """`midway` runs while the keys have moved but the slot has not, so that clients get ASK."""
         slot = source.client.execute_command("CLUSTER KEYSLOT", key)
@@ -141,11 +156,7 @@ def cluster(size=3):
             send("CLUSTER SET-CONFIG-EPOCH", number + 1)
             for earlier, its_bus in zip(nodes[:number], buses):
                 send("CLUSTER MEET", HOST, earlier.port, its_bus)
-        wait_until(
-            lambda: all(node.client.cluster("info")["cluster_state"] == "ok" for node in nodes),
-            "the cluster is up",
-        )
-        yield Cluster(nodes)
+        yield Cluster(nodes).wait_until_up()
 
 
 class Watched:

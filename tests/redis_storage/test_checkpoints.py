@@ -33,8 +33,7 @@ def test_only_a_job_that_writes_rolls_the_table_back(url, tmp_path):
         checkpoint = trainer.initialize().train().save(tmp_path / "model")
         saved, live = trainer.contents(), trainer.train([1, 4]).contents()
         with Job(url()) as evaluator:
-            assert evaluator.initialize().contents() == live
-            assert evaluator.restore(checkpoint).contents() == saved
+            assert evaluator.initialize().restore(checkpoint).contents() == saved
             assert evaluator.restore(checkpoint).contents() == saved
         assert reader.initialize().restore(checkpoint).contents() == trainer.contents() == live
         (tmp_path / "link").symlink_to(tmp_path)
@@ -70,12 +69,27 @@ def test_a_second_model_is_refused_and_told_the_ways_forward(url, tmp_path):
     with Job(url()) as first, Job(url()) as second:
         rows = first.initialize().train().contents()
         second.initialize()
-        for attempt in (second.train, lambda: second.save(tmp_path / "second")):
-            with refused("namespace=NAME .* mode=share .* mode=replace"):
+        for attempt in (
+            second.find,
+            second.contents,
+            second.train,
+            lambda: second.save(tmp_path / "second"),
+            lambda: second.export(tmp_path / "export"),
+        ):
+            with refused("namespace=NAME .* mode=read .* mode=share .* mode=replace"):
                 attempt()
         assert first.contents() == rows
         with Job(url(mode="replace")) as successor:
             assert list(successor.initialize().train([4]).contents()) == [4]
+
+
+def test_a_second_model_that_started_first_keeps_its_own_rows(url):
+    with Job(url()) as first, Job(url(), initializer=tf.zeros_initializer()) as second:
+        second.initialize()
+        first.initialize().train()
+        assert not second.find().any()
+        with refused("already has the table"):
+            second.train()
 
 
 def test_names_stay_text(url):

@@ -87,18 +87,6 @@ def test_part_of_the_table_is_evicted(server, url, tmp_path):
         assert_array_equal(job.restore(checkpoint).find(range(30)), rows)
 
 
-def test_back_with_an_older_snapshot():
-    with redis_servers.standalone() as server, Job(server.url(), None) as job:
-        job.initialize().train()
-        server.client.save()
-        job.train()
-        server.kill()
-        server.start()
-        with lost("lost updates that it had confirmed"):
-            job.train()
-        job.train()
-
-
 def test_stalled(server, url):
     with Job(url(**SHORT), None, initializer=tf.zeros_initializer()) as job:
         job.initialize().add_one([1])

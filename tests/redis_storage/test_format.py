@@ -3,7 +3,9 @@
 import json
 
 import pytest
+import tensorflow.compat.v1 as tf
 from harness import assert_close
+from numpy.testing import assert_array_equal
 from redis_storage.data import make_fixture as stored
 from tensorflow.python.eager import context
 
@@ -45,3 +47,28 @@ def test_string_keys(stored_url):
             [9, 9],
         ]
         assert table.find([b"shoe", b""], "count").numpy().tolist() == [[1.5, 1.5], [0.5, 0.5]]
+
+
+def test_it_is_saved_and_restored_whole(stored_url, tmp_path):
+    with (
+        stored.job("adopted", stored_url, initial=7) as job,
+        stored.job("adopted", "memory", initial=7) as copy,
+    ):
+        copy.restore(checkpoint := job.initialize().save(tmp_path / "model"))
+        assert_array_equal(copy.train().find(IDS), job.restore(checkpoint).train().find(IDS))
+    with context.eager_mode():
+        table = stored.words(stored_url)
+        path = table.save(str(tmp_path / "words"))
+        table.upsert([b"new", b"shoe"], [[0, 0], [0, 0]])
+        table.restore(path)
+        assert dict(zip(*(each.numpy().tolist() for each in table.export()))) == stored.WORDS
+        assert table.find([b"new", b"shoe"], "count").numpy().tolist() == [[0.5] * 2, [1.5] * 2]
+        assert table.find([b"new"]).numpy().tolist() == [[9, 9]]
+
+
+def test_a_return_to_it_is_noticed(server, stored_url, tmp_path):
+    with stored.job("adopted", stored_url) as job:
+        with server.forgetting():
+            job.initialize().train()
+        with pytest.raises(tf.errors.DataLossError, match="lost updates"):
+            job.save(tmp_path / "model")

@@ -137,7 +137,7 @@ TEST(RedisRestoreRollsBackOnlyOnceTheSessionWrites) {
   const auto chief = OpenInRedis(name, kSpec);
   Add(*helper, {3}, 1, helper->Attach("weights"));
   Initialize(*chief, "weights", {9});
-  EXPECT(Find(*chief, 0, {1, 4}) == Floats{5, 0});
+  EXPECT_ERROR("already has the table", Find(*chief, 0, {1, 4}));
   Restore(*chief, "/a", {1}, {2});
   EXPECT(Find(*chief, 0, {1, 2}) == Floats{2, 0});
   EXPECT(Serve(name, {1, 2, 3}) == Floats{5, 5, 1});
