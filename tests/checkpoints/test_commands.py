@@ -21,6 +21,7 @@ from checkpoints.jobs import (
 )
 from harness import DIM, ROWS, make_table
 
+from tfra_compat import TableOptions
 from tfra_compat.checkpoints import to_static
 from tfra_compat.cli import main
 
@@ -43,6 +44,11 @@ def parted(tmp_path_factory):
     with swapped(hashed=True) as job:
         job.restore(prefix).train(WORDS[:40]).save(folder / "model")
         return folder / "model", before["rows"], job.read(WORDS)
+
+
+def resharding_from(strategy):
+    """These checkpoints have no `.meta` file."""
+    return {"tables": {"": TableOptions(reshard=strategy)}}
 
 
 def buckets_of(words):
@@ -100,7 +106,7 @@ def test_stock_tensorflow_resumes_from_a_converted_model(tmp_path, command, mode
         assert_same_future(job.restore(prefix).future(DECLARED), expected, exact=False)
         assert job.session.run(job.global_step) == 4
     # The partitions are kept, so the way back in can still reshard.
-    with swapped(**{**model, "parts": 4}) as job:
+    with swapped(resharding_from(model.get("strategy", "mod")), **{**model, "parts": 4}) as job:
         np.testing.assert_array_equal(job.restore(prefix).read(DECLARED), expected["rows"])
 
 
@@ -113,7 +119,7 @@ def test_static_variables_keep_their_values_and_partitions(tmp_path, command):
     command("convert", tmp_path / "model", tmp_path / "out", "--to", "static")
     assert tf.train.load_variable(tmp_path / "out", "words").tolist() == [b"a\0", b"b"]
     assert tf.train.load_variable(tmp_path / "out", "word") == b"c"
-    with swapped(name="other", parts=2) as job:
+    with swapped(resharding_from("mod"), name="other", parts=2) as job:
         tf.train.init_from_checkpoint(tmp_path / "out", {"other": "other"})
         rows = job.initialize().read(DECLARED)
     np.testing.assert_array_equal(rows, [expected[key % 4][key // 4] for key in DECLARED])

@@ -6,8 +6,16 @@ import types
 import numpy as np
 import pytest
 import tensorflow.compat.v1 as tf
-from checkpoints.jobs import WORDS, assert_same_future, files_in, swapped, trained_checkpoint
-from harness import DIM
+from checkpoints.jobs import (
+    DECLARED,
+    WORDS,
+    Job,
+    assert_same_future,
+    files_in,
+    swapped,
+    trained_checkpoint,
+)
+from harness import DIM, fresh_graph
 
 
 @pytest.fixture(scope="module")
@@ -47,6 +55,20 @@ def test_each_saves_and_restores_its_own_shards(tmp_path, empty_cluster, sharded
     with swapped(cluster=empty_cluster(), parts=5, **model) as job:
         tf.train.Saver(sharded=sharded).restore(job.session, prefix)
         assert_same_future(job.future(words), expected)
+
+
+def test_a_stock_estimators_model_moves_onto_the_servers(tmp_path, empty_cluster):
+    def model_fn(features, mode):
+        job = Job(None, parts=None)
+        rows = tf.nn.embedding_lookup(job.table, features)
+        return tf.estimator.EstimatorSpec(mode, rows, tf.reduce_sum(rows), tf.no_op())
+
+    with fresh_graph():
+        estimator = tf.estimator.Estimator(model_fn, str(tmp_path))
+        estimator.train(lambda: tf.data.Dataset.range(1).batch(1))
+        prefix, expected = estimator.latest_checkpoint(), estimator.get_variable_value("table")
+    with swapped(cluster=empty_cluster(), parts=5) as job:
+        np.testing.assert_array_equal(job.restore(prefix).read(DECLARED), expected)
 
 
 def test_a_late_worker_does_not_warm_start_again(tmp_path, empty_cluster):
