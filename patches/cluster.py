@@ -49,7 +49,7 @@ def _mark_initial_value(original: Callable[..., Any], *args: Any, **kwargs: Any)
     received, caller = original(*args, **kwargs), _caller()
     own = caller.f_locals.get("initial_value")
     is_for_a_variable = caller.f_code.co_name == "initial_value_fn"
-    if is_for_a_variable and tf.is_symbolic_tensor(own) and tf.is_symbolic_tensor(received):
+    if is_for_a_variable and isinstance(own, tf.Tensor) and tf.is_symbolic_tensor(received):
         received.op._set_attr(marks.INITIAL_VALUE, AttrValue(s=own.name.encode()))
     return received
 

@@ -65,7 +65,7 @@ def lower(columns: Columns, looked_up: Mapping[str, Table]) -> list[Restore]:
     for node in columns.source.of_type(*ASSIGNS):
         if restored := _trace(columns, node):
             by_source[restored.tensor.node].append(restored)
-    restores = []
+    restores: list[Restore] = []
     for node in columns.source.of_type("RestoreV2"):
         dtypes = node.attr("dtypes").list.type
         if TABLE_DTYPES.isdisjoint(dtypes):
