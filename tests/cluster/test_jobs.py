@@ -76,20 +76,14 @@ def test_train_and_evaluate(tasks, tmp_path):
     assert accuracies[max(accuracies)] == 1
 
 
-# Stock averages the gradients of a row that two workers share, or sums them, as the order of the
-# ids has it. So it is an oracle for whole hashes only if the workers have no word in common.
-@pytest.mark.parametrize(
-    ("keep_buckets", "vocabularies"),
-    [(True, [model.TRAINED] * 2), (None, [model.TRAINED[:16], model.TRAINED[16:]])],
-    ids=["buckets", "wide"],
-)
-def test_sync_replicas_match_stock(tasks, tmp_path, keep_buckets, vocabularies):
+@pytest.mark.parametrize("keep_buckets", [True, None], ids=["buckets", "wide"])
+def test_sync_replicas_match_stock(tasks, tmp_path, keep_buckets):
     model.write_start(tmp_path, "adagrad", 2)
     workers, barriers = [], [barrier(2), barrier(2)]
     for install, step in zip([None, {"keep_buckets": keep_buckets}], barriers):
         cluster = free_cluster(ps=2, worker=2)
         tasks.serve(cluster, "ps", install=install)
-        arguments = (str(tmp_path), 6, vocabularies, step)
+        arguments = (str(tmp_path), 6, [model.TRAINED] * 2, step)
         workers.append(
             [
                 tasks.start(server_jobs.synchronous, cluster, index, *arguments, install=install)
