@@ -6,13 +6,14 @@ are apart from `install()`, and wrap other functions than it does, so neither un
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
 import tensorflow.compat.v1 as tf
 
 from tfra_compat.internals import checkpoint_utils, warm_starting_util
-from tfra_compat.patches import ledger
+from tfra_compat.patches import explicit_saves, ledger
 from tfra_compat.patches.ledger import Wrap
 
 Wrapper = Callable[..., Any]
@@ -28,6 +29,11 @@ def apply(select: Wrapper, initialize: Wrapper, build_saver: Wrapper) -> None:
             ["ckpt_dir_or_file", "assignment_map"],
             initialize,
         ),
-        Wrap(tf.train.Saver, "_build", ["self"], build_saver),
+        Wrap(tf.train.Saver, "_build", ["self"], functools.partial(_build, build_saver)),
     ]
     ledger.apply("explicit tables", patches)
+
+
+def _build(build_saver: Wrapper, original: Wrapper, saver: Any, *args: Any, **kwargs: Any) -> None:
+    build_saver(original, saver, *args, **kwargs)
+    explicit_saves.guard(saver)

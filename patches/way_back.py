@@ -9,7 +9,7 @@ import contextlib
 import contextvars
 import os
 import re
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -34,9 +34,15 @@ def patches() -> list[Wrap | Set]:
 
 
 def _note_rotation(original: Callable[..., Any], saver: Any, *args: Any, **kwargs: Any) -> Any:
+    with rotating(saver):
+        return original(saver, *args, **kwargs)
+
+
+@contextlib.contextmanager
+def rotating(saver: Any) -> Iterator[None]:
     token = _rotated.set(saver.last_checkpoints)
     try:
-        return original(saver, *args, **kwargs)
+        yield
     finally:
         _rotated.reset(token)
 

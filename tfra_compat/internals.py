@@ -13,7 +13,7 @@ with versions.relying_on_internals():
     from tensorflow.core.framework.types_pb2 import DataType
     from tensorflow.core.framework.variable_pb2 import VariableDef
     from tensorflow.python.client import pywrap_tf_session as c_api
-    from tensorflow.python.client.session import BaseSession
+    from tensorflow.python.client.session import BaseSession, SessionInterface
     from tensorflow.python.distribute import (
         distribute_coordinator,
         distribute_coordinator_context,
@@ -70,6 +70,7 @@ __all__ = [
     "ResourceVariable",
     "SaveSpec",
     "SaveableObject",
+    "SessionInterface",
     "Trackable",
     "TrackableResource",
     "Variable",

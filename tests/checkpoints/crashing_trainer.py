@@ -15,6 +15,7 @@ import numpy as np
 import tensorflow.compat.v1 as tf
 
 import tfra_compat
+from tfra_compat import dynamic_embedding as de
 
 KEYS, BLOCKS = 6000, 20
 
@@ -25,23 +26,30 @@ def batch(step):
 
 
 class Counter:
-    """After n updates of a row, its slot is n and its weights are -n(n+1)/2."""
+    """After n updates of a row, its slot is n and its weights are -n(n+1)/2.
+
+    With `rows=None` the table is one of TFRA's API.
+    """
 
     def __init__(self, rows=10**9, swapped=True):
-        table = tf.get_variable(
-            "table",
-            [rows, 4],
-            initializer=tf.zeros_initializer(),
-            partitioner=tf.fixed_size_partitioner(2),
-        )
         self.ids = tf.placeholder(tf.int64, [None])
-        self.rows = tf.nn.embedding_lookup(table, self.ids)
-        self.global_step = tf.train.get_or_create_global_step()
         optimizer = tf.train.MomentumOptimizer(1.0, 1.0)
+        if rows is None:
+            self.rows = de.embedding_lookup(de.get_variable("table", dim=4), self.ids)
+            optimizer = de.DynamicEmbeddingOptimizer(optimizer)
+        else:
+            table = tf.get_variable(
+                "table",
+                [rows, 4],
+                initializer=tf.zeros_initializer(),
+                partitioner=tf.fixed_size_partitioner(2),
+            )
+            self.rows = tf.nn.embedding_lookup(table, self.ids)
+        self.global_step = tf.train.get_or_create_global_step()
         self.step = optimizer.minimize(tf.reduce_sum(self.rows), self.global_step)
         self.initializer = tf.global_variables_initializer()
         self.saver = tf.train.Saver(sharded=True, max_to_keep=2)
-        assert [record.dynamic for record in tfra_compat.explain()] == [swapped]
+        assert rows is None or [record.dynamic for record in tfra_compat.explain()] == [swapped]
 
     def resume(self, session, folder):
         state = tf.train.get_checkpoint_state(folder)

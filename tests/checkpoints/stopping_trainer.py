@@ -15,6 +15,7 @@ OPTIONS = {
     "stock": None,
     "swapped": {},
     "incremental": {"incremental_saves": True},
+    "tfra_api": None,
     "excluded": {"exclude": "table"},
 }
 
@@ -34,7 +35,8 @@ SCENARIOS = {
     "first_swap": Scenario("stock", "swapped"),
     "first_swap_without_links": Scenario("stock", "swapped", sharded=False, links=False),
     "incremental": Scenario("incremental", "incremental"),
-    "one_name": Scenario("swapped", "swapped", sharded=False, numbered=False),
+    "one_name": Scenario("incremental", "incremental", sharded=False, numbered=False),
+    "tfra_api": Scenario("tfra_api", "tfra_api", numbered=False),
     "back_to_static": Scenario("swapped", "excluded", sharded=False),
 }
 
@@ -42,7 +44,8 @@ SCENARIOS = {
 class Trainer(Counter):
     def __init__(self, kind):
         with fresh_graph(OPTIONS[kind]):
-            super().__init__(ROWS, swapped=kind in ("swapped", "incremental"))
+            rows = None if kind == "tfra_api" else ROWS
+            super().__init__(rows, swapped=kind in ("swapped", "incremental"))
             self.savers = {
                 sharded: tf.train.Saver(sharded=sharded, max_to_keep=1, save_relative_paths=True)
                 for sharded in (False, True)

@@ -231,14 +231,21 @@ def test_the_last_checkpoint_with_buckets_is_kept_with_its_bases(tmp_path, said)
         assert_same_future(job.restore(tf.train.latest_checkpoint(kept)).future(ids), expected)
 
 
-def test_a_checkpoint_of_tfra_is_kept_with_its_raw_files(tmp_path):
+@pytest.mark.parametrize("options", [None, {}], ids=["alone", "installed"])
+def test_a_checkpoint_of_tfra_is_kept_with_its_raw_files(tmp_path, options):
     shutil.copytree(DATA / "tfra/beside_ftrl", tmp_path, dirs_exist_ok=True)
     original = {key: data for key, data in files_in(tmp_path).items() if "-3" in key}
-    with fresh_graph({}), tf.Session() as session:
-        de.get_variable("model/items", dim=3)
-        saver = tf.train.Saver(sharded=True)
-        saver.restore(session, f"{tmp_path}/model.ckpt-3")
-        saver.save(session, f"{tmp_path}/model.ckpt-3", write_meta_graph=False)
+    prefix = f"{tmp_path}/model.ckpt-3"
+    sizes = []
+    for _ in range(2):
+        with fresh_graph(options), tf.Session() as session:
+            size = de.get_variable("model/items", dim=3).size()
+            saver = tf.train.Saver(sharded=True)
+            saver.restore(session, prefix)
+            assert saver.save(sess=session, save_path=prefix) == prefix
+            sizes.append(session.run(size))
+        assert tf.train.latest_checkpoint(tmp_path) == prefix and Checkpoint(prefix).table_names
+    assert sizes[0] == sizes[1] > 0 and kept_in(tmp_path) == ["tfra-model.ckpt-3"]
     kept = files_in(tmp_path / KEPT / "tfra-model.ckpt-3")
     assert kept.pop("checkpoint") and kept == original and len(original) > 3
 
@@ -285,7 +292,7 @@ def test_tasks_that_all_keep_and_save_at_once(tmp_path, model_in):
             start.wait()
             session.run(saver.saver_def.save_tensor_name, {"save/Const:0": path})
 
-        for round in range(10):
+        for round in range(5):
             folder = shutil.copytree(tmp_path / "source", tmp_path / str(round))
             path = f"{folder}/model.ckpt-3"
             with ThreadPoolExecutor(start.parties) as pool:

@@ -68,12 +68,13 @@ def trainers():
 
 
 def assert_has_no_stray_file(folder, scenario):
-    """The state file, an index and a data file, and as many for a kept checkpoint."""
+    """A checkpoint is a state file, an index and its data files, under their usual names."""
     counts = collections.Counter(os.path.dirname(name) for name in files_in(folder))
     kept = {"tfra_compat_kept/stock-model-2": 3} if scenario.before == "stock" else {}
     bases = {"tfra_compat_bases": 4} if scenario.after == "incremental" else {}
-    assert counts == {"": 3, **kept, **bases}
-    assert Path(tf.train.latest_checkpoint(folder) + ".data-00000-of-00001").exists()
+    data = 2 if scenario.after == "tfra_api" else 1
+    assert counts == {"": 2 + data, **kept, **bases}
+    assert Path(f"{tf.train.latest_checkpoint(folder)}.data-00000-of-{data:05}").exists()
 
 
 @pytest.mark.parametrize("name", SCENARIOS)

@@ -12,6 +12,7 @@ from checkpoints.jobs import (
     Job,
     assert_same_future,
     files_in,
+    stock,
     swapped,
     trained_checkpoint,
 )
@@ -69,6 +70,21 @@ def test_a_stock_estimators_model_moves_onto_the_servers(tmp_path, empty_cluster
         prefix, expected = estimator.latest_checkpoint(), estimator.get_variable_value("table")
     with swapped(cluster=empty_cluster(), parts=5) as job:
         np.testing.assert_array_equal(job.restore(prefix).read(DECLARED), expected)
+
+
+def test_the_files_of_every_server_are_kept_at_the_swap(tmp_path, empty_cluster):
+    prefix, expected = trained_checkpoint(
+        tmp_path, stock(cluster=empty_cluster(), hashed=True), WORDS
+    )
+    original = files_in(tmp_path)
+    assert "model.ckpt-3.data-00001-of-00002" in original
+    with swapped(cluster=empty_cluster(), hashed=True) as job:
+        assert job.restore(prefix).save(tmp_path) == prefix
+        np.testing.assert_array_equal(
+            job.initialize().restore(prefix).read(WORDS), expected["rows"]
+        )
+    assert files_in(tmp_path / "tfra_compat_kept/stock-model.ckpt-3") == original
+    assert {path.name for path in tmp_path.iterdir()} == {*original, "tfra_compat_kept"}
 
 
 def test_a_late_worker_does_not_warm_start_again(tmp_path, empty_cluster):

@@ -84,6 +84,16 @@ def merge(parts: Sequence[str], prefix: str) -> None:
         )
 
 
+@contextlib.contextmanager
+def replacing(prefix: str) -> Iterator[str]:
+    """Yields where to write a checkpoint, which then takes the place of `prefix` in one step."""
+    with _session() as session:
+        staged = session.run(ops.tfra_compat_stage_save(prefix, merges=False))
+    yield staged.decode()
+    with _session() as session:
+        session.run(ops.tfra_compat_publish_save(staged, prefix))
+
+
 class Writer:
     """A bundle that is written in parts, as a sharded Saver does."""
 
