@@ -340,6 +340,22 @@ def test_a_redis_that_fails_never_gives_initial_rows(name):
             kb.top_k([[1]], 1, kb.Config(dim=1), "other", server.url(), timeout_ms=200)
 
 
+def test_a_bank_that_redis_took_back_is_not_saved_until_it_is_restored(name, tmp_path):
+    with redis_servers.standalone() as server:
+        bank = (kb.Config(dim=1), name, server.url())
+        cache = kb.DynamicEmbeddingNeighborCache(name, bank[0], bank[2])
+        cache.update(["a"], [5])
+        with server.forgetting():
+            cache.update(["a"], [6])
+            (saved,) = kb.save_knowledge_bank(tmp_path, bank[2], append_timestamp=False)
+        for lose_more in (lambda: None, server.client.flushall):
+            lose_more()
+            with pytest.raises(tf.errors.DataLossError, match="Restore a checkpoint"):
+                kb.save_knowledge_bank(tmp_path, bank[2], append_timestamp=False)
+            kb.restore_knowledge_bank(bank[0], name, saved, bank[2])
+            assert cache.lookup(["a"]).numpy().tolist() == [[6]]
+
+
 def test_a_server_without_the_package(tasks, name):
     (address,) = free_cluster(bank=1)["bank"]
     tasks.start(jobs.serve, address, False, install=None).result()
