@@ -4,6 +4,7 @@
 #   make demo-cluster  a chief, workers, parameter servers and an evaluator on this machine
 #   make test       the hash table's C++ tests, then pytest (PYTEST_ARGS=...)
 #   make test-current  the demos and the comparisons with stock on TensorFlow 2.22, from the wheel
+#   make test-generated  2,000 generated programs against stock TensorFlow
 #   make test-c-api exports against TensorFlow's C library (needs micromamba, or LIBTENSORFLOW=...)
 #   make test-horovod  two Horovod ranks (the first run takes minutes to build Horovod)
 #   make test-installs  a wheel, an sdist and a git URL, each in a clean environment (or test-wheel, ...)
@@ -30,7 +31,7 @@ BIN := $(VENV)/bin
 OPS := tfra_compat/native/_ops.so
 
 .DELETE_ON_ERROR:
-.PHONY: demo-cluster plots test-horovod
+.PHONY: demo-cluster plots test-generated test-horovod
 .PHONY: help demo test test-python test-c-api lint format bench install clean
 
 help:
@@ -46,6 +47,9 @@ test: test-table test-python
 
 test-python: install
 	$(BIN)/python -m pytest --numprocesses=auto --maxprocesses=4 --dist=loadfile $(PYTEST_ARGS)
+
+test-generated: install
+	PYTHONPATH=tests $(BIN)/python -m harness.programs 2000
 
 test-horovod: $(HOROVOD_VENV)/.has-horovod $(OPS)
 	$(HOROVOD_VENV)/bin/python -m pytest tests/cluster/with_horovod/check_horovod.py $(PYTEST_ARGS)

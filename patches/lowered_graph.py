@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import re
 import threading
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -34,6 +35,7 @@ class LoweredGraph:
         self._version: int | None = None
         self._unfeedable: dict[str, str] = {}
         self._unfetchable: dict[str, str] = {}
+        self._unfetchable_with: dict[str, dict[str, str]] = {}
         self._feed_aliases: dict[str, list[Tensor]] = {}
         self._restores: Restores | None = None
         self._idle_gates = functools.lru_cache(256)(self._find_idle_gates)
@@ -72,6 +74,7 @@ class LoweredGraph:
             lowering.settle(lowered)
             self._unfeedable.update(_by_name(lowered.graph.unfeedable))
             self._unfetchable.update(_by_name(lowered.graph.unfetchable))
+            self._unfetchable_with.update(_by_name(lowered.graph.unfetchable_with))
             self._feed_aliases.update(_by_name(lowered.graph.feed_aliases))
             self.way_back.uses = checkpoint_uses.find(lowered.graph)
             self._restores = Restores(lowered.graph, lowered.restores) if lowered.restores else None
@@ -87,12 +90,28 @@ class LoweredGraph:
                 if name in reasons:
                     raise ValueError(f"tfra_compat: {name} cannot be {verb}: {reasons[name]}")
 
+    def _check_old_values(
+        self, feeds: Sequence[str], fetches: Sequence[str], targets: Iterable[str]
+    ) -> None:
+        """Refuses a run that fetches a whole table as it was before an update of that run."""
+        old = [name for name in fetches if name in self._unfetchable_with]
+        needed = self._user.lowering.executed(feeds, [*fetches, *targets]) if old else ()
+        for name in old:
+            for update, table in self._unfetchable_with[name].items():
+                if update in needed:
+                    raise ValueError(
+                        f"tfra_compat: {name} needs all of the table '{table}' as it was before "
+                        f"'{update}', and a hash table keeps no old copy. Fetch it in a run of "
+                        f"its own, or keep the table static with exclude={re.escape(table)!r}"
+                    )
+
     def prepare_run(
         self, feeds: dict[Any, Any], fetches: list[Any], targets: list[Any]
     ) -> dict[Any, Any]:
         """Checks a run's C API tensors, and returns all that must be fed."""
         fed, fetched = tuple(map(_name_of, feeds)), tuple(map(_name_of, fetches))
         self.check(fed, fetched)
+        self._check_old_values(fed, fetched, map(c_api.TF_OperationName, targets))
         if self.way_back.uses:
             operations = (*(each.oper for each in fetches), *targets)
             wanted = map(c_api.TF_OperationName, operations)
@@ -114,7 +133,9 @@ class LoweredGraph:
 
     def prepare_partial_run(self, feeds: dict[Any, Any], fetches: list[Any]) -> None:
         fetched = list(map(_name_of, fetches))
-        self._check_fixed_feeds(list(map(_name_of, feeds)), fetched)
+        fed = list(map(_name_of, feeds))
+        self._check_fixed_feeds(fed, fetched)
+        self._check_old_values(fed, fetched, ())
         if self._user.lowering.has_messages and self._user.lowering.gates([], fetched):
             raise ValueError(
                 "tfra_compat: partial_run could wait for ever for lookups that travel to a "
@@ -132,6 +153,7 @@ class LoweredGraph:
             )
         )
         self._check_fixed_feeds(fed, fetched)
+        self._check_old_values(fed, fetched, options.target)
         has_messages = self._user.lowering.has_messages
         return self._idle_gates(fed, (*fetched, *options.target)) if has_messages else {}
 

@@ -7,6 +7,8 @@ A pattern is a function that builds a model and returns the fetches of one step:
             return train(tf.nn.embedding_lookup(make_table(), batch.ids(), max_norm=1.0))
 
         assert_matches_stock(model, dynamic=["table"])
+
+Importing this package also makes every lowering and every export check its order of execution.
 """
 
 from harness.batches import BATCH_SIZE, ROWS, Batch, weights_for
@@ -14,7 +16,10 @@ from harness.checks import assert_close, assert_decisions, assert_ran_on_tables,
 from harness.estimators import assert_estimator_matches_stock
 from harness.graphs import fresh_graph, initialized_session
 from harness.models import DIM, distinct_rows, loss_of, make_table, minimize, table_of, train
+from harness.order import verify_all_lowerings
 from harness.sessions import InTurn, assert_matches_stock, assert_script_matches_stock
+
+verify_all_lowerings()
 
 __all__ = [
     "BATCH_SIZE",

@@ -1,11 +1,11 @@
-"""Seeded combinations of shapes, partitioners, lookups and optimizers that nobody thought of."""
+"""Seeded combinations that nobody thought of: of shapes, lookups and optimizers, and of orders."""
 
 import dataclasses
 import random
 
 import pytest
 import tensorflow.compat.v1 as tf
-from harness import assert_matches_stock, make_table, train, weights_for
+from harness import assert_matches_stock, make_table, programs, train, weights_for
 from harness.optimizers import OPTIMIZERS, TRAIN_OPTIMIZERS
 
 PARTITIONERS = {
@@ -84,3 +84,9 @@ def test_generated_model(seed, fuse):
         return train(*outputs, optimizer=OPTIMIZERS[case.optimizer]())
 
     assert_matches_stock(model, dynamic=["table"], ref_variables=case.ref_variables, fuse=fuse)
+
+
+@pytest.mark.parametrize("first", range(0, 30, 10))
+def test_generated_orders_of_reads_and_writes(first):
+    records = [programs.compare(seed) for seed in range(first, first + 10)]
+    assert sum(record.dynamic for record in records) >= 5

@@ -292,7 +292,8 @@ def test_a_touched_penalty_is_stocks_when_every_row_is_in_the_batch(clip, optimi
         with tf.control_dependencies([loss]):
             return loss, tf.group(optimizer(0.05).apply_gradients(zip(gradients, variables)))
 
-    assert_matches_stock(model, dynamic=["table", "other"], regularize="touched")
+    ops = assert_matches_stock(model, dynamic=["table", "other"], regularize="touched")
+    assert "TfraCompatReadDeclaredRows" not in ops
 
 
 @pytest.mark.parametrize("optimizer", [tf.train.AdamOptimizer, tf.keras.optimizers.legacy.Adam])

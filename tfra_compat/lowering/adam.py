@@ -14,9 +14,11 @@ from tfra_compat.lowering.aliases import Use
 from tfra_compat.lowering.columns import Columns, Rewrite
 from tfra_compat.lowering.graph import Graph
 from tfra_compat.lowering.nodes import Node, Tensor
+from tfra_compat.lowering.order import edges_of
 from tfra_compat.lowering.patterns import ASSIGNS, Match, Pattern, extend_match, match, only_feeds
 from tfra_compat.lowering.tables import Table
 from tfra_compat.lowering.updates import match_scaling
+from tfra_compat.lowering.walk import walk
 
 _STEP = ("RealDiv", ("Mul", "rate", "m"), ("Add|AddV2", ("Sqrt", "divisor"), "epsilon"))
 _SCALARS = ("rate", "m_decay", "v_decay", "m_share", "v_share", "epsilon")
@@ -49,7 +51,7 @@ def plan(columns: Columns, table: Table, uses: list[Use]) -> Iterator[Rewrite]:
             if step.matches():
                 inside = {node.name, *step.found.nodes, *(each.name for each in step.effects)}
                 claimed = [each for each in uses if each.node in inside]
-                yield Rewrite(claimed, step.lower)
+                yield Rewrite(claimed, step.lower, reads_at=node.name)
 
 
 class _Step:
@@ -80,7 +82,26 @@ class _Step:
             and (graph[ids].op, ids.port) == ("Unique", 0)
             and all(graph.may_be_scalar(found[name]) for name in _SCALARS)
             and only_feeds(graph, found.nodes, self.last.name, *(e.name for e in self.effects))
+            and self._is_uninterrupted()
         )
+
+    def _parts(self) -> set[str]:
+        return {*self.found.nodes, *(each.name for each in self.effects)}
+
+    def _is_uninterrupted(self) -> bool:
+        """Whether no other op has to run after one part of the step and before another."""
+        graph, parts = self.source, self._parts()
+        starts = (each.name for each in self.effects)
+        later = graph.descendants(starts, True, lambda node: node.op.endswith("NextIteration"))
+
+        later = {name for name in later if not graph[name].op.endswith("NextIteration")}
+
+        def earlier(name: str) -> list[str]:
+            return [edge.node for edge in edges_of(graph[name]) if edge.node in later]
+
+        between = set(walk([self.last.name], earlier)) - parts - {self.last.name}
+        variable_of = self.columns.aliases.variable_of
+        return all(variable_of(Tensor(name)) in self.table.columns for name in between)
 
     def _writer(self, value: Tensor, ops: frozenset[str] | tuple[str, ...]) -> Node | None:
         """The op that `value` is the result of: itself for a ref, or what a read waits for."""
@@ -126,21 +147,17 @@ class _Step:
         columns, found = self.columns, self.found
         order = [name for name in ("weights", "m", "v", "vhat") if name in self.variables]
         handles = [columns.handle(self.variables[name]) for name in order]
-        nodes = [self.last, *self.effects, *(self.source[name] for name in found.nodes)]
-        after_a_part = self.source.descendants((each.name for each in self.effects), controls=True)
-        inside = after_a_part | set(found.nodes)
-        waits = [name for node in nodes for name in node.controls if name not in inside]
+        columns.graph.retire(found.nodes, f"Adam updates the table '{self.table.name}' in one op")
         update = columns.replace_effect(
-            self.last._replace(controls=()).with_controls(waits),
+            self.last,
             "TfraCompatUpdate",
             handles,
             found["ids"],
             found["g"],
             [found[name] for name in _SCALARS],
             rule=rule_name(self.table, "vhat" in self.variables),
+            merged=self._parts(),
         )
         for effect in self.effects:
-            columns.replace_effect(effect._replace(controls=(update,)), "NoOp")
-        for name in found.nodes:
-            columns.graph.move_control_edges(name, [update])
-        columns.graph.retire(found.nodes, f"Adam updates the table '{self.table.name}' in one op")
+            done = effect._replace(controls=(update,))
+            columns.replace_effect(done, "NoOp", merged=self._parts())

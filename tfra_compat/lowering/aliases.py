@@ -12,6 +12,8 @@ import dataclasses
 import enum
 from typing import NamedTuple
 
+import tensorflow.compat.v1 as tf
+
 from tfra_compat.lowering import constants, functions
 from tfra_compat.lowering.graph import Graph
 from tfra_compat.lowering.nodes import Node, Tensor, dims_of
@@ -28,7 +30,7 @@ class Kind(enum.Enum):
 class Alias(NamedTuple):
     parts: tuple[str, ...]
     kind: Kind
-    # For the value of resource variables, the ReadVariableOp that took each part.
+    # The op that took each part's value. None did for a ref, whose value follows its updates.
     reads: tuple[str, ...] = ()
 
 
@@ -109,6 +111,8 @@ class Aliases:
             alias = alias._replace(kind=Kind.VALUE)
         enters = node.op in ("Enter", "RefEnter") and node.attr("is_constant").b
         if (node.op in _PASSING and position == 0) or enters or node.op == "_Arg":
+            if alias.kind is Kind.VALUE and not alias.reads and self._copies(node):
+                alias = alias._replace(reads=(node.name,))
             for output in graph.outputs(node):
                 self._add(output, alias)
         elif node.op == "ReadVariableOp":
@@ -122,6 +126,14 @@ class Aliases:
             outputs = graph.output_ports(node) if takes_ref and position == 0 else []
             if outputs and outputs[0].arg.is_ref and node.op not in ("RefEnter", "RefMerge"):
                 self._add(Tensor(node.name), alias)
+
+    def _copies(self, node: Node) -> bool:
+        """Otherwise it hands on the very buffer that a ref variable is updated in."""
+        devices = (node.device, self.graph[node.inputs[0]].device)
+        if node.op != "Identity" or devices[0] == devices[1]:
+            return node.op == "Snapshot"
+        here, there = map(tf.DeviceSpec.from_string, devices)
+        return bool(here.job and there.job and here.job != there.job)
 
     def _follow_call(self, call: Node, position: int, alias: Alias) -> None:
         if not functions.is_loop(call):
@@ -151,6 +163,6 @@ class Aliases:
             return False
         joined = [self.of[value] for value in values]
         parts = tuple(part for alias in joined for part in alias.parts)
-        reads = tuple(read for alias in joined for read in alias.reads)
+        reads = tuple(read for alias in joined for read in alias.reads or [node.name])
         self._add(Tensor(node.name), Alias(parts, Kind.VALUE, reads))
         return True

@@ -125,6 +125,7 @@ def _from_chief(
     """The first copy on a task takes part in the broadcast, and its mirrors get the same words."""
     graph = columns.graph
     handle = columns.handle(assign.inputs[0])
+    graph.retire([collective.name], _sent_as_rows(table))
     yes = graph.add_constant(assign, "wanted", True, BOOL)
     if collective.name not in packed and collective.op == "CollectiveBcastSend":
         local = assign._replace(name=derived_name(assign.name, "local"))
@@ -141,7 +142,6 @@ def _from_chief(
         columns.replace_effect(assign, "TfraCompatUnpack", handle, yes, packed[collective.name])
     initializers.use_common_pool(columns, table, assign, _own_initial_value(graph, collective))
     graph.unfeedable[assign.inputs[1]] = _sent_as_rows(table)
-    graph.retire([collective.name], _sent_as_rows(table))
 
 
 def _own_initial_value(graph: Graph, collective: Node) -> Tensor | None:

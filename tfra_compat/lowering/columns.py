@@ -10,7 +10,9 @@ from tfra_compat.lowering import functions
 from tfra_compat.lowering.aliases import Aliases, Kind, Use
 from tfra_compat.lowering.graph import derived_name, is_in_body
 from tfra_compat.lowering.nodes import INT32, RESOURCE, Node, Tensor
+from tfra_compat.lowering.order import CONTROL
 from tfra_compat.lowering.tables import Table
+from tfra_compat.lowering.walk import walk
 
 
 class Rewrite(NamedTuple):
@@ -18,6 +20,8 @@ class Rewrite(NamedTuple):
 
     uses: Collection[Use]
     apply: Callable[[], object]
+    # The op at which the table is then read, if that is not the one that uses its value.
+    reads_at: str | None = None
 
 
 def _stored_name(table: Table, column: str) -> str:
@@ -41,6 +45,9 @@ class Columns:
         self.pools: dict[str, Tensor] = {}
         self._roots: dict[str, Tensor] = {}
         self._handles: dict[Tensor, list[Tensor]] = {}
+        # The whole reads that calls are given in place of a value.
+        self.arguments: set[Tensor] = set()
+        self.graph.order.handles_of = self._handles_to_wait_for
 
     def create(self, table: Table) -> None:
         for name, shard in table.columns.items():
@@ -92,6 +99,13 @@ class Columns:
             self.graph.unfeedable[alias] = f"it is the value of the swapped table '{table.name}'"
         return self._handles[alias]
 
+    def _handles_to_wait_for(self, edge: Tensor) -> list[Tensor] | None:
+        alias = edge._replace(port=0) if edge.port == CONTROL else edge
+        if not self.is_swapped(alias) or self.aliases.of[alias].kind is Kind.HANDLE:
+            return None
+        is_whole_loop = edge.port == CONTROL and functions.is_loop(self.source[alias])
+        return None if is_whole_loop else self.handles(alias)
+
     def _make_handles(self, alias: Tensor) -> list[Tensor]:
         node, graph = self.source[alias], self.graph
         if node.name in self._roots:
@@ -100,7 +114,9 @@ class Columns:
         if functions.is_loop(node):
             sources, waits = node.inputs[alias.port : alias.port + 1], (node.name,)
         elif node.op == "ConcatV2":
-            sources, waits = node.inputs[:-1], node.controls
+            sources = node.inputs[:-1]
+            # The axis is a constant, which may carry the control edges.
+            waits = (*node.controls, *self._controls_behind(node.inputs[-1]))
         else:
             sources = node.inputs[:1]
             waits = (self.effect_name(node),) if self._is_ref_effect(node) else node.controls
@@ -122,6 +138,10 @@ class Columns:
                 made.append(graph.add(node, role, "Identity", handle, device=self.device(part)))
                 graph.wait_for(made[-1].node, waits)
         return made
+
+    def _controls_behind(self, constant: Tensor) -> list[str]:
+        names = walk([constant.node], lambda name: [e.node for e in self.source[name].inputs])
+        return [each for name in names for each in self.source[name].controls]
 
     def _is_ref_effect(self, node: Node) -> bool:
         alias = self.aliases.of.get(Tensor(node.name))
@@ -191,14 +211,21 @@ class Columns:
         for tensor in filter(self._is_live, values):
             device = self.device(self.aliases.of[tensor].parts[0])
             for user, position in self.graph.consumers(tensor):
-                passes_on = user.op.removeprefix("Ref") in ("Enter", "Switch", "_Arg")
-                if not passes_on and not functions.is_call(self.graph, user):
-                    name = derived_name(user.name, f"whole_{position}")
-                    read = Node(name, "", (), self._preconditions(user), device, {})
-                    self.graph.rewire(user.name, position, self._read_whole(read, tensor))
+                if user.op.removeprefix("Ref") in ("Enter", "Switch", "_Arg"):
+                    continue
+                name = derived_name(user.name, f"whole_{position}")
+                stock = self.source.nodes.get(user.name, user)
+                # Of a Merge's inputs, only one ever arrives.
+                inputs = () if user.op.endswith("Merge") else stock.inputs
+                read = Node(name, "", inputs, self._preconditions(user), device, {})
+                whole = self._read_whole(read, tensor)
+                self.graph.rewire(user.name, position, whole)
+                if functions.is_call(self.graph, user):
+                    self.arguments.add(whole)
+                    self.graph.skip(name, [tensor])
 
     def _preconditions(self, node: Node) -> tuple[str, ...]:
-        """What runs before the node. An input can carry a control edge that the node then omits."""
+        """A ref is read when the node's other inputs are ready."""
         others = [
             each
             for each in node.inputs
@@ -216,7 +243,7 @@ class Columns:
 
     def _read_whole(self, node: Node, alias: Tensor) -> Tensor:
         table = self.tables[self.aliases.of[alias].parts[0]]
-        attrs = {"dtype": table.dtype, "row_shape": table.row_shape}
+        attrs: dict[str, Any] = {"dtype": table.dtype, "row_shape": table.row_shape}
         return self.graph.replace(node, "TfraCompatReadDeclaredRows", self.handle(alias), **attrs)
 
     def stop_waiting_for_values(self) -> None:

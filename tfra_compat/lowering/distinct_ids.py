@@ -10,7 +10,7 @@ from collections.abc import Container
 
 import tensorflow.compat.v1 as tf
 
-from tfra_compat.lowering.fusion import REASON, trace_gradient, waits
+from tfra_compat.lowering.fusion import REASON, bypass_gradient, trace_gradient
 from tfra_compat.lowering.graph import Graph
 from tfra_compat.lowering.nodes import FLOAT, INT32, Node, Tensor
 from tfra_compat.lowering.patterns import match
@@ -64,7 +64,7 @@ def _look_up_once(graph: Graph, partition: Node, stitch: Node, finds: list[Node]
     distinct = partition._replace(
         name=f"{partition.name}/distinct", op="TfraCompatPartitionDistinct"
     )
-    graph.put(distinct.with_controls(waits(graph, splits)))
+    graph.put(distinct, *map(graph.__getitem__, splits))
     *indices, places = graph.outputs(distinct)
     parts = [
         graph.put(find.renamed(f"{distinct.name}/rows_{shard}").with_input(1, indices[shard]))
@@ -73,6 +73,8 @@ def _look_up_once(graph: Graph, partition: Node, stitch: Node, finds: list[Node]
     rows = graph.add(
         distinct, "rows", "TfraCompatSpread", places, parts, row_shape=_row_shape(finds)
     )
+    for find, part in zip(finds, parts):
+        graph.skip(find.name, [part])
     graph.replace(stitch, "Identity", rows)
     axis = graph.add_constant(distinct, "axis", 0, INT32, places)
     for find, positions, stitched in zip(finds, stitch.inputs, stitch.inputs[len(finds) :]):
@@ -113,7 +115,6 @@ def _update_once(
                 sums[rows] = graph.add(
                     near, "sums", "TfraCompatCollect", *inputs, row_shape=row_shape
                 ).node
-            update = update.with_input(at, indices[shard]).with_controls(gradient.waits)
+            bypass_gradient(graph, gradient)
+            update = update.with_input(at, indices[shard])
             graph.put(update.with_input(at + 1, Tensor(sums[rows], shard)))
-            for name in gradient.nodes:
-                graph.bypass(name, REASON)

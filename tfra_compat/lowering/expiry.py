@@ -87,7 +87,7 @@ def _reachable(graph: Graph, step: Node, access: _Access) -> _Access:
 
 def _read(graph: Graph, step: Node, access: _Access) -> Tensor:
     """The global step as int64. Outside control flow, all tables share one read."""
-    near = access.node._replace(name=access.teller) if access.entrances else step
+    near = access.node._replace(name=access.teller, inputs=()) if access.entrances else step
     variable, dtype = Tensor(step.name), step.attr("dtype").type
     for number, entrance in enumerate(access.entrances):
         name = derived_name(near.name, f"entrance_{number}")

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import collections
 import hashlib
+import itertools
 
 from tfra_compat.internals import AttrValue, FunctionDef
 from tfra_compat.lowering.graph import Graph, enclosing_calls
@@ -138,14 +139,16 @@ def collapse(graph: Graph, table_values: set[Tensor]) -> None:
         live = [_live_nodes(graph, bodies[prefix]) for prefix in prefixes]
         functions = [_to_function(graph, *each) for each in zip(originals, prefixes, live)]
         graph.functions.update((each.signature.name, each) for each in functions)
+        known = len(graph.nodes)
         for index, tensor in enumerate(call.inputs):
             if tensor in table_values and not _is_needed(graph, call, index, live):
                 empty = graph.add_constant(
                     call, f"unused_{index}", [], graph.dtype(tensor), frame=call.inputs[-1]
                 )
-                bodies[name.rpartition("|")[0] + "|"].append(empty.node)
                 call = call.with_input(index, empty)
         graph.put(_calling(graph, call, functions))
+        for added in itertools.islice(graph.nodes, known, None):
+            bodies[added.rpartition("|")[0] + "|"].append(added)
 
 
 def _live_nodes(graph: Graph, names: list[str]) -> dict[str, Node]:

@@ -13,6 +13,7 @@ import numpy as np
 from tfra_compat.lowering import accesses, buckets, constants, stitch_masks
 from tfra_compat.lowering.graph import Graph, is_in_body
 from tfra_compat.lowering.nodes import INT32, INT64, Node, Tensor
+from tfra_compat.lowering.order import edges_of
 from tfra_compat.lowering.patterns import match
 
 _COUNT = ("StridedSlice", ("Shape", "ids"), 0, 1, 1)
@@ -50,13 +51,8 @@ def _sum_in_update(graph: Graph, update: Node) -> None:
     if ids.port != 0 or readers - graph.retired - {update.name, *fused}:
         return
     update = update.with_input(at, unique.inputs[0]).with_input(at + 1, found["values"])
-    graph.put(update.with_attrs(sum_duplicates=True).with_controls(waits(graph, fused)))
     graph.retire(fused, REASON)
-
-
-def waits(graph: Graph, names: list[str]) -> list[str]:
-    """What an op that replaces these must wait for."""
-    return [each for name in names for each in graph[name].controls if each not in names]
+    graph.put(update.with_attrs(sum_duplicates=True))
 
 
 class Gradient(NamedTuple):
@@ -64,7 +60,6 @@ class Gradient(NamedTuple):
 
     source: Tensor
     nodes: list[str]  # Those on the way, and the op itself.
-    waits: list[str]
 
 
 def trace_gradient(graph: Graph, tensor: Tensor) -> Gradient | None:
@@ -74,13 +69,19 @@ def trace_gradient(graph: Graph, tensor: Tensor) -> Gradient | None:
         nodes.append(tensor.node)
     if "_grad/" not in tensor.node:
         return None
-    pick, kept = graph[tensor], []
-    for name in waits(graph, nodes):
-        # An optimizer makes each pick wait for the others. It is enough to wait for what they do.
-        others = list(graph[name].controls) if graph[name].op == "NoOp" else []
-        alike = {(graph[each].op, graph[each].inputs[:1]) for each in others}
-        kept += waits(graph, others) if alike == {(pick.op, pick.inputs[:1])} else [name]
-    return Gradient(tensor, nodes, kept)
+    return Gradient(tensor, nodes)
+
+
+def bypass_gradient(graph: Graph, gradient: Gradient) -> None:
+    """An optimizer makes each pick wait for the others. It is enough to wait for what they do."""
+    pick = graph[gradient.source]
+    for name in gradient.nodes:
+        graph.bypass(name, REASON)
+        for gate in map(graph.__getitem__, graph[name].controls):
+            others = [graph[each] for each in gate.controls] if gate.op == "NoOp" else []
+            alike = {(each.op, each.inputs[:1]) for each in others}
+            if alike == {(pick.op, pick.inputs[:1])} and gate.name not in graph.order.stand_ins:
+                graph.skip(gate.name, [edge for each in others for edge in edges_of(each)])
 
 
 def prepare_ids(graph: Graph, settled: Container[str]) -> None:
@@ -106,7 +107,7 @@ def _skip_flattening(graph: Graph, update: Node) -> None:
     is_pair = scope.endswith("_grad") and buckets.narrow_name(ids.name) == f"{scope}/Reshape_1"
     if is_pair and last == "Reshape" and ids.op == operands.op == "Reshape":
         update = update.with_input(at, ids.inputs[0]).with_input(at + 1, operands.inputs[0])
-        graph.put(update.with_controls(waits(graph, [ids.name, operands.name])))
+        graph.put(update)
         for node in (ids, operands):
             graph.bypass(node.name, REASON)
 
@@ -141,7 +142,7 @@ def _prepare_sparse(graph: Graph, unique: Node) -> None:
         return
     inputs = (found[name] for name in ("indices", "ids", "shape", "default"))
     prepared = graph.add(unique, "prepared", "TfraCompatPrepareSparse", *inputs).node
-    graph.wait_for(prepared, waits(graph, found.nodes))
+    graph.put(graph[prepared], unique)
     graph.replace(unique, "IdentityN", [Tensor(prepared, 0), Tensor(prepared, 1)])
     for user, _ in graph.consumers(Tensor(filled, 0)):
         if _takes_first_column(graph, user):

@@ -3,18 +3,22 @@
 The bodies of called functions join the same graph (see functions.py), under names of the form
 `<call>|<branch>|<node>`. A node that a pass adds is named after the one that it serves. Lowering a
 grown graph again therefore gives the same names, and a Session imports only those that are new.
+
+Edits to a fork keep the order of execution. A node that takes the name of another, and an op on a
+table that serves another, run after all that the other ran after, and cause it to run (order.py).
 """
 
 from __future__ import annotations
 
 import copy
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from typing import Any, Protocol, Union
 
 import tensorflow.compat.v1 as tf
 
 from tfra_compat.internals import FunctionDef, OpDef, op_def_registry
 from tfra_compat.lowering.nodes import Node, Port, Tensor, encode_attrs, ports
+from tfra_compat.lowering.order import CONTROL, Order, edges_of, is_barrier, takes_a_handle
 from tfra_compat.lowering.walk import walk
 
 Inputs = Sequence[Union[Tensor, Sequence[Tensor]]]
@@ -54,9 +58,12 @@ class Graph:
         self.functions: dict[str, FunctionDef] = {}
         self._users: dict[str, dict[str, None]] = {}
         self._output_ports: dict[str, tuple[Node, list[Port]]] = {}
-        self._start_edits()
+        self._start_edits(None)
 
-    def _start_edits(self) -> None:
+    def _start_edits(self, base: Graph | None) -> None:
+        # What this graph is a fork of.
+        self.base = base
+        self.order = Order(self, base or self)
         self._own_users: set[str] = set()
         self.changed: dict[str, None] = {}
         # Nodes whose work others have taken over. They run only if they are fetched.
@@ -64,6 +71,8 @@ class Graph:
         # By tensor, the reason.
         self.unfeedable: dict[Tensor, str] = {}
         self.unfetchable: dict[Tensor, str] = {}
+        # By tensor, the updates that cannot be in a run that fetches it, and their tables.
+        self.unfetchable_with: dict[Tensor, dict[str, str]] = {}
         # A value fed to the key must also be fed to these.
         self.feed_aliases: dict[Tensor, list[Tensor]] = {}
 
@@ -72,7 +81,7 @@ class Graph:
         forked = copy.copy(self)
         forked.nodes, forked.functions = dict(self.nodes), dict(self.functions)
         forked._users = dict(self._users)
-        forked._start_edits()
+        forked._start_edits(self)
         return forked
 
     # Reading
@@ -160,6 +169,11 @@ class Graph:
             tensor = self[tensor].inputs[0]
         return tensor
 
+    def cloned_barrier(self, node: Node) -> Node | None:
+        """The stateful or control flow op that `node` is a clone of, and so does the work of."""
+        original = self.nodes.get(node.name.rpartition("/TfraCompat/")[0])
+        return original if original and original.op == node.op and is_barrier(node.op) else None
+
     def describe(self, name: str) -> str:
         """The op, its name, and the user's line that made it."""
         original = name.partition("/TfraCompat/")[0]
@@ -188,10 +202,43 @@ class Graph:
             self._users[name] = dict(self._users.get(name, ()))
         return self._users[name]
 
-    def put(self, node: Node) -> Tensor:
+    def put(self, node: Node, *served: Node, merged: Container[str] = ()) -> Tensor:
+        """Adds or replaces a node.
+
+        Args:
+          node: It gets the control edges that it needs to keep the order of the node it replaces.
+          *served: Nodes under other names whose order it must keep too.
+          merged: The stateful ops behind those, whose work it does as well.
+        """
+        if self.base:
+            original = self.nodes.get(node.name) or self.cloned_barrier(node)
+            node = self._in_order(node, [*served, *filter(None, [original])], merged)
+        return self._store(node)
+
+    def _store(self, node: Node) -> Tensor:
         self.load(node)
         self.changed[node.name] = None
         return Tensor(node.name)
+
+    def _in_order(self, node: Node, originals: list[Node], merged: Container[str]) -> Node:
+        edges = [edge for each in originals for edge in edges_of(each)]
+        if node.op in ("Merge", "_Arg", "_Retval"):
+            # They only hand on one input, which must bring its own order.
+            edges = [edge for edge in edges if edge.port == CONTROL]
+        stand_ins = self.order.stand_ins
+        if gone := [name for name in node.controls if name in stand_ins or name in merged]:
+            edges += [Tensor(name, CONTROL) for name in gone]
+            node = node._replace(controls=tuple(c for c in node.controls if c not in gone))
+        lost = self.order.lost(node, edges, merged)
+        return node.with_controls(map(self._as_control, lost)) if lost else node
+
+    def _as_control(self, edge: Tensor) -> str:
+        if edge.port == CONTROL:
+            return edge.node
+        # An edge from the op itself would run it though the tensor is fed, or its branch not taken.
+        source = self[edge]
+        name = derived_name(source.name, f"done_{edge.port}")
+        return self._store(self.make(name, "Identity", [edge], source.device)).node
 
     def remove(self, names: Iterable[str]) -> None:
         """The caller sees to it that no other node still reads them."""
@@ -217,7 +264,8 @@ class Graph:
     def add(self, near: Node, role: str, op: str, *inputs: Any, **attrs: Any) -> Tensor:
         """Adds a node that serves `near`, on its device unless `device` says otherwise."""
         attrs.setdefault("device", near.device)
-        return self.put(self.make(derived_name(near.name, role), op, inputs, **attrs))
+        node = self.make(derived_name(near.name, role), op, inputs, **attrs)
+        return self.put(node, near) if takes_a_handle(op) else self.put(node)
 
     def add_constant(
         self, near: Node, role: str, value: Any, dtype: int, frame: Tensor | None = None
@@ -228,24 +276,39 @@ class Graph:
         node = self.make(name, "Const", [], near.device, dtype=dtype, value=proto)
         return self.put(node.with_controls([frame.node] if frame else []))
 
-    def replace(self, node: Node, op: str, *inputs: Any, **attrs: Any) -> Tensor:
-        """Puts another op under the name of `node`, with its placement and control inputs."""
+    def replace(
+        self, node: Node, op: str, *inputs: Any, merged: Container[str] = (), **attrs: Any
+    ) -> Tensor:
+        """Puts another op under the name of `node`, with its placement and its order."""
         new = self.make(node.name, op, inputs, node.device, **attrs)
         kept = {"_class": node.attrs["_class"]} if "_class" in node.attrs else {}
-        return self.put(new._replace(attrs={**new.attrs, **kept}, controls=node.controls))
+        new = new._replace(attrs={**new.attrs, **kept}, controls=node.controls)
+        return self.put(new, node, merged=merged)
 
     def rewire(self, name: str, index: int, tensor: Tensor) -> None:
         self.put(self.nodes[name].with_input(index, tensor))
 
+    def relay(self, name: str, index: int, tensor: Tensor) -> None:
+        """A quicker `rewire`, for a tensor that is computed from the input that it replaces."""
+        self._store(self.nodes[name].with_input(index, tensor))
+
     def wait_for(self, name: str, others: Iterable[str]) -> None:
         self.put(self.nodes[name].with_controls(others))
 
+    def skip(self, name: str, instead: Sequence[Tensor] | None = None) -> None:
+        """Lets later edits drop a node. They keep what it waited for, or what `instead` does."""
+        edges = edges_of(self.nodes[name]) if instead is None else instead
+        self.order.stand_ins[name] = edges
+
     def move_control_edges(self, old: str, new: Sequence[str]) -> None:
-        """Makes the nodes that wait for `old` wait for `new` instead."""
-        for user in self.users(old):
-            if old in user.controls:
-                others = tuple(name for name in user.controls if name != old)
-                self.put(user._replace(controls=others).with_controls(new))
+        """Makes all that waits for `old`, now or after later edits, wait for `new` instead."""
+        self.skip(old, [Tensor(name, CONTROL) for name in new])
+        self._stop_waiting_for(old)
+
+    def _stop_waiting_for(self, name: str) -> None:
+        for user in self.users(name):
+            if name in user.controls:
+                self.put(self.nodes[user.name])
 
     def bypass(self, name: str, reason: str) -> None:
         """Records that a value fed to this node's outputs would no longer have its effect."""
@@ -253,8 +316,12 @@ class Graph:
             self.unfeedable.setdefault(tensor, reason)
 
     def retire(self, names: Iterable[str], reason: str) -> None:
+        """Comes before the edits that drop these nodes, which would keep the stateful ones."""
         for name in names:
             self.retired.add(name)
+            if name not in self.order.stand_ins:
+                self.skip(name)
+            self._stop_waiting_for(name)
             self.bypass(name, reason)
 
     def refuse(self, node: Node, message: str) -> None:
@@ -262,4 +329,4 @@ class Graph:
         dtypes = [port.dtype for port in self.output_ports(node)]
         refusal = self.make(node.name, "TfraCompatRefuse", [], T=dtypes, message=message)
         # Its inputs decide in which branch or loop it runs.
-        self.put(refusal.with_controls([*(each.node for each in node.inputs), *node.controls]))
+        self._store(refusal.with_controls(edge.node for edge in edges_of(node)))

@@ -10,7 +10,9 @@ from tfra_compat.internals import FunctionDef
 from tfra_compat.lowering import pipeline, transfers
 from tfra_compat.lowering.graph import Graph, Hints, is_in_body
 from tfra_compat.lowering.nodes import Node, Tensor
+from tfra_compat.lowering.order import edges_of
 from tfra_compat.lowering.outlook import Needs, Outlook
+from tfra_compat.lowering.walk import walk
 from tfra_compat.options import Options
 
 
@@ -71,6 +73,15 @@ class IncrementalLowering:
         self._tables.update(lowered.tables)
         self._regrouped |= lowered.regrouped
         self._protos.clear()
+
+    def executed(self, feeds: Iterable[str], wanted: Iterable[str]) -> set[str]:
+        """The user's nodes that a run executes. `wanted` names tensors and nodes."""
+        graph, fed = self._graph, set(map(Tensor.parse, feeds))
+
+        def earlier(name: str) -> list[str]:
+            return [edge.node for edge in edges_of(graph[name]) if edge not in fed]
+
+        return set(walk((Tensor.parse(name).node for name in wanted), earlier))
 
     def gates(self, feeds: Iterable[str], wanted: Iterable[str]) -> list[transfers.Gate]:
         """The gates of the messages that a run sends. `wanted` names tensors and nodes."""

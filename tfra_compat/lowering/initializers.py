@@ -223,5 +223,7 @@ def lower(
     graph.feed_aliases.setdefault(value, []).append(fed)
     for node in recipe.nodes[1:]:
         graph.bypass(node.name, f"the swapped table '{table.name}' draws its rows from a pool")
+    for name in recipe.generators:
+        graph.skip(name)
     inputs = (handle, pools[key], fed, [value] if is_small else [])
     columns.replace_effect(assign, "TfraCompatInitialize", *inputs)

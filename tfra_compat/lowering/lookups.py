@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Iterator
+from typing import Any
 
 from tfra_compat.lowering import marks
 from tfra_compat.lowering.aliases import Use
@@ -15,7 +16,7 @@ from tfra_compat.lowering.tables import Table, is_lookup
 
 _SEGMENT_GRADIENTS = [f"SparseSegment{combiner}GradV2" for combiner in ("Sum", "Mean", "SqrtN")]
 _SAVED_FOR_GRADIENT = ("_Arg", "OptionalGetValue", "StackPopV2", "TensorListPopBack")
-_SHAPE_OPS = ("Rank", "Shape", "Size", "VariableShape", "OnesLike", "ZerosLike")
+SHAPE_OPS = ("Rank", "Shape", "Size", "VariableShape", "OnesLike", "ZerosLike")
 
 
 def plan(columns: Columns, table: Table, uses: list[Use]) -> Iterator[Rewrite]:
@@ -23,7 +24,7 @@ def plan(columns: Columns, table: Table, uses: list[Use]) -> Iterator[Rewrite]:
         node = columns.source[use.node]
         if is_lookup(columns.source, use):
             lower = _lower_lookup
-        elif node.op in _SHAPE_OPS and table.holds(use):
+        elif node.op in SHAPE_OPS and table.holds(use):
             lower = _lower_shape
         elif node.op in ("VarIsInitializedOp", "IsVariableInitialized", "DisableCopyOnRead"):
             lower = _lower_state
@@ -35,7 +36,8 @@ def plan(columns: Columns, table: Table, uses: list[Use]) -> Iterator[Rewrite]:
 def _lower_lookup(columns: Columns, table: Table, node: Node) -> None:
     graph = columns.graph
     params, ids = node.inputs[:2]
-    attrs = {"dtype": table.dtype, "row_shape": table.row_shape, "nd": node.op.endswith("Nd")}
+    attrs: dict[str, Any] = {"dtype": table.dtype, "row_shape": table.row_shape}
+    attrs["nd"] = node.op.endswith("Nd")
     if node.op.startswith("Resource"):
         graph.replace(node, "TfraCompatFind", params, ids, **attrs)
         return
@@ -46,7 +48,6 @@ def _lower_lookup(columns: Columns, table: Table, node: Node) -> None:
         # The op itself may be on a worker, and only the rows should go there.
         handle, device = columns.handle(params), columns.device(parts[0])
         rows = graph.add(node, "rows", "TfraCompatFind", handle, ids, device=device, **attrs)
-        graph.wait_for(rows.node, node.controls)
     else:
         rows = _find_in_concatenation(columns, table, node, ids)
     if node.op in marks.SEGMENT_OPS:

@@ -35,7 +35,7 @@ def add_summaries(columns: Columns, tables: Sequence[Table]) -> None:
 
 def _summary(columns: Columns, merge: Node, table: Table) -> Tensor:
     graph = columns.graph
-    near = merge._replace(device=host_of(merge.device))
+    near = merge._replace(device=host_of(merge.device), inputs=())
     counters = [
         graph.add(
             near,

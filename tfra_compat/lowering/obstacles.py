@@ -71,8 +71,6 @@ def of_served_uses(aliases: Aliases, uses: list[Use]) -> Iterator[Obstacle]:
                 "Look the rows up outside the compiled region"
             )
             yield Obstacle(reason, use.node)
-        elif not use.direct and is_lookup(graph, use):
-            yield from _of_snapshot(aliases, use)
 
 
 def _must_compile(graph: Graph, node: Node) -> bool:
@@ -84,40 +82,6 @@ def _must_compile(graph: Graph, node: Node) -> bool:
         or ("_XlaMustCompile" in each and each["_XlaMustCompile"].b)
         for each in attrs
     )
-
-
-def _of_snapshot(aliases: Aliases, lookup: Use) -> Iterator[Obstacle]:
-    """A value that was read before an update keeps its old rows, and a table does not."""
-    graph = aliases.graph
-    alias = aliases.of[graph[lookup.node].inputs[0]]
-    writers = (
-        (use.node, read)
-        for part, read in zip(alias.parts, alias.reads)
-        for use in aliases.variables[part].uses
-        if use.direct and (is_training_op(graph[use.node]) or "Assign" in graph[use.node].op)
-    )
-    for writer, read in writers:
-        if _runs_between(graph, read, writer, lookup.node):
-            reason = (
-                f"{graph.describe(lookup.node)} needs its rows as they were before "
-                f"{graph.describe(writer)}. Look them up before that op"
-            )
-            yield Obstacle(reason, lookup.node)
-            return
-
-
-def _runs_between(graph: Graph, first: str, middle: str, last: str) -> bool:
-    starts = [middle, *enclosing_calls(middle)]
-    # Within one round of a loop, and over several.
-    for stop in (lambda node: node.op == "NextIteration", lambda node: False):
-        after = graph.descendants(starts, controls=True, stop=stop)
-        if last in after and first not in after:
-            return True
-        if not after.isdisjoint(enclosing_calls(last)) and after.isdisjoint(
-            [first, *enclosing_calls(first)]
-        ):
-            return True
-    return False
 
 
 def of_other_uses(aliases: Aliases, table: Table, uses: list[Use]) -> Iterator[Obstacle]:

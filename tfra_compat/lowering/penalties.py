@@ -134,9 +134,10 @@ class _Penalised:
         graph, expressions = self.columns.graph, self.expressions
         reported = [name for penalty in self.penalties for name in self._lower_penalty(penalty)]
         for node, position in self.statistics:
-            graph.rewire(node.name, position, self._touched_rows(node.inputs[position])[1])
+            graph.rewire(node.name, position, self._touched_rows(node.inputs[position], node)[1])
         for update in self.updates:
-            lowered = self._lower_update(update, *self._touched_rows(self._gradient(update)))
+            rows = self._touched_rows(self._gradient(update), update)
+            lowered = self._lower_update(update, *rows)
             # The loss reports the penalty of the rows as they were before the step.
             graph.wait_for(lowered, reported)
         expressions.retire(f"the penalty on '{self.table.name}' covers the rows in the batch")
@@ -154,7 +155,7 @@ class _Penalised:
             own = [each for each in lookups if columns.aliases.variable_of(each.inputs[0]) == part]
             ids = [each.inputs[1] for each in own]
             rows = expressions.choose(penalty, _role([penalty.name, part]), part, ids, frame)
-            pieces.append(expressions.restrict(terms, rows))
+            pieces.append(expressions.restrict(terms, rows, penalty))
             reads += expressions.reads[rows.role]
         columns.graph.rewire(penalty.name, 0, columns.join(penalty, "terms", pieces, frame))
         return reads
@@ -175,7 +176,7 @@ class _Penalised:
             node = self.source[node.inputs[0]]
         return not node.inputs
 
-    def _touched_rows(self, gradient: Tensor) -> tuple[Tensor, Tensor]:
+    def _touched_rows(self, gradient: Tensor, reader: Node) -> tuple[Tensor, Tensor]:
         """The ids that the lookups' gradients name, and the dense gradient's rows there."""
         expressions = self.expressions
         scattered = expressions.scattered(gradient)
@@ -184,7 +185,7 @@ class _Penalised:
         role = _role(node.name for node in scattered)
         rows = expressions.choose(scattered[0], role, part, ids, frame=scattered[0].inputs[2])
         assert rows.ids
-        return rows.ids, expressions.restrict(gradient, rows)
+        return rows.ids, expressions.restrict(gradient, rows, reader)
 
     def _lower_update(self, update: Node, ids: Tensor, gradient: Tensor) -> str:
         columns, named = self.columns, self.source.named_inputs(update)

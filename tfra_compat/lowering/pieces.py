@@ -9,7 +9,7 @@ from __future__ import annotations
 from collections.abc import Container
 
 from tfra_compat.lowering import accesses, constants
-from tfra_compat.lowering.fusion import REASON, trace_gradient
+from tfra_compat.lowering.fusion import bypass_gradient, trace_gradient
 from tfra_compat.lowering.graph import Graph, is_in_body
 from tfra_compat.lowering.nodes import INT32, Node
 from tfra_compat.lowering.patterns import match
@@ -49,9 +49,8 @@ def _read_in_place(graph: Graph, reader: Node, position: int) -> None:
         index = gradient.source.port
     reader = reader.with_input(position, whole)
     reader = reader._replace(inputs=(*reader.inputs, starts, sizes))
-    graph.put(reader.with_controls(gradient.waits).with_attrs(P=2, piece_index=index))
-    for name in gradient.nodes:
-        graph.bypass(name, REASON)
+    bypass_gradient(graph, gradient)
+    graph.put(reader.with_attrs(P=2, piece_index=index))
 
 
 def _last_axis_of_cut(graph: Graph, cut: Node) -> int | None:

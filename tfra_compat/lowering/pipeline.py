@@ -47,6 +47,7 @@ from tfra_compat.lowering.graph import Graph
 from tfra_compat.lowering.nodes import Tensor
 from tfra_compat.lowering.outlook import Needs, Outlook
 from tfra_compat.lowering.resharding import Restore
+from tfra_compat.lowering.snapshots import Snapshots
 from tfra_compat.lowering.tables import Discovery, Obstacle, Table, is_lookup
 from tfra_compat.lowering.widening import Widening
 from tfra_compat.options import Options
@@ -123,6 +124,7 @@ class _Pipeline:
         self.aliases = Aliases(graph.fork())
         self.discovery = Discovery(self.aliases, options)
         self.columns = Columns(self.aliases)
+        self.snapshots = Snapshots(self.aliases)
         self.tables = self.discovery.tables
         self.looked_up = {name: table for table in self.tables for name in table.columns}
 
@@ -145,6 +147,7 @@ class _Pipeline:
         saving.lower(columns, self.options.incremental_saves)
         restores = restoring.lower(columns, self.looked_up)
         restores += vocabularies.lower(columns, self.tables)
+        self.snapshots.keep_fetches_apart(columns)
         columns.lower_values()
         lookups.lift_range_checks(graph, columns.source)
         if self.options.fuse:
@@ -172,7 +175,7 @@ class _Pipeline:
             publishing.lower(columns, self.looked_up)
         columns.stop_waiting_for_values()
         placement.keep_on_host(columns)
-        functions.collapse(graph, set(columns.values()))
+        functions.collapse(graph, {*columns.values(), *columns.arguments})
         if self.options.fuse and not alone:
             fusion.prepare_ids(graph, settled.nodes)
             distinct_ids.send_once(graph, settled.nodes)
@@ -235,6 +238,7 @@ class _Pipeline:
         table.obstacles += obstacles.of_sharing(self.columns.source, table)
         table.obstacles += obstacles.of_served_uses(self.aliases, uses)
         others = obstacles.of_other_uses(self.aliases, table, left)
+        others = itertools.chain(others, self.snapshots.obstacles(table, uses, rewrites))
         table.obstacles += others if choice else itertools.islice(others, 1)
         if not choice and any(name in self.settled.nodes for name in table.columns):
             table.obstacles.append(

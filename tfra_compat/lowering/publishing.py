@@ -41,5 +41,4 @@ def _stage(graph: Graph, writer: Node) -> None:
     write = graph.put(
         writer.with_input(position, staged).renamed(derived_name(writer.name, "write"))
     )
-    graph.replace(writer, "TfraCompatPublishSave", staged, prefix)
-    graph.wait_for(writer.name, [write.node])
+    graph.replace(writer.with_controls([write.node]), "TfraCompatPublishSave", staged, prefix)

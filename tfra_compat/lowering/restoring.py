@@ -14,6 +14,7 @@ from tfra_compat.lowering.aliases import Use
 from tfra_compat.lowering.columns import Columns, Rewrite
 from tfra_compat.lowering.graph import Graph, is_in_body
 from tfra_compat.lowering.nodes import STRING, TABLE_DTYPES, Node, Tensor
+from tfra_compat.lowering.order import CONTROL
 from tfra_compat.lowering.patterns import ASSIGNS
 from tfra_compat.lowering.placement import host_of
 from tfra_compat.lowering.resharding import Restore
@@ -141,7 +142,7 @@ def _split(
     by_host = collections.defaultdict(list)
     for restored in direct:
         by_host[host_of(columns.device(restored.variable))].append(restored)
-    restores = []
+    restores, later = [], columns.source.descendants([node.name], controls=True)
     for number, (host, group) in enumerate(by_host.items()):
         restore = graph.add(
             node,
@@ -156,16 +157,19 @@ def _split(
             reshape=any(link.op == "Reshape" for each in group for link in each.between),
         ).node
         restores.append(restore)
-        graph.wait_for(restore, [*node.controls, *([rest] if rest else [])])
+        links = [link for each in group for link in (*each.between, each.assign)]
+        waits = [name for link in links for name in link.controls if name not in later]
+        graph.wait_for(restore, [*waits, *([rest] if rest else [])])
+        graph.skip(node.name, [Tensor(restore, CONTROL)])
         for each in group:
             columns.replace_effect(each.assign.with_controls([restore]), "NoOp")
             reason = f"the table '{columns.tables[each.variable].name}' reads its own checkpoint"
             graph.unfeedable[each.tensor] = reason
             graph.retire((link.name for link in each.between), reason)
-    for reader, position in readers:
-        graph.rewire(reader.name, position, Tensor(rest, ports.index(reader.inputs[position].port)))
-        graph.wait_for(reader.name, restores)
     graph.move_control_edges(node.name, restores)
+    for reader, position in readers:
+        graph.wait_for(reader.name, restores)
+        graph.rewire(reader.name, position, Tensor(rest, ports.index(reader.inputs[position].port)))
 
 
 def _read_rest(
@@ -187,8 +191,7 @@ def _read_rest(
         dtypes=[node.attr("dtypes").list.type[port] for port in ports],
         **_layout_attrs([tables[port] for port in ports]),
     )
-    graph.wait_for(rest.node, node.controls)
-    return rest.node
+    return graph.put(graph[rest], node).node
 
 
 def _pool(columns: Columns, restored: _Restored) -> Tensor:

@@ -45,7 +45,7 @@ class RowWise:
         self.bundles: set[str] = set()
         self._clones: dict[str, list[str]] = collections.defaultdict(list)
         self.reads: dict[str, list[str]] = collections.defaultdict(list)
-        self._restricted: dict[tuple[Tensor, str], Tensor] = {}
+        self._restricted: dict[tuple[Tensor, str, str], Tensor] = {}
 
     def span(self, tensor: Tensor) -> Span:
         """Empty if the expression does not read a variable."""
@@ -130,13 +130,17 @@ class RowWise:
         )
         return Rows(variable, role, frame, unique, dict(zip(ids, graph.outputs(graph[positions]))))
 
-    def restrict(self, tensor: Tensor, rows: Rows) -> Tensor:
-        """The chosen rows of an expression that `include` accepted."""
-        key = (tensor, rows.role)
+    def restrict(self, tensor: Tensor, rows: Rows, reader: Node) -> Tensor:
+        """The chosen rows of an expression that `include` accepted, for an op that takes it."""
+        alias = self._columns.aliases.of.get(tensor)
+        # A ref is read by each op that takes it, when that op runs.
+        near = reader if alias and not alias.reads else self._source[tensor]
+        key = (tensor, rows.role, near.name)
         if key not in self._restricted:
-            self._restricted[key] = self._clone(tensor, rows)
+            made = self._read(tensor, rows, near) if alias else self._clone(tensor, rows)
+            self._restricted[key] = made
             if tensor.node in self.nodes:
-                self._clones[tensor.node].append(self._restricted[key].node)
+                self._clones[tensor.node].append(made.node)
         return self._restricted[key]
 
     def retire(self, reason: str) -> None:
@@ -150,7 +154,7 @@ class RowWise:
                     graph.rewire(user.name, position, Tensor(others, user.inputs[position].port))
             for port, tensor in enumerate(bundle.inputs):
                 if tensor.node in self.nodes:
-                    clone = next(v for (k, _), v in self._restricted.items() if k == tensor)
+                    clone = next(v for (k, *_), v in self._restricted.items() if k == tensor)
                     graph.rewire(others, port, clone)
                     for user, position in graph.consumers(Tensor(others, port)):
                         graph.rewire(user.name, position, Tensor(bundle.name, port))
@@ -158,24 +162,26 @@ class RowWise:
             graph.move_control_edges(name, clones)
         graph.retire(sorted(self.nodes), reason)
 
+    def _read(self, value: Tensor, rows: Rows, near: Node) -> Tensor:
+        columns = self._columns
+        handle = columns.handles(value)[columns.aliases.of[value].parts.index(rows.variable)]
+        role = f"{rows.role}_{near.inputs.index(value) if near.name != value.node else value.port}"
+        if rows.ids is None:
+            return columns.read(near, role, "TfraCompatReadWrittenRows", rows.variable, handle)
+        found = columns.read(near, role, "TfraCompatFind", rows.variable, handle, rows.ids)
+        self.reads[rows.role].append(found.node)
+        return found
+
     def _clone(self, tensor: Tensor, rows: Rows) -> Tensor:
         columns, graph, node = self._columns, self._graph, self._source[tensor]
-        if alias := columns.aliases.of.get(tensor):
-            handle = columns.handles(tensor)[alias.parts.index(rows.variable)]
-            role = f"{rows.role}_{tensor.port}"
-            if rows.ids is None:
-                return columns.read(node, role, "TfraCompatReadWrittenRows", rows.variable, handle)
-            found = columns.read(node, role, "TfraCompatFind", rows.variable, handle, rows.ids)
-            self.reads[rows.role].append(found.node)
-            return found
         if node.op == "Slice":
-            return self.restrict(node.inputs[0], rows)
+            return self.restrict(node.inputs[0], rows, node)
         if node.op == "IdentityN":
-            return self.restrict(node.inputs[tensor.port], rows)
+            return self.restrict(node.inputs[tensor.port], rows, node)
         near = node._replace(device=columns.device(rows.variable))
         if node.op in ELEMENTWISE:
             by_row = self._elementwise_inputs(tensor)
-            inputs = (self.restrict(each, rows) if each in by_row else each for each in node.inputs)
+            inputs = (self.restrict(e, rows, node) if e in by_row else e for e in node.inputs)
             twin = near.twin(derived_name(node.name, rows.role))
             return graph.put(twin._replace(inputs=tuple(inputs)))
 

@@ -113,9 +113,8 @@ def _lower_save(
         suffix = graph.add_constant(node, f"suffix_{number}", f"_tables_{number}", STRING)
         prefixes.append(graph.add(node, f"prefix_{number}", "StringJoin", [prefix, suffix]))
         name = derived_name(node.name, f"save_{number}")
-        writers.append(
-            graph.put(save(name, prefixes[-1], host, others if number == 0 else [])).node
-        )
+        writer = save(name, prefixes[-1], host, others if number == 0 else [])
+        writers.append(graph.put(writer, node._replace(inputs=node.inputs[:_FIRST_TENSOR])).node)
     merged = graph.add(node, "prefixes", "Pack", prefixes)
-    graph.replace(node, "MergeV2Checkpoints", merged, prefix, delete_old_dirs=False)
-    graph.wait_for(node.name, writers)
+    last = node.with_controls(writers)
+    graph.replace(last, "MergeV2Checkpoints", merged, prefix, delete_old_dirs=False)

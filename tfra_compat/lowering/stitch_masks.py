@@ -22,8 +22,7 @@ def drop(graph: Graph, places: list[Tensor], reason: str) -> None:
             for user in graph.users(pick.name) if pick.op == "GatherV2" else ():
                 found = match(graph, Tensor(user.name), _MASKED)
                 if found and _is_from_gradient(user, graph[found["winners"]], places):
-                    controls = [each for name in found.nodes for each in graph[name].controls]
-                    graph.put(graph[user.inputs[0]].renamed(user.name).with_controls(controls))
+                    graph.put(graph[user.inputs[0]].renamed(user.name))
                     for name in found.nodes[1:]:
                         graph.bypass(name, reason)
 

@@ -101,8 +101,7 @@ def _suits_any_rows(columns: Columns, use: Use, downstream: set[str]) -> bool:
 
 
 def _lower_read(columns: Columns, node: Node, position: int) -> None:
-    alias = node.inputs[position]
-    rows = columns.written_rows(columns.source[alias], f"written_{alias.port}", alias)
+    rows = columns.written_rows(node, f"written_{position}", node.inputs[position])
     _divert(columns, node, position, rows)
 
 
@@ -126,6 +125,10 @@ def _match_zero_fraction(columns: Columns, use: Use) -> tuple[Node, Tensor] | No
 
 def _lower_zero_fraction(columns: Columns, quotient: Node, value: Tensor) -> None:
     graph = columns.graph
+    found = match(columns.source, Tensor(quotient.name), _ZERO_FRACTION)
+    assert found
+    # The conditional that counts the whole table.
+    graph.skip(columns.source.skip_identities(found["nonzero"]).node, [found["size"], value])
     rows = columns.written_rows(quotient, "written", value)
     frame = columns.handles(value)[0]
     zero = graph.add_constant(quotient, "zero", 0, graph.dtype(rows), frame)

@@ -55,7 +55,6 @@ def _lower(
         else:
             device = columns.device(variable)
             shards.append(graph.add(node, role, op, handle, *arguments, device=device))
-        graph.wait_for(shards[-1].node, node.controls)
     if method == "size":
         graph.replace(node, "AddN", shards)
     elif method == "stats":

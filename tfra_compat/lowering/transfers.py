@@ -97,7 +97,7 @@ def _pack(graph: Graph, members: dict[Tensor, list[_Edge]]) -> None:
     )
     for port, edges in enumerate(members.values()):
         for edge in edges:
-            graph.rewire(edge.reader, edge.position, Tensor(unpack.node, port))
+            graph.relay(edge.reader, edge.position, Tensor(unpack.node, port))
 
 
 def gates(

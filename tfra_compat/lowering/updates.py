@@ -65,7 +65,8 @@ def plan(columns: Columns, table: Table, uses: list[Use]) -> Iterator[Rewrite]:
         elif node.op in ASSIGNS and (scaled := match_scaling(columns, node)):
             product, _ = scaled
             claimed = [use, *(each for each in uses if each.node == product.name)]
-            yield Rewrite(claimed, functools.partial(_lower_scaling, columns, table, node, *scaled))
+            lower = functools.partial(_lower_scaling, columns, table, node, *scaled)
+            yield Rewrite(claimed, lower, reads_at=node.name)
 
 
 def column_uses(columns: Columns, table: Table, node: Node, uses: list[Use]) -> list[Use]:
@@ -120,7 +121,5 @@ def _may_be_decay(graph: Graph, factor: Tensor) -> bool:
 def _lower_scaling(
     columns: Columns, table: Table, assign: Node, product: Node, factor: Tensor
 ) -> None:
-    scaling = assign.with_controls(product.controls)
-    columns.replace_effect(scaling, "TfraCompatScale", columns.handle(assign.inputs[0]), factor)
     columns.graph.retire([product.name], f"the swapped table '{table.name}' is scaled in place")
-    columns.graph.move_control_edges(product.name, [factor.node])
+    columns.replace_effect(assign, "TfraCompatScale", columns.handle(assign.inputs[0]), factor)

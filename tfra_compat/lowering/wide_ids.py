@@ -50,7 +50,8 @@ class _Cloner:
         graph, node = self._graph, self._graph[tensor]
         name = buckets.wide_name(node.name)
         if node.name in flow.buckets:
-            wide = Tensor(graph.put(buckets.removed(graph, node, table.rows)).node, tensor.port)
+            whole_hash = graph.put(buckets.removed(graph, node, table.rows), node)
+            wide = Tensor(whole_hash.node, tensor.port)
         elif positions := key_flow.sources(graph, tensor):
             clone = node if flow.tensors[tensor] else graph.nodes.get(name, node.renamed(name))
             for at in positions:

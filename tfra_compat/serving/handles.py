@@ -58,8 +58,8 @@ class Handles:
         outer = self.beside(accesses.handed_from(graph, handle), array)
         if node.op == "_Arg":
             return functions.pass_handle(graph, node, outer)
-        if node.op not in ("Switch", "Enter"):
-            # The others only order a read after a write, and nothing writes to an export.
+        # An Identity brings what the lookup waits for, such as an assertion.
+        if node.op not in ("Switch", "Enter", "Identity"):
             return outer
         name = derived_name(node.name, f"array_{self.arrays[array]}")
         graph.put(node.twin(name)._replace(device=HOST).with_input(0, outer))

@@ -94,7 +94,7 @@ class ServingGraph:
         self, layouts: Mapping[str, Layout], partitions: Mapping[str, Sequence[Array]]
     ) -> tf.MetaGraphDef:
         """Takes what was written for `looked_up` and for `read_whole`."""
-        graph = self._graph
+        graph = self._graph.fork()
         names = {name: self._saved_name(table) for name, table in self._tables.items()}
         inputs = [info for s in self._meta.signature_def.values() for info in s.inputs.values()]
         arrays = stock_ops.replace_all(
@@ -105,7 +105,7 @@ class ServingGraph:
         )
         self._saver.add(graph, arrays)
         # Fetched by name, these would give other values than stock's. Fed, they would be ignored.
-        hidden = {tensor.node for tensor in (*graph.unfetchable, *graph.unfeedable)}
+        hidden = {tensor.node for tensor in (*self._graph.unfetchable, *self._graph.unfeedable)}
         hidden -= {*self._roots(), *self._saver.roots}
         return meta_graph.write(self._meta, graph, arrays, hidden)
 

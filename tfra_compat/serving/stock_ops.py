@@ -83,14 +83,11 @@ class _Replacer:
 
     def stitch(self, stitch: stitching.Stitch) -> None:
         graph = self._graph
-        waits = [each for name in stitch.replaced for each in graph[name].controls]
-        if stitch.route.op == "TfraCompatRouteConcatenated":
-            waits.append(stitch.route.name)  # It checks the range of the ids.
+        graph.retire(stitch.replaced, "an export holds all partitions as one")
         node = graph[stitch.node.name]
-        node = node.with_controls(each for each in waits if each not in stitch.replaced)
+        if stitch.route.op == "TfraCompatRouteConcatenated":
+            node = node.with_controls([stitch.route.name])  # It checks the range of the ids.
         self._read(node, stitch.finds[0].inputs[0], stitch.route.inputs[0], are_keys=True)
-        for name in stitch.replaced:
-            graph.move_control_edges(name, [node.name])
         graph.remove(stitch.replaced)
 
     def find(self, node: Node) -> None:
