@@ -104,7 +104,7 @@ struct TableView {
       });
     }
     if (row != kNoRow) return CopyRow(group, out, column.Cell(row), column.row_bytes);
-    const PoolWalk walk(column.pool_bits, geometry.PoolRow(shard, key, fresh_ids));
+    const PoolWalk walk(column.pool_bits, geometry.PoolRow(shard, key, fresh_ids, width));
     if (type == ValueType::kFloat32) return Draw<Vector<uint32_t, 1>>(group, column, walk, out);
     Draw<Vector<uint16_t, 1>>(group, column, walk, out);
   }

@@ -74,14 +74,17 @@ class Geometry {
     return strategy_ == Strategy::kMod ? local_row * shards_ + shard : OffsetOf(shard) + local_row;
   }
 
-  // Which row of the pool the key at `index` draws. With `fresh_ids` a key outside the declared
-  // rows does not draw that of its legacy row. Checkpoints depend on this: see
-  // docs/checkpoint-format.md.
-  HOST_DEVICE int64_t PoolRow(int shard, int64_t index, bool fresh_ids) const {
+  // Which row of the pool the key at `index` draws: that of its legacy row. A small table has too
+  // few of those, so with `fresh_ids` its keys outside the declared rows draw others. Checkpoints
+  // depend on this: see docs/checkpoint-format.md.
+  HOST_DEVICE int64_t PoolRow(int shard, int64_t index, bool fresh_ids, size_t width) const {
+    constexpr size_t kSmallElements = 1 << 16;
     // A prime below the 2^31 rows that a usual pool tells apart, so that high bits count too.
     constexpr int64_t kFreshRows = 2038074743;
     const int64_t rows = RowsIn(shard), legacy_row = LegacyRow(shard, FloorMod(index, rows));
-    if (!fresh_ids || declared_rows_ >= kFreshRows) return legacy_row;
+    const size_t declared = declared_rows_;
+    const bool is_small = declared <= kSmallElements && declared * width <= kSmallElements;
+    if (!fresh_ids || !is_small) return legacy_row;
     const uint64_t lap = FloorDiv(index, rows);
     return FloorMod(static_cast<int64_t>(lap * declared_rows_ + legacy_row), kFreshRows);
   }

@@ -42,7 +42,7 @@ struct ShardSpec {
   bool fresh_ids = false;
 
   int64_t rows() const { return geometry.RowsIn(shard); }
-  int64_t PoolRow(int64_t key) const { return geometry.PoolRow(shard, key, fresh_ids); }
+  int64_t PoolRow(int64_t key) const { return geometry.PoolRow(shard, key, fresh_ids, width); }
   size_t row_bytes() const { return width * SizeOf(type); }
   // This shard's share of policy.max_rows. The shares add up to it, so shards need not talk.
   int64_t row_limit() const {

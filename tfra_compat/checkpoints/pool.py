@@ -9,8 +9,14 @@ import numpy as np
 
 MAX_POOL_SIZE = 1 << 24
 MULTIPLIERS = (0x1E3779B97F4A7C15, 0x3F58476D1CE4E5B9)
-# An id draws the row `id mod max(declared rows, FRESH_ROWS)`, as in Geometry::PoolRow.
-FRESH_ROWS = 2_038_074_743
+_SMALL_ELEMENTS = 1 << 16
+_FRESH_ROWS = 2_038_074_743
+
+
+def rows_for_ids(declared_rows: int, row_shape: Sequence[int]) -> int:
+    """An id draws the row `id mod` this number, as in Geometry::PoolRow."""
+    is_small = declared_rows * math.prod(row_shape) <= _SMALL_ELEMENTS
+    return _FRESH_ROWS if is_small else declared_rows
 
 
 def draw_rows(pool: np.ndarray, legacy_rows: np.ndarray, row_shape: Sequence[int]) -> np.ndarray:

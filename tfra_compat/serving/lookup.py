@@ -14,7 +14,7 @@ import numpy as np
 import tensorflow.compat.v1 as tf
 
 from tfra_compat.checkpoints import Geometry
-from tfra_compat.checkpoints.pool import FRESH_ROWS, MULTIPLIERS
+from tfra_compat.checkpoints.pool import MULTIPLIERS, rows_for_ids
 from tfra_compat.serving.layout import NO_ROW, WORD_BYTES, Array, Index, Layout, Pools, Run
 
 
@@ -107,12 +107,12 @@ class Reader:
 
         bits = by_shard(pools.bits)
         walks = by_shard([(1 << max(2 * each - 1, 0)) - 1 for each in pools.bits])
-        walk = keys % max(geometry.declared_rows, FRESH_ROWS if self._layout.fresh_ids else 0)
+        rows, row_shape = geometry.declared_rows, self._layout.rows.shape[1:]
+        walk = keys % (rows_for_ids(rows, row_shape) if self._layout.fresh_ids else rows)
         for multiplier in MULTIPLIERS:
             walk = tf.bitwise.bitwise_and((walk + 1) * multiplier, walks)
             high = tf.bitwise.right_shift(walk, bits)
             walk = tf.bitwise.bitwise_xor(walk, high)
-        row_shape = self._layout.rows.shape[1:]
         steps = np.arange(math.prod(row_shape), dtype=np.int64)
         # The last xor left the high bits as they were.
         samples = walk + (high * 2 + 1) * steps
