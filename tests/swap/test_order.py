@@ -79,6 +79,23 @@ def test_a_whole_ref_is_read_after_the_step_in_a_function_and_beside_another_var
     assert_same(build, ref_variables=True)
 
 
+def test_a_lookup_in_a_loop_waits_for_the_round_before():
+    def build():
+        table = tf.get_variable("t", initializer=tf.range(4.0), use_resource=True)
+
+        def body(number, total):
+            with tf.control_dependencies([total]):
+                rows = tf.gather(old, ids)
+            return number + 1, total + rows
+
+        old, ids = table.read_value(), tf.placeholder_with_default([1], [1])
+        with tf.control_dependencies([tf.assign_add(tf.Variable(0), 1)]):
+            start = tf.constant([0.0])
+        return [tf.while_loop(lambda number, _: number < 3, body, (0, start))[1]]
+
+    assert_same(build)
+
+
 @pytest.mark.parametrize("options", [{}, {"regularize": "touched"}], ids=["summary", "penalty"])
 def test_a_statistic_of_a_ref_sees_the_step_that_it_waits_for(options):
     with fresh_graph(options, ref_variables=True):

@@ -10,6 +10,7 @@ so for a node of the unedited graph the answer never changes, and is worked out 
 
 from __future__ import annotations
 
+import collections
 import functools
 from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING
@@ -23,9 +24,9 @@ if TYPE_CHECKING:
 
 # An edge is the tensor that it carries, or has this port.
 CONTROL = -1
-_CONTROL_FLOW = ("Enter", "Exit", "Merge", "NextIteration", "Switch")
-# They give the same thing whenever they run, and a call waits for its own arguments.
-_SOURCES = ("TfraCompatColumn", "VarHandleOp", "Variable", "VariableV2", "_Arg")
+_CONTROL_FLOW = ("Enter", "Exit", "Merge", "NextIteration", "Switch", "_Arg")
+# They give the same thing whenever they run.
+_SOURCES = ("TfraCompatColumn", "VarHandleOp", "Variable", "VariableV2")
 
 
 def edges_of(node: Node) -> list[Tensor]:
@@ -60,7 +61,7 @@ class Order:
         self.handles_of: Callable[[Tensor], Sequence[Tensor] | None] = lambda tensor: None
         # A set of edges is an integer, with a bit for each of these.
         self._edges: list[Tensor] = []
-        self._bits: dict[str, dict[int, int]] = {}
+        self.bit_of: dict[Tensor, int] = {}
         self._behind: dict[str, int] = {}
 
     def lost(self, new: Node, edges: Iterable[Tensor], merged: Container[str] = ()) -> list[Tensor]:
@@ -69,50 +70,42 @@ class Order:
         pending = [edge for edge in edges if edge not in own]
         if not pending:
             return []
-        reached = set(walk(own, self._through_edits))
-        reached |= {original for edge in reached if (original := self._original_of(edge))}
-        names = {new.name, *(edge.node for edge in reached)}
-
-        @functools.cache
-        def covered() -> int:
-            bits = 0
-            for edge in reached:
-                if edge.node in self._base.nodes and self._base[edge].op != "Merge":
-                    bits |= self._waits_of(edge.node)
-            return bits
-
-        def is_kept(edge: Tensor) -> bool:
-            # The outputs of a Switch live in different branches.
-            is_branch = edge.port != CONTROL and self._op(edge).endswith("Switch")
-            if edge in reached or (edge.node in names and not is_branch):
-                return True
-            bits = self._bits.get(edge.node, {}).items()
-            return any(covered() >> bit & 1 for port, bit in bits if port == edge.port)
-
+        kept = _Kept(self, self._graph, self._base, new)
         lost = []
 
         def onward(edge: Tensor) -> Iterable[Tensor]:
             if edge.node in merged:
                 return edges_of(self._base[edge])
-            if is_kept(edge) or self._op(edge) in _SOURCES:
+            if edge in own or self._is_source(edge):
                 return ()
-            if edge.port == CONTROL or is_barrier(self._op(edge)):
-                others = self._stand_in(edge)
-                if others is None:
-                    lost.append(edge)
-                return others or ()
-            if edge.node not in self._base.nodes:
-                return edges_of(self._graph[edge])
-            waits = self._waits_of(edge.node)
-            return self._decode(waits & ~covered()) if waits else ()
+            if edge.port != CONTROL and not is_barrier(self.op_of(edge)):
+                if edge.node not in self._base.nodes:
+                    return () if kept.has(edge) else edges_of(self._graph[edge])
+                waits = self.waits_of(edge.node)
+                # One edge is quicker to look for than all are to list.
+                return self._decode(waits & ~kept.bits if waits & (waits - 1) else waits)
+            moved = self.stand_ins.get(edge.node)
+            is_moved = moved and all(each.port == CONTROL for each in moved)
+            if not is_moved and kept.has(edge):
+                return ()
+            others = self._stand_in(edge)
+            if others is None:
+                lost.append(edge)
+            return others or ()
 
         list(walk(pending, onward))
         return sorted(lost)
 
-    def _op(self, edge: Tensor) -> str:
+    def op_of(self, edge: Tensor) -> str:
         """Empty for a node that a later edit will add."""
         node = self._base.nodes.get(edge.node) or self._graph.nodes.get(edge.node)
         return node.op if node else ""
+
+    def _is_source(self, edge: Tensor) -> bool:
+        """A function's other arguments can order the rounds of a loop."""
+        if self.op_of(edge) == "_Arg" and edge.port != CONTROL:
+            return bool(self._graph[edge].attrs["T"].type == RESOURCE)
+        return self.op_of(edge) in _SOURCES
 
     def _stand_in(self, edge: Tensor) -> Sequence[Tensor] | None:
         handles = self.handles_of(edge) if edge.port != CONTROL else None
@@ -120,21 +113,12 @@ class Order:
             return self.stand_ins[edge.node]
         return handles if edge.port != CONTROL else self.handles_of(edge)
 
-    def _through_edits(self, edge: Tensor) -> Iterable[Tensor]:
-        is_passed = edge.node in self._graph.changed and self._op(edge) not in ("Merge", "_Arg")
-        return edges_of(self._graph[edge]) if is_passed else ()
-
-    def _original_of(self, edge: Tensor) -> Tensor | None:
-        node = self._graph.nodes.get(edge.node)
-        original = node and self._graph.cloned_barrier(node)
-        return Tensor(original.name, edge.port) if original else None
-
-    def _waits_of(self, name: str) -> int:
+    def waits_of(self, name: str) -> int:
         """The control edges and the barriers that are nearest behind a node of `base`."""
         base, behind, pending = self._base, self._behind, [name]
         while name not in behind:
             node, bits, count = base.nodes[pending[-1]], 0, len(pending)
-            for edge in edges_of(node) if node.op not in _SOURCES else ():
+            for edge in edges_of(node) if node.op not in (*_SOURCES, "_Arg") else ():
                 if edge.port == CONTROL or is_barrier(base.nodes[edge.node].op):
                     bits |= 1 << self._bit(edge)
                 elif edge.node in behind:
@@ -146,14 +130,58 @@ class Order:
         return behind[name]
 
     def _bit(self, edge: Tensor) -> int:
-        bits = self._bits.setdefault(edge.node, {})
-        if edge.port not in bits:
-            bits[edge.port] = len(self._edges)
+        if edge not in self.bit_of:
+            self.bit_of[edge] = len(self._edges)
             self._edges.append(edge)
-        return bits[edge.port]
+        return self.bit_of[edge]
 
     def _decode(self, bits: int) -> Iterator[Tensor]:
         while bits:
             bit = bits.bit_length() - 1
             bits ^= 1 << bit
             yield self._edges[bit]
+
+
+class _Kept:
+    """What a new node already runs after. The search goes only as far as a question needs."""
+
+    def __init__(self, order: Order, graph: Graph, base: Graph, node: Node) -> None:
+        self._order, self._graph, self._base = order, graph, base
+        self._pending = collections.deque(edges_of(node))
+        self._edges, self._names = set(self._pending), {node.name}
+        self._names.update(edge.node for edge in self._edges)
+
+    def has(self, edge: Tensor) -> bool:
+        # The outputs of a Switch live in different branches.
+        is_branch = edge.port != CONTROL and self._order.op_of(edge).endswith("Switch")
+        while edge not in self._edges and (is_branch or edge.node not in self._names):
+            if not self._pending:
+                bit = self._order.bit_of.get(edge)
+                return bit is not None and bool(self.bits >> bit & 1)
+            self._search()
+        return True
+
+    @functools.cached_property
+    def bits(self) -> int:
+        while self._pending:
+            self._search()
+        bits = 0
+        for edge in self._edges:
+            if edge.node in self._base.nodes and self._base[edge].op != "Merge":
+                bits |= self._order.waits_of(edge.node)
+        return bits
+
+    def _search(self) -> None:
+        """Goes back through one edited node. What is behind the others is known."""
+        edge = self._pending.popleft()
+        if edge.node not in self._graph.changed:
+            return
+        node = self._graph[edge]
+        if original := self._graph.cloned_barrier(node):
+            self._edges.add(Tensor(original.name, edge.port))
+            self._names.add(original.name)
+        for each in edges_of(node) if node.op not in ("Merge", "_Arg") else ():
+            if each not in self._edges:
+                self._edges.add(each)
+                self._names.add(each.node)
+                self._pending.append(each)

@@ -27,6 +27,7 @@ def _writes(node: Node, use: Use) -> bool:
 class Snapshots:
     def __init__(self, aliases: Aliases) -> None:
         self._aliases, self._graph = aliases, aliases.graph
+        self._has_loops = bool(self._graph.of_type("NextIteration", "RefNextIteration"))
         self._after = functools.cache(self._find_after)
         self._writers = functools.cache(self._find_writers)
 
@@ -109,7 +110,7 @@ class Snapshots:
         return [use.node for use in uses if _writes(self._graph[use.node], use)]
 
     def _may_intervene(self, taken: str, writer: str, used: str, value: Tensor) -> bool:
-        for across_rounds in (False, True):
+        for across_rounds in (False, True) if self._has_loops else (True,):
             precedes = functools.partial(self._precedes, across_rounds=across_rounds)
             if precedes(writer, used) and not precedes(writer, taken):
                 return True
@@ -134,7 +135,7 @@ class Snapshots:
 
     def _repeats(self, name: str) -> bool:
         calls = enclosing_calls(name)
-        after = (each for start in (name, *calls) for each in self._after(start, False))
+        after = (each for start in (name, *calls) for each in self._after(start, True))
         ends_a_round = any(self._graph[each].op.endswith("NextIteration") for each in after)
         return ends_a_round or any(map(self._is_loop, calls))
 
