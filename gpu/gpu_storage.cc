@@ -222,10 +222,6 @@ std::vector<Pool> GpuStorage::Scan(const std::vector<ColumnId>& columns, size_t 
   return std::move(state.pools);
 }
 
-void GpuStorage::EvictDownTo(size_t rows) {
-  Check(tfra_gpu_evict_down_to(table(), placement_.stream, rows));
-}
-
 std::optional<PolicyState> GpuStorage::GetPolicyState() const {
   if (!spec_.policy.RanksRows()) return std::nullopt;
   tfra_gpu_clock clock;

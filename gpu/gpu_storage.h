@@ -37,7 +37,6 @@ class GpuStorage final : public DeviceStorage {
   void Clear() override;
   std::vector<Pool> Scan(const std::vector<ColumnId>& columns, size_t rows_per_chunk,
                          const ChunkVisitor& visit) const override;
-  void EvictDownTo(size_t rows) override;
   std::optional<PolicyState> GetPolicyState() const override;
 
  private:

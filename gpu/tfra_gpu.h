@@ -119,7 +119,6 @@ tfra_gpu_status tfra_gpu_update(tfra_gpu_table* table, void* stream,
 tfra_gpu_status tfra_gpu_scale(tfra_gpu_table* table, void* stream, int column, double factor);
 tfra_gpu_status tfra_gpu_remove(tfra_gpu_table* table, void* stream, tfra_gpu_keys keys);
 tfra_gpu_status tfra_gpu_clear(tfra_gpu_table* table, void* stream);
-tfra_gpu_status tfra_gpu_evict_down_to(tfra_gpu_table* table, void* stream, size_t rows);
 
 // Whole columns. Everything here is in host memory.
 

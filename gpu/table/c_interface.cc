@@ -107,10 +107,6 @@ tfra_gpu_status tfra_gpu_clear(tfra_gpu_table* table, void* stream) {
   return Catching([&] { table->Clear(stream); });
 }
 
-tfra_gpu_status tfra_gpu_evict_down_to(tfra_gpu_table* table, void* stream, size_t rows) {
-  return Catching([&] { table->EvictDownTo(stream, rows); });
-}
-
 tfra_gpu_status tfra_gpu_get_clock(tfra_gpu_table* table, tfra_gpu_clock* clock) {
   return Catching([&] { *clock = table->Clock(); });
 }

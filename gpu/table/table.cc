@@ -192,12 +192,4 @@ void Table::Clear(Stream stream) {
   Trim();
 }
 
-void Table::EvictDownTo(Stream stream, size_t rows) {
-  const auto lock = Enter(stream);
-  if (!rows_.is_ranked())
-    Fail(ErrorCode::kFailedPrecondition, "it does not rank rows for eviction");
-  work_.Reserve(rows_.SampleSize(rows, 0));
-  rows_.EvictDownTo(rows);
-}
-
 }  // namespace tfra_compat::gpu

@@ -55,7 +55,6 @@ class Table {
             bool zeros_out_of_range = false);
   void Remove(Stream stream, tfra_gpu_keys keys);
   void Clear(Stream stream);
-  void EvictDownTo(Stream stream, size_t rows);
 
   // update.cc
   void Update(Stream stream, const tfra_gpu_request& request);

@@ -105,8 +105,9 @@ TEST(GpuCountsTheUpdatesOfOneStepOnce) {
   for (const uint64_t step : {0, 1}) Touch(*table, {1, 2}, step);
   for (int repeat = 0; repeat < 5; ++repeat) Touch(*table, {1}, 2);
   for (const uint64_t step : {3, 4}) Touch(*table, {2}, step);
-  table->EvictDownTo(1);
-  EXPECT(OwnRows(*table) == std::map<int64_t, float>{{2, 4}});
+  const auto smaller = Limited(1, Eviction::kLfu);
+  Restore(*table, *smaller);
+  EXPECT(OwnRows(*smaller) == std::map<int64_t, float>{{2, 4}});
 }
 
 TEST(GpuKeepsHotKeysAndItsSizeInAStreamOfNewOnes) {

@@ -167,7 +167,6 @@ TEST(GpuRefusesByNameWhatItCannotDo) {
   EXPECT_ERROR("there is no GPU 999", gpu::GpuStorage(spec, {999}));
   const auto storage = OnGpu(spec);
   EXPECT_ERROR("there is no column 0", Find(*storage, 0, {1}));
-  EXPECT_ERROR("does not rank", storage->EvictDownTo(1));
   Initialize(*storage, "w", {1});
   EXPECT_ERROR("at most 2^30", storage->Remove({nullptr, (1 << 30) + 1}));
   spec.policy.expire_after_steps = 2;

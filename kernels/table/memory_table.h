@@ -88,7 +88,6 @@ class MemoryTable final : public Storage {
                                      const ChunkVisitor& visit) const override;
   void SetGlobalStep(int64_t step) override;
   void RemoveExpired() override;
-  void EvictDownTo(size_t rows) override;
   std::optional<PolicyState> GetPolicyState() const override;
   void Contains(Keys keys, bool* found) const override;
   std::vector<int64_t> PickRows(ColumnId column, RowPicker& picker,
@@ -184,8 +183,6 @@ class MemoryTable final : public Storage {
   void DropAllRows() noexcept;
   void IndexLegacyRows();
   void MakeRoomToLogRemovals(size_t count);
-  template <typename RemoveSome>
-  void RemoveInTurns(RemoveSome&& remove_some);
 
   const ShardSpec spec_;
   const int64_t rows_;

@@ -104,7 +104,7 @@ void MemoryTable::Keeper::Record(size_t s, Batch::Range entries) noexcept {
 void MemoryTable::Keeper::Finish() noexcept {
   // As of the step's start, because its other ops may still update rows.
   ExpireAsOf(clock_.stamp() - 1, 2 * keys_ + kSpareExpiries);
-  if (policy_.max_rows > 0) EvictDownTo(table_.spec_.row_limit(), SIZE_MAX);
+  if (policy_.max_rows > 0) EvictOverLimit();
   if (needs_admission_ || CountsUses()) waiting_.AgeIfFull(KeysPerGeneration());
   if (is_new_step_ && CountsUses()) AgeUses();
 }
@@ -194,8 +194,9 @@ size_t MemoryTable::Keeper::ExpireAsOf(int64_t now, size_t most) noexcept {
   return removed;
 }
 
-size_t MemoryTable::Keeper::EvictDownTo(size_t rows, size_t most) noexcept {
-  const size_t size = ranking_.size(), count = std::min(most, size - std::min(size, rows));
+void MemoryTable::Keeper::EvictOverLimit() noexcept {
+  const size_t count =
+      ranking_.size() - std::min<size_t>(ranking_.size(), table_.spec_.row_limit());
   const auto tick_of = [](const RowRanking::Entry& each) {
     return PolicyClock::TickOf(each.order);
   };
@@ -206,15 +207,13 @@ size_t MemoryTable::Keeper::EvictDownTo(size_t rows, size_t most) noexcept {
     const int64_t tick = LeastOfOldest(level, INT64_MAX, tick_of);
     left -= RemoveOldest(level, left, [&](Row row) {
       if (tick_of(ranking_[row]) != tick) return false;
-      if (CountsUses() && policy_.max_rows > 0 && ranking_[row].order >= first_order_)
-        KeepCountOf(row);
+      if (CountsUses() && ranking_[row].order >= first_order_) KeepCountOf(row);
       return true;
     });
   }
   FinishRemoving();
   evicted_rows_ += count;
   evictions_since_aging_ += count;
-  return count;
 }
 
 // For a row that is evicted by its own update. In a table that is full of rows with two uses, a key
@@ -318,23 +317,14 @@ void MemoryTable::SetGlobalStep(int64_t step) {
   keeper_->SetGlobalStep(step);
 }
 
-template <typename RemoveSome>
-void MemoryTable::RemoveInTurns(RemoveSome&& remove_some) {
+void MemoryTable::RemoveExpired() {
+  if (!keeper_) return;
   constexpr size_t kRowsPerTurn = 1 << 14;
   for (size_t removed = kRowsPerTurn; removed == kRowsPerTurn; std::this_thread::yield()) {
     const std::shared_lock structure(structure_);
     const auto turn = keeper_->Lock();
-    removed = remove_some(kRowsPerTurn);
+    removed = keeper_->Expire(kRowsPerTurn);
   }
-}
-
-void MemoryTable::RemoveExpired() {
-  if (keeper_) RemoveInTurns([&](size_t most) { return keeper_->Expire(most); });
-}
-
-void MemoryTable::EvictDownTo(size_t rows) {
-  if (spec_.policy.evict == Eviction::kNone) return Storage::EvictDownTo(rows);
-  RemoveInTurns([&](size_t most) { return keeper_->EvictDownTo(rows, most); });
 }
 
 }  // namespace tfra_compat

@@ -47,9 +47,8 @@ class MemoryTable::Keeper {
   void Finish() noexcept;
 
   void SetGlobalStep(int64_t step) { clock_.SetGlobalStep(step); }
-  // These remove at most `most` rows, and return how many they did.
+  // Removes at most `most` rows, and returns how many it did.
   size_t Expire(size_t most) noexcept { return ExpireAsOf(clock_.now(), most); }
-  size_t EvictDownTo(size_t rows, size_t most) noexcept;
 
   // For own rows that come and go in other ways than by an update.
   void Adopt(int64_t key, Row row, const Usage* usage) noexcept;
@@ -81,6 +80,7 @@ class MemoryTable::Keeper {
   void CountArrivals(size_t segment) noexcept;
   void AgeUses() noexcept;
   size_t ExpireAsOf(int64_t now, size_t most) noexcept;
+  void EvictOverLimit() noexcept;
   void KeepCountOf(Row row) noexcept;
   // Removes at most `most` of the oldest rows of a level, for as long as `goes(row)`.
   template <typename Goes>

@@ -15,10 +15,9 @@ enum class Eviction { kNone, kLru, kLfu };
 // It governs own rows. Legacy rows are the base that keys fall back to, and always stay.
 struct Policy {
   int64_t admit_after = 1;
-  int64_t expire_after_steps = 0;  // 0 is never.
-  int64_t max_rows = 0;            // Of all shards together. 0 is no limit.
-  // Needed by max_rows. Without a limit it only ranks the rows, for Storage::EvictDownTo.
-  Eviction evict = Eviction::kNone;
+  int64_t expire_after_steps = 0;    // 0 is never.
+  int64_t max_rows = 0;              // Of all shards together. 0 is no limit.
+  Eviction evict = Eviction::kNone;  // Needed by max_rows.
 
   bool RanksRows() const { return expire_after_steps > 0 || evict != Eviction::kNone; }
   bool IsOn() const { return admit_after > 1 || RanksRows(); }

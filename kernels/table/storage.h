@@ -268,10 +268,6 @@ class Storage {
   virtual void SetGlobalStep(int64_t) {}
   // Updates remove expired rows a few at a time. This removes the rest.
   virtual void RemoveExpired() {}
-  // Removes own rows in the order of policy.evict, until at most `rows` are left.
-  virtual void EvictDownTo([[maybe_unused]] size_t rows) {
-    Fail(ErrorCode::kFailedPrecondition, "its storage does not rank rows for eviction");
-  }
   virtual std::optional<PolicyState> GetPolicyState() const { return std::nullopt; }
 };
 

@@ -91,17 +91,6 @@ TEST(ManyExpiredRowsGoAFewAtATime) {
   EXPECT(table.Rows() == PolicyTable::Updates{{20'000, 1}});
 }
 
-TEST(EvictionOnDemandNeedsARankingAndNoLimit) {
-  for (const Eviction evict : {kLru, kLfu}) {
-    PolicyTable table({1, 0, 0, evict});
-    for (const Ids& ids : {Ids{1}, Ids{1}, Range(20'000), Ids{2}, Ids{30'000}}) table.Train(ids);
-    table.storage.EvictDownTo(2);
-    const auto rows = table.Rows();
-    EXPECT(rows.size() == 2 && rows.count(2) && rows.count(evict == kLru ? 30'000 : 1));
-  }
-  EXPECT_ERROR("does not rank rows", PolicyTable({}).storage.EvictDownTo(1));
-}
-
 TEST(AnUpdateThatFailsCountsNothing) {
   PolicyTable table({2, 0, 0, kLfu}, 4 << 20);
   table.Train(Range(20'000));
