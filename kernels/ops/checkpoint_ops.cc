@@ -7,6 +7,7 @@
 #include "kernels/checkpoint/restore.h"
 #include "kernels/checkpoint/save.h"
 #include "kernels/checkpoint/saved_range.h"
+#include "kernels/ops/base_folder.h"
 #include "kernels/ops/checkpoint_files.h"
 #include "kernels/ops/checkpoint_folder.h"
 #include "kernels/ops/resources.h"

@@ -1,0 +1,96 @@
+#include "kernels/ops/base_folder.h"
+
+#include <algorithm>
+#include <cstdio>
+#include <cstdlib>
+#include <random>
+
+#include "absl/strings/match.h"
+#include "kernels/ops/checkpoint_files.h"
+#include "kernels/ops/checkpoint_folder.h"
+#include "kernels/ops/support.h"
+#include "tensorflow/core/platform/hash.h"
+#include "tensorflow/core/platform/path.h"
+
+namespace tfra_compat {
+namespace {
+
+std::string Hex(uint64_t value) {
+  char digits[17];
+  std::snprintf(digits, sizeof(digits), "%016llx", static_cast<unsigned long long>(value));
+  return digits;
+}
+
+}  // namespace
+
+// The id of a base is `<hash of the name>-<shard>-<random>`, and its files are `<id>.<anything>`.
+class BaseFolder::Store final : public BaseStore {
+ public:
+  Store(BaseFolder& folder, const std::string& name, const ShardSpec& spec)
+      : folder_(folder), table_(Hex(tf::Hash64(name)) + "-"), spec_(spec) {}
+
+  bool Has(const std::string& id) override {
+    return std::count(folder_.files_.begin(), folder_.files_.end(), id + ".index");
+  }
+
+  std::string Create(const std::function<void(TensorWriter&)>& write) override {
+    std::random_device random;
+    const std::string id =
+        table_ + std::to_string(spec_.shard) + "-" + Hex(uint64_t{random()} << 32 | random());
+    BundleTensorWriter file(BasePath(folder_.checkpoint_, id));
+    write(file);
+    file.Finish();
+    return id;
+  }
+
+  void Sweep(const std::string& id_in_use) override {
+    const absl::Status status = Catching({}, [&] {
+      for (const std::string& file : folder_.files_) {
+        const std::string id = file.substr(0, file.find('.'));
+        if (id == id_in_use || !Owns(id) || folder_.Referenced().count(id)) continue;
+        Check(tf::Env::Default()->DeleteFile(BasePath(folder_.checkpoint_, file)));
+      }
+    });
+    // The save itself is good, and a base too many costs only space.
+    if (!status.ok()) LOG(WARNING) << status.message() << ". Old bases were not deleted.";
+  }
+
+ private:
+  // Shard 0 also owns what a run with more shards left.
+  bool Owns(const std::string& id) const {
+    if (!absl::StartsWith(id, table_)) return false;
+    const long shard = std::strtol(id.c_str() + table_.size(), nullptr, 10);
+    return shard == spec_.shard || (spec_.shard == 0 && shard >= spec_.geometry.shards());
+  }
+
+  BaseFolder& folder_;
+  const std::string table_;
+  const ShardSpec spec_;
+};
+
+BaseFolder::BaseFolder(const std::string& prefix) : checkpoint_(FinalPlaceOf(prefix)) {
+  const absl::Status status = tf::Env::Default()->GetChildren(BasePath(checkpoint_, ""), &files_);
+  if (!absl::IsNotFound(status)) Check(status);
+}
+
+std::unique_ptr<BaseStore> BaseFolder::StoreOf(const std::string& name, const ShardSpec& spec) {
+  return std::make_unique<Store>(*this, name, spec);
+}
+
+// From the files, since a Saver also keeps checkpoints that its state file no longer lists.
+const std::set<std::string>& BaseFolder::Referenced() {
+  if (referenced_) return *referenced_;
+  std::vector<std::string> files;
+  Check(tf::Env::Default()->GetChildren(FolderOf(checkpoint_), &files));
+  std::set<std::string> ids;
+  for (const std::string& file : files) {
+    if (tf::io::Extension(file) != "index") continue;
+    const auto checkpoint = OpenCheckpoint(Beside(checkpoint_, file.substr(0, file.rfind('.'))));
+    for (const std::string& name : checkpoint->NamesStartingWith("", SIZE_MAX)) {
+      if (const std::optional<std::string> id = BaseNamedBy(name)) ids.insert(*id);
+    }
+  }
+  return referenced_.emplace(std::move(ids));
+}
+
+}  // namespace tfra_compat
