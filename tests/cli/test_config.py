@@ -28,18 +28,9 @@ def load(tmp_path):
 
 
 @pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
-@pytest.mark.parametrize(
-    ("mark", "encoding"),
-    [
-        (b"", "utf-8"),
-        (codecs.BOM_UTF8, "utf-8"),
-        (codecs.BOM_UTF16_LE, "utf-16-le"),
-        (codecs.BOM_UTF16_BE, "utf-16-be"),
-        (codecs.BOM_UTF32_LE, "utf-32-le"),
-    ],
-)
-def test_encodings_and_line_ends(load, mark, encoding, newline):
-    arguments = load(mark + SAMPLE.replace("\n", newline).encode(encoding))
+@pytest.mark.parametrize("mark", [b"", codecs.BOM_UTF8])
+def test_byte_order_mark_and_line_ends(load, mark, newline):
+    arguments = load(mark + SAMPLE.replace("\n", newline).encode())
     assert (arguments["exclude"], arguments["regularize"]) == ("café", "touched")
     assert list(arguments["tables"].items()) == [
         (r"user_\d+", TableOptions(keep_buckets=False)),
@@ -76,8 +67,9 @@ def test_an_empty_file_sets_nothing(load):
         ("strict = true\nstrict = false\n", "line 2"),
         ('include = "a\\d"', "a regex with a backslash goes in single quotes"),
         ("include = [", "not valid TOML"),
-        ("exclude = 'café'".encode("cp1252"), "byte 14 is not UTF-8"),
-        ("strict = true".encode("utf-16-le"), "UTF-16 with no byte-order mark"),
+        ("\nexclude = 'café'".encode("cp1252"), "line 2 is not UTF-8; save the file as UTF-8"),
+        ("strict = true".encode("utf-16"), "line 1 is not UTF-8; save the file as UTF-8"),
+        ("strict = true".encode("utf-16-le"), "not valid TOML"),
     ],
 )
 def test_a_bad_config_gets_one_line_that_names_the_cause(load, contents, cause):

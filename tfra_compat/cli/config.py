@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import codecs
 import difflib
 import inspect
 import re
@@ -22,22 +21,20 @@ else:
 KEYS = tuple(inspect.signature(Options.create).parameters)
 _TABLE_KEYS = tuple(inspect.signature(TableOptions).parameters)
 
-# UTF-32 comes first: its little-endian mark begins with UTF-16's.
-_ENCODINGS_BY_MARK = (
-    ((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE), "utf-32"),
-    ((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE), "utf-16"),
-)
-
 
 def load(path: str) -> dict[str, Any]:
     """The checked contents of a config file."""
     try:
-        with open(path, "rb") as file:
-            data = file.read()
+        with open(path, encoding="utf-8-sig") as file:
+            text = file.read()
     except OSError as error:
         raise UsageError(f"cannot read the config {path!r}: {error.strerror}") from None
+    except UnicodeDecodeError as error:
+        line = error.object.count(b"\n", 0, error.start) + 1
+        cause = f"line {line} is not UTF-8; save the file as UTF-8"
+        raise UsageError(f"in the config {path!r}: {cause}") from None
     try:
-        options = _parse(_decode(data))
+        options = _parse(text)
         check(options)
     except UsageError as error:
         raise UsageError(f"in the config {path!r}: {hide_urls(str(error))}") from None
@@ -95,18 +92,6 @@ def _why_unknown(key: str, known: Sequence[str]) -> str:
 
 def _in_toml_terms(error: Exception) -> str:
     return re.sub(r"must be True(, False or None| or False)", "must be true or false", str(error))
-
-
-def _decode(data: bytes) -> str:
-    encoding = next((name for marks, name in _ENCODINGS_BY_MARK if data.startswith(marks)), "utf-8")
-    remedy = "save it as UTF-8"
-    try:
-        text = data.decode(encoding)
-    except UnicodeDecodeError as error:
-        raise UsageError(f"byte {error.start} is not {encoding.upper()}; {remedy}") from None
-    if "\0" in text:
-        raise UsageError(f"it is binary, or UTF-16 with no byte-order mark; {remedy}")
-    return re.sub(r"\r\n?", "\n", text.removeprefix("\ufeff"))
 
 
 def _parse(text: str) -> dict[str, Any]:
