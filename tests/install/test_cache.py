@@ -1,6 +1,5 @@
 """Which library a process gets, and what it takes to get it."""
 
-import dataclasses
 import errno
 import os
 import shutil
@@ -198,30 +197,23 @@ def test_a_generous_umask_does_not_spoil_the_cache(package):
     assert cache.readable(library.parent.name) == [library.parent]
 
 
-def test_the_packages_storages_go_with_the_ops_unless_the_abi_differs(package):
+def test_storages_are_built_with_the_ops(package):
     package.install_hiredis()
-    package.build_in_place(package.tensorflow(15), "_redis.so")
-    current = package.tensorflow(22)
-    assert package.answer(package.libraries(current).provide().with_name("_redis.so")) == 7
-    assert package.compilations("redis_0.cc") == 1
-    flags = [*current.compile_flags, "-D_GLIBCXX_USE_CXX11_ABI=0"]
-    library = package.libraries(dataclasses.replace(current, compile_flags=flags)).provide()
+    library = package.libraries(package.tensorflow(22)).provide()
     assert package.answer(library.with_name("_redis.so")) == 7
-    assert package.compilations("redis_0.cc") == 2
 
 
 @pytest.mark.parametrize("minor", [15, 22])
-def test_hiredis_that_comes_later_needs_no_new_ops(package, minor):
+def test_hiredis_that_comes_later_adds_its_storage(package, minor):
     package.build_in_place(package.tensorflow(15))
     libraries = package.libraries(package.tensorflow(minor))
     before = libraries.provide()
     assert libraries.add_storages(before) == before
-    compilations = package.compilations()
     package.install_hiredis()
     after = libraries.add_storages(before)
     assert libraries.provide() == after == libraries.add_storages(after)
     assert (package.answer(after), package.answer(after.with_name("_redis.so"))) == (minor + 1, 7)
-    assert (package.compilations(), package.compilations("redis_0.cc")) == (compilations, 1)
+    assert (package.compilations(), package.compilations("redis_0.cc")) == (2, 1)
 
 
 def test_a_storage_whose_hiredis_is_elsewhere_now_is_built_again(package, monkeypatch):
@@ -246,14 +238,19 @@ def test_openssl_that_comes_later_adds_tls(package):
 
 def test_an_entry_from_another_environment_takes_nothing_away(package):
     tensorflow = package.tensorflow(15)
-    libraries = package.libraries(tensorflow)
-    entry = libraries.provide().parent
+    assert package.libraries(tensorflow).provide().parents[1] == package.cache
+    package.install_hiredis()
+    package.build_in_place(tensorflow, "_redis.so")
+    assert package.libraries(tensorflow).provide().parent == package.packaged
+
+
+def test_no_storage_is_added_at_the_cost_of_one_that_came_with_the_package(package):
+    tensorflow = package.tensorflow(15)
     package.install_hiredis()
     package.build_in_place(tensorflow, "_redis.so")
     # Any library with a storage's stamp will do for the GPU's.
-    cache.publish(shutil.copy(package.packaged / "_redis.so", package.folder / "_gpu.so"), entry)
-    assert libraries.provide().parent == package.packaged
-    cache.publish(package.packaged / "_redis.so", entry)
-    assert libraries.provide().parent == entry
-    (entry / "_gpu.so").unlink()
+    (package.packaged / "_redis.so").rename(package.packaged / "_gpu.so")
+    libraries = package.libraries(tensorflow)
+    with pytest.raises(BuildError, match=r"_gpu\.so would have to be built again"):
+        libraries.add_storages(libraries.provide())
     assert libraries.provide().parent == package.packaged

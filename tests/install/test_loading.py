@@ -52,8 +52,11 @@ def test_a_library_for_another_tensorflow_is_never_loaded(import_ops):
     assert "ImportError: tfra_compat: the package's ops are for TensorFlow 2.3.0" in result.stderr
 
 
-def test_a_library_that_this_system_cannot_load_gives_way_to_the_cache(import_ops):
-    entry = cache.writable(Libraries(target.describe(tf))._entry_name)
+def test_a_library_that_this_system_cannot_load_gives_way_to_the_cache(import_ops, tmp_path):
+    refusal = import_ops(LACKS_A_SYMBOL).stderr
+    assert "the package's ops do not load" in refusal and "so they must be built" in refusal
+    libraries = Libraries(target.describe(tf), packaged=tmp_path / "tfra_compat/native")
+    entry = cache.writable(libraries._entry_name)
     cache.publish(native.LIBRARY, entry)
     result = import_ops(LACKS_A_SYMBOL)
     assert result.stdout == f"{entry / '_ops.so'}\n", result.stderr

@@ -1,13 +1,12 @@
 """Finds the libraries that fit a TensorFlow, and builds them into the cache if there are none.
 
 The ops open a storage from their own folder (kernels/table/open_storage.cc). So a process takes
-all its libraries from one folder: the package's, or one entry of the cache.
+all its libraries from one folder: the cache's entry if there is one, or else the package's.
 """
 
 from __future__ import annotations
 
 import dataclasses
-import functools
 import platform
 import subprocess
 import sys
@@ -41,14 +40,16 @@ class Libraries:
         self._target = target
         self._sources = sources or Sources.of_package()
         self._packaged = packaged
-        # Hosts with different C libraries may share a home folder.
-        key = digest(dataclasses.astuple(self._wanted(OPS)), platform.libc_ver())
+        # Hosts with different C libraries may share a home folder. And an entry outranks the
+        # package, so environments share one only if their packages came with the same libraries.
+        shipped = [Stamp.read(packaged / name) for name in (OPS, *STORAGES)]
+        key = digest(dataclasses.astuple(self._wanted(OPS)), platform.libc_ver(), shipped)
         self._entry_name = f"tensorflow-{target.version}-{key}"
 
     def provide(self) -> Path:
-        folders = [self._packaged, *cache.readable(self._entry_name)]
-        if fitting := [folder for folder in folders if self._fits(folder / OPS)]:
-            return functools.reduce(self._better, fitting) / OPS
+        for folder in (*cache.readable(self._entry_name), self._packaged):
+            if self._fits(folder / OPS):
+                return folder / OPS
         found = Stamp.read(self._packaged / OPS)
         if found and self._is_only_out_of_date(found):
             # Whoever edits the kernels would not want a whole build after each edit.
@@ -61,9 +62,6 @@ class Libraries:
 
     def build(self, reason: str) -> Path:
         """Compiles the ops, unless another process has by the time that this one may."""
-        for entry in cache.readable(self._entry_name):
-            if self._fits(entry / OPS):
-                return entry / OPS
         need = f"{reason}, so they must be built for TensorFlow {self._target.version}"
         try:
             toolchain.compiler()
@@ -73,7 +71,7 @@ class Libraries:
             entry = cache.writable(self._entry_name)
             with cache.locked(entry):
                 if not self._fits(entry / OPS):
-                    self._fill(entry, reason, donor=self._packaged)
+                    self._fill(entry, reason)
         except (BuildError, OSError) as error:
             raise BuildError(f"{need}, but {error}") from None
         return entry / OPS
@@ -82,19 +80,20 @@ class Libraries:
         """Builds the storages that `ops`, which is known to load, lacks and could now have."""
         if not self._addable(ops.parent):
             return ops
+        for name in STORAGES if ops.parent == self._packaged else ():
+            if self._works(ops.with_name(name)) and not builder.buildable([name]):
+                raise BuildError(
+                    f"The package's {name} would have to be built again, and its tools are missing."
+                )
         try:
             entry = cache.writable(self._entry_name)
             with cache.locked(entry):
-                if not self._fits(entry / OPS) and self._fits(ops):
-                    self._copy_storages(entry, ops.parent)
-                    cache.publish(ops, entry)
-                self._fill(entry, "more storages are possible here", donor=ops.parent)
+                self._fill(entry, "more storages are possible here")
         except OSError as error:
             raise BuildError(str(error)) from None
         return entry / OPS
 
-    def _fill(self, entry: Path, reason: str, donor: Path) -> None:
-        self._copy_storages(entry, donor)
+    def _fill(self, entry: Path, reason: str) -> None:
         names = self._addable(entry)
         # Last, because a reader that finds the ops takes the entry as finished.
         names += [] if self._fits(entry / OPS) else [OPS]
@@ -123,21 +122,6 @@ class Libraries:
         if REDIS not in lacking and not has_tls(folder / REDIS) and toolchain.can_build_tls():
             names.append(REDIS)
         return names
-
-    def _copy_storages(self, entry: Path, donor: Path) -> None:
-        """They fit any TensorFlow, and this machine may lack what it took to build them."""
-        for name in STORAGES:
-            if self._abilities(donor, name) > self._abilities(entry, name):
-                cache.publish(donor / name, entry)
-
-    def _better(self, first: Path, second: Path) -> Path:
-        """Environments share the cache, so an entry may lack what this one's package has."""
-        is_more = self._abilities(second, *STORAGES) > self._abilities(first, *STORAGES)
-        return second if is_more else first
-
-    def _abilities(self, folder: Path, *storages: str) -> set[str]:
-        working = {name for name in storages if self._works(folder / name)}
-        return working | {"TLS"} if REDIS in working and has_tls(folder / REDIS) else working
 
     def _wanted(self, name: str) -> Stamp:
         return Stamp.wanted(name, self._target, self._sources)
