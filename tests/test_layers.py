@@ -1,6 +1,7 @@
 """Imports and includes follow the table of layers in docs/architecture.md."""
 
 import ast
+import graphlib
 import os
 import re
 from pathlib import Path
@@ -16,6 +17,7 @@ PRIVATE_MODULE = re.compile(
 TENSORFLOW_HEADER = re.compile(r"(tensorflow|tsl|xla|absl|google|third_party|unsupported|Eigen)/")
 MAY_IMPORT_PRIVATE_MODULES = ("tfra_compat/internals.py", "tfra_compat/tf1/")
 MAY_USE_THE_LEDGER = ("patches/", "tfra_compat/tf1/")
+FOLDERS_WITHOUT_IMPORT_CIRCLES = ["tfra_compat/dynamic_embedding"]
 
 
 def read_layers():
@@ -94,6 +96,36 @@ def test_every_source_file_keeps_to_the_layers():
     }
     assert {path.split("/")[0] for path in sources} == set(FOLDERS)
     assert [f"{path} {fault}" for path in sources for fault in faults(path, sources[path])] == []
+
+
+def import_circle(sources):
+    """Some of these files that import each other in a circle, or None."""
+    imported = {path: set(map(file_of, imports(path, sources[path]))) for path in sources}
+    try:
+        graphlib.TopologicalSorter(imported).prepare()
+    except graphlib.CycleError as error:
+        return error.args[1][::-1]
+    return None
+
+
+def test_no_modules_import_each_other_in_a_circle():
+    found = [sorted((ROOT / folder).rglob("*.py")) for folder in FOLDERS_WITHOUT_IMPORT_CIRCLES]
+    assert all(found)
+    sources = {
+        file.relative_to(ROOT).as_posix(): file.read_text(encoding="utf-8")
+        for files in found
+        for file in files
+    }
+    assert import_circle(sources) is None
+
+
+@pytest.mark.parametrize("hiding", ["", "if TYPE_CHECKING: ", "def f(): "])
+def test_a_circle_is_seen(hiding):
+    sources = {
+        "tfra_compat/options.py": "from tfra_compat import records",
+        "tfra_compat/records.py": f"{hiding}from .options import Options",
+    }
+    assert set(import_circle(sources)) == set(sources)
 
 
 def test_every_layer_exists():

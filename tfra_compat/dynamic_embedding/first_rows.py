@@ -4,15 +4,13 @@ from __future__ import annotations
 
 import os
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import tensorflow.compat.v1 as tf
 
 from tfra_compat.checkpoints import Checkpoint, tfra_names
+from tfra_compat.dynamic_embedding.base_variable import BaseVariable
 from tfra_compat.dynamic_embedding.trainable import TrainableWrapper
-
-if TYPE_CHECKING:
-    from tfra_compat.dynamic_embedding.variable import Variable
 
 _KEY = ("tfra_compat", "first rows")
 
@@ -38,7 +36,7 @@ class FirstRows:
     """
 
     def __init__(self) -> None:
-        self._loads: dict[Variable, Any] = {}
+        self._loads: dict[BaseVariable, Any] = {}
         self._all_loads: tf.Operation | None = None
         self._assignments: dict[tf.Operation, tf.Operation] = {}
 
@@ -49,7 +47,7 @@ class FirstRows:
             kept.append(cls())
         return kept[0]
 
-    def set(self, table: Variable, prefix: str, name: str, slots: Mapping[str, str]) -> Any:
+    def set(self, table: BaseVariable, prefix: str, name: str, slots: Mapping[str, str]) -> Any:
         """Returns the load. As with variables, the last one that is set counts."""
         self._loads[table] = tf.cond(
             tf.equal(table.size(), 0), lambda: table._load_rows(prefix, name, slots), tf.no_op

@@ -4,15 +4,13 @@ from __future__ import annotations
 
 import os
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import tensorflow.compat.v1 as tf
 
+from tfra_compat.dynamic_embedding.base_variable import BaseVariable
 from tfra_compat.explicit import Table
 from tfra_compat.native import ops
-
-if TYPE_CHECKING:
-    from tfra_compat.dynamic_embedding.variable import Variable
 
 
 def routing_mask(key_dtype: tf.DType) -> int:
@@ -25,7 +23,7 @@ class Files:
 
     def __init__(
         self,
-        table: Variable,
+        table: BaseVariable,
         folder: Any,
         folder_variable: str | None,
         ranks: int,

@@ -5,12 +5,11 @@ from __future__ import annotations
 import contextlib
 import weakref
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import tensorflow.compat.v1 as tf
 
-if TYPE_CHECKING:
-    from tfra_compat.dynamic_embedding.variable import Variable
+from tfra_compat.dynamic_embedding.base_variable import BaseVariable
 
 # A collection whose key is no string stays out of exported graphs.
 _ALL, _SHARED = ("tfra_compat.tables",), ("tfra_compat.shared_tables",)
@@ -31,19 +30,19 @@ def scoped(name: str) -> str:
     return f"{scope}/{name}" if scope else name
 
 
-def tables() -> list[Variable]:
+def tables() -> list[BaseVariable]:
     return [table for reference in _collection(_ALL) if (table := reference()) is not None]
 
 
-def add(table: Variable) -> None:
+def add(table: BaseVariable) -> None:
     _collection(_ALL)[:] = map(weakref.ref, [*tables(), table])
 
 
-def discard(table: Variable) -> None:
+def discard(table: BaseVariable) -> None:
     _collection(_ALL).remove(weakref.ref(table))
 
 
-def share(table: Variable) -> None:
+def share(table: BaseVariable) -> None:
     """Keeps a table for later calls of `get_variable`."""
     _collection(_SHARED).append(table)
 
@@ -58,7 +57,9 @@ def sharing_nothing() -> Iterator[None]:
         kept[:] = before
 
 
-def shared(name: str, reuse: Any, key_dtype: Any, value_dtype: Any, dim: int) -> Variable | None:
+def shared(
+    name: str, reuse: Any, key_dtype: Any, value_dtype: Any, dim: int
+) -> BaseVariable | None:
     table = next((each for each in _collection(_SHARED) if each.name == name), None)
     if table is None:
         return None

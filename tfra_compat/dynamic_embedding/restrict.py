@@ -3,21 +3,20 @@
 from __future__ import annotations
 
 import numbers
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import tensorflow.compat.v1 as tf
 
-if TYPE_CHECKING:
-    from tfra_compat.dynamic_embedding.variable import Variable
+from tfra_compat.dynamic_embedding.base_variable import BaseVariable
 
 
 class RestrictPolicy:
     """The base of a policy. Pass the class as `restrict_policy=`, and it is given the table."""
 
-    def __init__(self, var: Variable) -> None:
+    def __init__(self, var: BaseVariable) -> None:
         self.var = var
         # Stays empty: slots go with their row.
-        self.params_in_slots: list[Variable] = []
+        self.params_in_slots: list[BaseVariable] = []
 
     def apply_update(self, ids: tf.Tensor) -> Any:
         """The op that notes the distinct keys of a training step."""
@@ -34,7 +33,7 @@ class RestrictPolicy:
 
 
 class _KeepsHighestScores(RestrictPolicy):
-    def __init__(self, var: Variable, score: str) -> None:
+    def __init__(self, var: BaseVariable, score: str) -> None:
         super().__init__(var)
         name = f"{var.name}/{score}"
         if not tf.executing_eagerly_outside_functions():
@@ -46,7 +45,7 @@ class _KeepsHighestScores(RestrictPolicy):
         self._scores = var._companion(name, tf.int32)
 
     @property
-    def status(self) -> Variable:
+    def status(self) -> BaseVariable:
         return self._scores
 
     @tf.autograph.experimental.do_not_convert
@@ -76,7 +75,7 @@ class _KeepsHighestScores(RestrictPolicy):
 class TimestampRestrictPolicy(_KeepsHighestScores):
     """Drops the rows that were trained longest ago, to the second."""
 
-    def __init__(self, var: Variable) -> None:
+    def __init__(self, var: BaseVariable) -> None:
         super().__init__(var, "timestamp")
 
     def apply_update(self, ids: tf.Tensor) -> Any:
@@ -87,7 +86,7 @@ class TimestampRestrictPolicy(_KeepsHighestScores):
 class FrequencyRestrictPolicy(_KeepsHighestScores):
     """Drops the rows that the fewest steps have trained."""
 
-    def __init__(self, var: Variable) -> None:
+    def __init__(self, var: BaseVariable) -> None:
         super().__init__(var, "frequency")
 
     def apply_update(self, ids: tf.Tensor) -> Any:

@@ -5,15 +5,13 @@ from __future__ import annotations
 import copy
 import functools
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import tensorflow.compat.v1 as tf
 
 from tfra_compat.dynamic_embedding import registry
+from tfra_compat.dynamic_embedding.base_variable import BaseVariable
 from tfra_compat.dynamic_embedding.first_rows import holds
-
-if TYPE_CHECKING:
-    from tfra_compat.dynamic_embedding.variable import Variable
 
 
 def build(original: Callable[..., Any], saver: Any, *args: Any, **kwargs: Any) -> None:
@@ -33,7 +31,7 @@ def build(original: Callable[..., Any], saver: Any, *args: Any, **kwargs: Any) -
     saver.restore = functools.partial(_restore, saver.restore, as_listed.restore, tables)
 
 
-def _left_out(saver: Any) -> list[Variable]:
+def _left_out(saver: Any) -> list[BaseVariable]:
     """The tables, if the Saver lists all global variables under their own names, and no table."""
     listed = saver._var_list
     if not listed or saver._is_built or saver.saver_def or tf.executing_eagerly_outside_functions():
@@ -55,7 +53,7 @@ def _left_out(saver: Any) -> list[Variable]:
 def _restore(
     restore: Callable[..., None],
     restore_as_listed: Callable[..., None],
-    tables: list[Variable],
+    tables: list[BaseVariable],
     sess: tf.Session,
     save_path: Any,
 ) -> None:

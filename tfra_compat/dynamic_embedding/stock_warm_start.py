@@ -7,17 +7,15 @@ from __future__ import annotations
 
 import re
 from collections.abc import Callable, Iterator, Mapping
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import Any, NoReturn
 
 import tensorflow.compat.v1 as tf
 
 from tfra_compat import internals
 from tfra_compat.dynamic_embedding import registry
+from tfra_compat.dynamic_embedding.base_variable import BaseVariable
 from tfra_compat.dynamic_embedding.first_rows import FirstRows, holds, prefix_of
 from tfra_compat.dynamic_embedding.trainable import TrainableWrapper, trainable_wrapper_filter
-
-if TYPE_CHECKING:
-    from tfra_compat.dynamic_embedding.variable import Variable
 
 _SOURCES = ("tfra_compat", "warm start sources")
 
@@ -30,7 +28,7 @@ class _Column(internals.SaveableObject):
 
     _should_act_as_resource_variable = True
 
-    def __init__(self, table: Variable, slot: str | None = None, required: bool = True) -> None:
+    def __init__(self, table: BaseVariable, slot: str | None = None, required: bool = True) -> None:
         super().__init__(None, [], table.name if slot is None else f"{table.name}/{slot}")
         self.table, self.slot, self.required = table, slot, required
 
@@ -146,7 +144,7 @@ def _check_wrappers(regex: str, wrappers: Any, columns: list[_Column]) -> None:
             )
 
 
-def _table_of(variable: Any) -> Variable | None:
+def _table_of(variable: Any) -> BaseVariable | None:
     if isinstance(variable, TrainableWrapper):
         return variable.params
     return next((each.table for each in _columns(False) if each.table is variable), None)

@@ -10,15 +10,13 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import Any, NoReturn
 
 import tensorflow.compat.v1 as tf
 
 from tfra_compat import internals
+from tfra_compat.dynamic_embedding.base_variable import BaseVariable
 from tfra_compat.native import ops
-
-if TYPE_CHECKING:
-    from tfra_compat.dynamic_embedding.variable import Variable
 
 _SUPPORTED_STRATEGIES = ("MirroredStrategy", "OneDeviceStrategy")
 
@@ -98,7 +96,7 @@ class TrainableWrapper(internals.BaseResourceVariable):
 
     _collection = tf.GraphKeys.LOCAL_VARIABLES
 
-    def __init__(self, params: Variable, name: str, is_frozen: bool = False) -> None:
+    def __init__(self, params: BaseVariable, name: str, is_frozen: bool = False) -> None:
         self.params = params
         self.ids = None
         self._rows = None

@@ -4,12 +4,11 @@ from __future__ import annotations
 
 import copy
 import weakref
-from collections.abc import Callable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import tensorflow.compat.v1 as tf
 
-from tfra_compat import internals
 from tfra_compat.dynamic_embedding import (
     rank_parts,
     raw_files,
@@ -17,15 +16,13 @@ from tfra_compat.dynamic_embedding import (
     stock_saver,
     stock_warm_start,
 )
+from tfra_compat.dynamic_embedding.base_variable import BaseVariable
 from tfra_compat.dynamic_embedding.creators import CuckooHashTableCreator, KVCreator
 from tfra_compat.dynamic_embedding.restrict import RestrictPolicy
-from tfra_compat.dynamic_embedding.update_rules import Step, innermost
+from tfra_compat.dynamic_embedding.trainable import TrainableWrapper
+from tfra_compat.dynamic_embedding.update_rules import innermost
 from tfra_compat.explicit import Table
-from tfra_compat.explicit.inputs import check_fit, tensor_of
 from tfra_compat.patches import explicit_tables
-
-if TYPE_CHECKING:
-    from tfra_compat.dynamic_embedding.trainable import TrainableWrapper
 
 
 def default_partition_fn(keys: Any, shard_num: int) -> tf.Tensor:
@@ -38,7 +35,7 @@ def default_partition_fn(keys: Any, shard_num: int) -> tf.Tensor:
     )
 
 
-class Variable(internals.Trackable):
+class Variable(BaseVariable):
     """A hash table from keys to rows of `dim` values. Reading a key never adds it.
 
     Args:
@@ -79,24 +76,12 @@ class Variable(internals.Trackable):
         kv_creator = kv_creator or CuckooHashTableCreator()
         _check_arguments(devices, partitioner, kv_creator, restrict_policy)
         kept = {"checkpoint": checkpoint, **kv_creator._table_arguments(len(devices) or 1)}
-        self._table = Table(name, dim, key_dtype, value_dtype, initializer, devices or None, **kept)
-        self._slot: str | None = None
-        self._slots_by_optimizer: Any = weakref.WeakKeyDictionary()
-        self._track_trackable(self._table, "table")
-
-        self.name, self.shared_name = name, shared_name or f"shared_name.{name}"
-        self.key_dtype, self.value_dtype = self._table.key_dtype, self._table.dtype
-        self.dim, self.devices = self._table.dim, list(self._table.devices)
-        self.shard_num, self.partition_fn = len(self.devices), partitioner
+        table = Table(name, dim, key_dtype, value_dtype, initializer, devices or None, **kept)
+        super().__init__(table, trainable, checkpoint, is_in_redis="storage" in kept)
+        self.shared_name, self.partition_fn = shared_name or f"shared_name.{name}", partitioner
         self.initializer, self.init_size = initializer, int(init_size)
-        self.trainable, self.checkpoint, self.bp_v2 = trainable, checkpoint, bp_v2
-        self.kv_creator = kv_creator
-        jobs = {tf.DeviceSpec.from_string(device).job for device in self.devices}
-        self._is_in_this_process = "storage" not in kept and jobs <= {None, "localhost"}
+        self.kv_creator, self.bp_v2 = kv_creator, bp_v2
         self._by_name: dict[str, TrainableWrapper] = {}
-        # For missing_gradients.py. Variables and tensors cannot be hashed, so these go by `id`.
-        self._wrappers: Any = weakref.WeakValueDictionary()
-        self._untaped_rows: Any = weakref.WeakValueDictionary()
         self._wrappers_were_listed = False
 
         self._part: rank_parts.PartOfRank | None = None
@@ -112,57 +97,6 @@ class Variable(internals.Trackable):
             explicit_tables.apply(
                 stock_warm_start.select, stock_warm_start.initialize, stock_saver.build
             )
-
-    def lookup(self, keys: Any, return_exists: bool = False, name: str | None = None) -> Any:
-        """The rows of `keys`, with no gradient, and on request whether each key is there."""
-        find = self._table.find_with_exists if return_exists else self._table.find
-        with tf.name_scope(name, "lookup"):
-            return find(keys, self._slot)
-
-    def upsert(self, keys: Any, values: Any, name: str | None = None) -> Any:
-        with tf.name_scope(name, "upsert"):
-            return self._table.upsert(keys, values, self._slot)
-
-    def accum(
-        self, keys: Any, old_values: Any, new_values: Any, exists: Any, name: str | None = None
-    ) -> Any:
-        """Adds `new_values - old_values` to the keys that `exists` marks, and inserts the others.
-
-        A key that has come or gone since `exists` was read is left alone.
-        """
-        with tf.name_scope(name, "accum"):
-            keys = self._as_keys(keys)
-            old, new = (
-                tensor_of(each, self.value_dtype, "values", self.name)
-                for each in (old_values, new_values)
-            )
-            expected = tf.reshape(tf.convert_to_tensor(exists, tf.bool), [tf.size(keys)])
-            old, new = (tf.reshape(rows, [tf.size(keys), self.dim]) for rows in (old, new))
-            keys = tf.reshape(keys, [-1])
-            _, present = self.lookup(keys, return_exists=True)
-            known, fresh = expected & present, ~expected & ~present
-            return tf.group(
-                self._add(keys[known], (new - old)[known]), self.upsert(keys[fresh], new[fresh])
-            )
-
-    def remove(self, keys: Any, name: str | None = None) -> Any:
-        """Drops the rows of `keys`, with their optimizer slots."""
-        with tf.name_scope(name, "remove"):
-            return self._whole_rows("remove").remove(keys)
-
-    def clear(self, name: str | None = None) -> Any:
-        with tf.name_scope(name, "clear"):
-            return self._whole_rows("clear").clear()
-
-    def export(self, name: str | None = None) -> tuple[tf.Tensor, tf.Tensor]:
-        """All keys and their rows, in no particular order."""
-        with tf.name_scope(name, "export"):
-            return self._table.export(self._slot)
-
-    def size(self, index: int | None = None, name: str | None = None) -> tf.Tensor:
-        """The number of rows in the table, or in its shard `index`."""
-        with tf.name_scope(name, "size"):
-            return self._table.size(index)
 
     def restrict(self, num_reserved: int, **kwargs: Any) -> Any:
         """Drops rows until `num_reserved` are left, as the `restrict_policy` chooses."""
@@ -231,45 +165,7 @@ class Variable(internals.Trackable):
 
     # For the other modules of this package.
 
-    @property
-    def _status(self) -> Variable | None:
-        """The table in which the policy keeps its notes."""
-        status = self.restrict_policy and self.restrict_policy.status
-        return status if isinstance(status, Variable) else None
-
-    def _as_keys(self, ids: Any) -> tf.Tensor:
-        check_fit(ids, self.key_dtype, "keys", self.name)
-        keys = tf.convert_to_tensor(ids, dtype_hint=self.key_dtype)
-        if keys.dtype != self.key_dtype:
-            raise TypeError(
-                f"the table '{self.name}' has {self.key_dtype.name} keys, "
-                f"but the ids are {keys.dtype.name}"
-            )
-        return keys
-
-    def _add(self, keys: Any, deltas: Any) -> Any:
-        return self._table.accumulate(keys, deltas, self._slot)
-
-    def _apply_step(self, optimizer: Any, step: Step, scope: str, keys: Any, gradients: Any) -> Any:
-        slots = {f"{scope}/{slot}": initial for slot, initial in step.slots.items()}
-        for slot, initial in slots.items():
-            self._table.add_slot(slot, initial)
-        self._slots_by_optimizer.setdefault(optimizer, set()).update(slots)
-        updates = [self._table.apply(step.rule, keys, gradients, step.scalars, [*slots], step.flag)]
-        if self.restrict_policy:
-            updates.append(self.restrict_policy.apply_update(tf.unique(keys).y))
-        return tf.group(updates)
-
-    def _scale_rows(self, keys: Any, factor: tf.Tensor) -> Any:
-        keys = tf.unique(keys).y
-        factors = tf.fill([tf.size(keys), self.dim], tf.cast(factor, self.value_dtype))
-        return self._table.apply("mul", keys, factors)
-
-    def _load_rows(self, prefix: str, saved_name: str, slots: Mapping[str, str]) -> Any:
-        return tf.group(self._whole_rows("warm_start").restore(prefix, saved_name, slots))
-
     def _companion(self, name: str, dtype: tf.DType) -> Variable:
-        """A table of one value per key, which is kept and saved as this one is."""
         made = Variable(
             self.key_dtype,
             dtype,
@@ -304,11 +200,6 @@ class Variable(internals.Trackable):
         view._slot, view.name, view.trainable = slot, f"{self.name}/{slot}", False
         view.restrict_policy, view._by_name = None, {}
         return view
-
-    def _whole_rows(self, action: str) -> Table:
-        if self._slot is not None:
-            raise TypeError(f"'{self.name}' is a slot, and goes with its row: {action} its table")
-        return self._table
 
     # TensorFlow's protocols for saving.
 
