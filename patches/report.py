@@ -63,18 +63,13 @@ def say_once(subject: Hashable, message: str, level: int = logging.INFO) -> None
 
 def warn_of_dropped_options(earlier: Options, later: Options) -> None:
     """A script that calls `install` may not know what its command line asked for."""
-    default, before, after = map(_by_name, (Options.create(), earlier, later))
+    default, before, after = map(vars, (Options(), earlier, later))
     if dropped := [name for name in default if before[name] != default[name] == after[name]]:
         warn_once(
             tuple(dropped),
             "install() replaces the options of `tfra-compat run` or of an earlier call, and so "
             f"drops {', '.join(dropped)}",
         )
-
-
-def _by_name(options: Options) -> dict[str, object]:
-    named = dict(vars(options))
-    return {**vars(named.pop("defaults")), **named}
 
 
 def _idle_regexes(options: Options, names: list[str]) -> Iterator[tuple[Hashable, str]]:

@@ -49,17 +49,7 @@ def install(
       fuse: Merge the small ops around lookups and updates, and their messages between tasks.
         The numbers are the same either way.
     """
-    options = _Options.create(
-        include,
-        exclude,
-        strict,
-        keep_buckets,
-        lazy_adam,
-        regularize,
-        tables,
-        incremental_saves,
-        fuse,
-    )
+    options = _Options.create(**locals())
     from tfra_compat.patches import installation
 
     installation.install(options)

@@ -1,30 +1,26 @@
-"""What the user can ask for, checked once and resolved per table."""
+"""What the user can ask for, checked once and resolved per table.
+
+An option is a field of `TableOptions` or of `Options`, which gives its default and its check. The
+keys of the config file and the flags of `tfra-compat run` follow from these fields.
+"""
 
 from __future__ import annotations
 
 import dataclasses
 import numbers
 import re
-from collections.abc import Iterable, Mapping
-from typing import Union
+import sys
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, Union
 
 from tfra_compat import storage_location
 from tfra_compat.storage_location import StorageLocation
 
 Patterns = Union[str, "re.Pattern[str]", Iterable[Union[str, "re.Pattern[str]"]], None]
 
-REGULARIZE_MODES = ("all", "touched")
 EXPORT_DTYPES = ("float16", "bfloat16", "int8")
-OUT_OF_RANGE_MODES = ("key", "error", "zeros")
-EVICTION_ORDERS = ("lru", "lfu")
-RESHARD_MODES = ("mod", "div", "never")
-# What the table's counters can hold.
-_LARGEST = {
-    "admit_after": 2**16 - 1,
-    "expire_after_steps": 2**48,
-    "max_rows": 2**48,
-    "gpu_memory_bytes": 2**48,
-}
+_KEYWORDS_ONLY = {"kw_only": True} if sys.version_info >= (3, 10) else {}
+_REGULARIZE_MODES = ("all", "touched")
 _NOT_IN_REDIS = ("admit_after", "expire_after_steps", "max_rows", "export_dtype")
 _NOT_ON_GPU = ("admit_after", "expire_after_steps")
 
@@ -33,34 +29,49 @@ def _shown(value: object) -> str:
     return storage_location.hide_urls(repr(value))
 
 
-def _check_flag(name: str, value: object, optional: bool = False) -> None:
-    if not isinstance(value, bool) and not (optional and value is None):
-        allowed = "True, False or None" if optional else "True or False"
-        raise TypeError(f"{name} must be {allowed}, not {value!r}")
+def _option(default: object, check: Callable[[str, Any], Any], **metadata: object) -> Any:
+    """`check(name, value)` returns the value to keep. With `help`, the option is also a flag."""
+    return dataclasses.field(default=default, metadata={"check": check, **metadata})
 
 
-def _check_regularize(value: object) -> None:
-    if value not in REGULARIZE_MODES:
-        raise ValueError(f"regularize must be 'all' or 'touched', not {value!r}")
+def _checked(field: dataclasses.Field, value: object) -> Any:
+    is_unset = value is None and field.default is None
+    return None if is_unset else field.metadata["check"](field.name, value)
 
 
-def _checked_count(name: str, value: object) -> int | None:
-    if value is None:
-        return None
-    if isinstance(value, bool) or not isinstance(value, numbers.Integral):
-        raise TypeError(f"{name} must be an integer, not {value!r}")
-    if not 1 <= int(value) <= _LARGEST[name]:
-        raise ValueError(
-            f"{name} must be from 1 to {_LARGEST[name]:,}, not {value}. Leave it out to turn it off"
-        )
-    return int(value)
+def _flag(default: bool | None, **metadata: object) -> Any:
+    def check(name: str, value: object) -> bool:
+        if not isinstance(value, bool):
+            allowed = "True, False or None" if default is None else "True or False"
+            raise TypeError(f"{name} must be {allowed}, not {value!r}")
+        return value
+
+    return _option(default, check, **metadata)
 
 
-def _check_evict(evict: object, max_rows: object) -> None:
-    if not (isinstance(evict, str) and evict in EVICTION_ORDERS):
-        raise ValueError(f"evict must be 'lru' or 'lfu', not {evict!r}")
-    if evict != "lru" and max_rows is None:
-        raise ValueError(f"evict={evict!r} needs max_rows, or nothing would ever be evicted")
+def _choice(default: str | None, choices: tuple[str, ...], **metadata: object) -> Any:
+    def check(name: str, value: object) -> str:
+        if not (isinstance(value, str) and value in choices):
+            *others, last = map(repr, choices)
+            raise ValueError(f"{name} must be {', '.join(others)} or {last}, not {value!r}")
+        return value
+
+    return _option(default, check, choices=choices, **metadata)
+
+
+def _count(largest: int) -> Any:
+    """`largest` is what the table's counter can hold."""
+
+    def check(name: str, value: object) -> int:
+        if isinstance(value, bool) or not isinstance(value, numbers.Integral):
+            raise TypeError(f"{name} must be an integer, not {value!r}")
+        if not 1 <= int(value) <= largest:
+            raise ValueError(
+                f"{name} must be from 1 to {largest:,}, not {value}. Leave it out to turn it off"
+            )
+        return int(value)
+
+    return _option(None, check)
 
 
 def _compile(option: str, pattern: object) -> re.Pattern[str]:
@@ -80,7 +91,18 @@ def _compile_all(option: str, patterns: Patterns) -> tuple[re.Pattern[str], ...]
     return tuple(_compile(option, pattern) for pattern in patterns)
 
 
-@dataclasses.dataclass(frozen=True, init=False)
+def _compile_tables(option: str, tables: object) -> tuple[tuple[re.Pattern[str], Any], ...]:
+    if tables is None:
+        return ()
+    if not isinstance(tables, Mapping):
+        raise TypeError(f"tables must map regexes to TableOptions, not be {_shown(tables)}")
+    for pattern, options in tables.items():
+        if not isinstance(options, TableOptions):
+            raise TypeError(f"tables[{pattern!r}] must be a TableOptions, not {_shown(options)}")
+    return tuple((_compile(option, pattern), options) for pattern, options in tables.items())
+
+
+@dataclasses.dataclass(frozen=True, **_KEYWORDS_ONLY)
 class TableOptions:
     """Options for the tables that one regex selects. `None` defers to `install`'s value.
 
@@ -113,76 +135,31 @@ class TableOptions:
         by id only where the checkpoint shows that this graph looks it up as it was trained.
     """
 
-    keep_buckets: bool | None
-    lazy_adam: bool | None
-    regularize: str | None
-    negative_ids: bool
-    out_of_range: str | None
-    storage: StorageLocation
-    gpu_memory_bytes: int | None
-    admit_after: int | None
-    expire_after_steps: int | None
-    max_rows: int | None
-    evict: str
-    export_dtype: str | None
-    asynchronous: bool
-    reshard: str | None
+    keep_buckets: bool | None = _flag(None)
+    lazy_adam: bool | None = _flag(None)
+    regularize: str | None = _choice(None, _REGULARIZE_MODES)
+    negative_ids: bool = _flag(False)
+    out_of_range: str | None = _choice(None, ("key", "error", "zeros"))
+    # With Any, type checkers accept the plain string that callers give.
+    storage: StorageLocation | Any = dataclasses.field(
+        default="memory", metadata={"check": lambda _, url: storage_location.parse(url)}
+    )
+    gpu_memory_bytes: int | None = _count(2**48)
+    admit_after: int | None = _count(2**16 - 1)
+    expire_after_steps: int | None = _count(2**48)
+    max_rows: int | None = _count(2**48)
+    evict: str = _choice("lru", ("lru", "lfu"))
+    export_dtype: str | None = _choice(None, EXPORT_DTYPES)
+    asynchronous: bool = _flag(False)
+    reshard: str | None = _choice(None, ("mod", "div", "never"))
 
-    def __init__(
-        self,
-        *,
-        keep_buckets: bool | None = None,
-        lazy_adam: bool | None = None,
-        regularize: str | None = None,
-        negative_ids: bool = False,
-        out_of_range: str | None = None,
-        storage: str = "memory",
-        gpu_memory_bytes: int | None = None,
-        admit_after: int | None = None,
-        expire_after_steps: int | None = None,
-        max_rows: int | None = None,
-        evict: str = "lru",
-        export_dtype: str | None = None,
-        asynchronous: bool = False,
-        reshard: str | None = None,
-    ) -> None:
-        _check_flag("keep_buckets", keep_buckets, optional=True)
-        _check_flag("lazy_adam", lazy_adam, optional=True)
-        _check_flag("negative_ids", negative_ids)
-        _check_flag("asynchronous", asynchronous)
-        _check_evict(evict, max_rows)
-        if regularize is not None:
-            _check_regularize(regularize)
-        if out_of_range is not None and not (
-            isinstance(out_of_range, str) and out_of_range in OUT_OF_RANGE_MODES
-        ):
+    def __post_init__(self) -> None:
+        for field in dataclasses.fields(self):
+            vars(self)[field.name] = _checked(field, getattr(self, field.name))
+        if self.evict != "lru" and self.max_rows is None:
             raise ValueError(
-                f"out_of_range must be 'key', 'error' or 'zeros', not {out_of_range!r}"
+                f"evict={self.evict!r} needs max_rows, or nothing would ever be evicted"
             )
-        if export_dtype is not None and not (
-            isinstance(export_dtype, str) and export_dtype in EXPORT_DTYPES
-        ):
-            raise ValueError(
-                f"export_dtype must be 'float16', 'bfloat16' or 'int8', not {export_dtype!r}"
-            )
-        if reshard is not None and not (isinstance(reshard, str) and reshard in RESHARD_MODES):
-            raise ValueError(f"reshard must be 'mod', 'div' or 'never', not {reshard!r}")
-        vars(self).update(
-            keep_buckets=keep_buckets,
-            lazy_adam=lazy_adam,
-            regularize=regularize,
-            negative_ids=negative_ids,
-            out_of_range=out_of_range,
-            storage=storage_location.parse(storage),
-            gpu_memory_bytes=_checked_count("gpu_memory_bytes", gpu_memory_bytes),
-            admit_after=_checked_count("admit_after", admit_after),
-            expire_after_steps=_checked_count("expire_after_steps", expire_after_steps),
-            max_rows=_checked_count("max_rows", max_rows),
-            evict=evict,
-            export_dtype=export_dtype,
-            asynchronous=asynchronous,
-            reshard=reshard,
-        )
         if self.storage.is_redis:
             for name in _NOT_IN_REDIS:
                 if getattr(self, name) is not None:
@@ -191,7 +168,7 @@ class TableOptions:
             for name in _NOT_ON_GPU:
                 if getattr(self, name) is not None:
                     raise ValueError(f"GPU storage cannot honour {name}. Leave one of them out")
-        elif gpu_memory_bytes is not None:
+        elif self.gpu_memory_bytes is not None:
             raise ValueError("gpu_memory_bytes needs storage='gpu'")
 
 
@@ -199,51 +176,41 @@ class TableOptions:
 class Options:
     """The arguments of `install`. Regexes match anywhere in a name, as `re.search` does."""
 
-    include: tuple[re.Pattern[str], ...] | None
-    exclude: tuple[re.Pattern[str], ...]
-    strict: bool
-    defaults: TableOptions
-    tables: tuple[tuple[re.Pattern[str], TableOptions], ...]
-    incremental_saves: bool
-    fuse: bool
+    include: tuple[re.Pattern[str], ...] | None = _option(
+        None, _compile_all, metavar="RE", help="swap only names that match; repeatable"
+    )
+    exclude: tuple[re.Pattern[str], ...] = _option(
+        (), _compile_all, metavar="RE", help="keep names that match static; repeatable"
+    )
+    strict: bool = _flag(False, help="fail when a selected table has to stay static")
+    keep_buckets: bool | None = _flag(
+        None,
+        help="by default, string hashes lose their buckets; the first flag keeps all buckets, and "
+        "the second also removes those of crosses and of ids modulo rows",
+    )
+    lazy_adam: bool = _flag(False, help="let Adam move only the rows in the batch")
+    regularize: str = _choice(
+        "all",
+        _REGULARIZE_MODES,
+        help="'touched' applies a whole-table L1 or L2 penalty to the rows in the batch",
+    )
+    tables: tuple[tuple[re.Pattern[str], TableOptions], ...] = _option((), _compile_tables)
+    incremental_saves: bool = _flag(
+        False, help="save only the rows that changed since the last full save"
+    )
+    fuse: bool = _flag(True, help="keep the small ops around lookups and updates apart")
 
     @classmethod
-    def create(
-        cls,
-        include: Patterns = None,
-        exclude: Patterns = None,
-        strict: bool = False,
-        keep_buckets: bool | None = None,
-        lazy_adam: bool = False,
-        regularize: str = "all",
-        tables: Mapping[str, TableOptions] | None = None,
-        incremental_saves: bool = False,
-        fuse: bool = True,
-    ) -> Options:
+    def create(cls, **arguments: Any) -> Options:
         """Raises TypeError or ValueError that names the option at fault."""
-        _check_flag("strict", strict)
-        _check_flag("incremental_saves", incremental_saves)
-        _check_flag("fuse", fuse)
-        _check_flag("lazy_adam", lazy_adam)
-        _check_regularize(regularize)
-        if tables is not None and not isinstance(tables, Mapping):
-            raise TypeError(f"tables must map regexes to TableOptions, not be {_shown(tables)}")
-        for pattern, options in (tables or {}).items():
-            if not isinstance(options, TableOptions):
-                raise TypeError(
-                    f"tables[{pattern!r}] must be a TableOptions, not {_shown(options)}"
-                )
-        return cls(
-            include=None if include is None else _compile_all("include", include),
-            exclude=_compile_all("exclude", exclude),
-            strict=strict,
-            defaults=TableOptions(
-                keep_buckets=keep_buckets, lazy_adam=lazy_adam, regularize=regularize
-            ),
-            tables=tuple((_compile("tables", key), value) for key, value in (tables or {}).items()),
-            incremental_saves=incremental_saves,
-            fuse=fuse,
-        )
+        fields = {field.name: field for field in dataclasses.fields(cls)}
+        return cls(**{name: _checked(fields[name], value) for name, value in arguments.items()})
+
+    @property
+    def defaults(self) -> TableOptions:
+        """What a table gets from the options that `TableOptions` has too."""
+        names = {field.name for field in dataclasses.fields(TableOptions)}
+        return TableOptions(**{name: value for name, value in vars(self).items() if name in names})
 
     def why_not_selected(self, name: str) -> str | None:
         for pattern in self.exclude:
@@ -255,13 +222,13 @@ class Options:
 
     def for_table(self, name: str) -> TableOptions:
         """The first entry of `tables` that matches, with the defaults filled in."""
-        own = next((value for key, value in self.tables if key.search(name)), self.defaults)
-        chosen = {key: value for key, value in vars(own).items() if value is not None}
+        own = next((vars(value) for key, value in self.tables if key.search(name)), {})
+        chosen = {key: value for key, value in own.items() if value is not None}
         return dataclasses.replace(self.defaults, **chosen)
 
     def may_remove_buckets(self) -> bool:
         overridden = any(options.keep_buckets is False for _, options in self.tables)
-        return overridden or not self.defaults.keep_buckets
+        return overridden or not self.keep_buckets
 
     def patterns(self) -> list[tuple[str, re.Pattern[str]]]:
         """Every regex, with the name of the option that holds it."""

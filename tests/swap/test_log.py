@@ -56,7 +56,7 @@ def test_options_that_a_second_install_drops_are_named(log):
     assert log() == []
     tfra_compat.install(include="c", lazy_adam=True, strict=True)
     (warning,) = log()
-    assert warning.endswith("drops keep_buckets, exclude")
+    assert warning.endswith("drops exclude, keep_buckets")
 
 
 def test_a_session_from_before_install_says_that_it_swaps_nothing(log):

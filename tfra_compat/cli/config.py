@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
+import dataclasses
 import difflib
-import inspect
 import re
 import sys
 from collections.abc import Mapping, Sequence
@@ -18,8 +18,8 @@ if sys.version_info >= (3, 11):
 else:
     import tomli as tomllib
 
-KEYS = tuple(inspect.signature(Options.create).parameters)
-_TABLE_KEYS = tuple(inspect.signature(TableOptions).parameters)
+KEYS = tuple(field.name for field in dataclasses.fields(Options))
+_TABLE_KEYS = tuple(field.name for field in dataclasses.fields(TableOptions))
 
 
 def load(path: str) -> dict[str, Any]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import dataclasses
 import os
 import re
 import sys
@@ -11,7 +12,7 @@ from typing import Any, NoReturn
 from tfra_compat.cli import config, launcher, report_file
 from tfra_compat.cli.errors import UsageError
 from tfra_compat.cli.settings import Settings
-from tfra_compat.options import REGULARIZE_MODES
+from tfra_compat.options import Options
 
 SUMMARY = "Run a script or module as python would, with its embeddings swapped for hash tables."
 
@@ -39,46 +40,22 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--report", metavar="FILE", help="write what was swapped, and why, as JSON")
     add("--config", metavar="FILE", help="read options from a TOML file; flags override it")
 
-    # A flag that is not given stays None, which leaves the config's value alone.
     add = parser.add_argument_group("which tables are swapped, and how").add_argument
-    add("--include", action="append", metavar="RE", help="swap only names that match; repeatable")
-    add("--exclude", action="append", metavar="RE", help="keep names that match static; repeatable")
-    add(
-        "--strict",
-        action="store_true",
-        default=None,
-        help="fail when a selected table has to stay static",
-    )
-    add(
-        "--keep-buckets",
-        action=argparse.BooleanOptionalAction,
-        help="by default, string hashes lose their buckets; the first flag keeps all buckets, and "
-        "the second also removes those of crosses and of ids modulo rows",
-    )
-    add(
-        "--lazy-adam",
-        action="store_true",
-        default=None,
-        help="let Adam move only the rows in the batch",
-    )
-    add(
-        "--regularize",
-        choices=REGULARIZE_MODES,
-        help="'touched' applies a whole-table L1 or L2 penalty to the rows in the batch",
-    )
-    add(
-        "--no-fuse",
-        dest="fuse",
-        action="store_false",
-        default=None,
-        help="keep the small ops around lookups and updates apart",
-    )
-    add(
-        "--incremental-saves",
-        action="store_true",
-        default=None,
-        help="save only the rows that changed since the last full save",
-    )
+    for option in dataclasses.fields(Options):
+        if "help" in option.metadata:
+            flag = ("--no-" if option.default is True else "--") + option.name.replace("_", "-")
+            # A flag that is not given stays None, which leaves the config's value alone.
+            add(flag, dest=option.name, default=None, help=option.metadata["help"], **_kind(option))
+
+
+def _kind(option: dataclasses.Field) -> dict[str, Any]:
+    if "choices" in option.metadata:
+        return {"choices": option.metadata["choices"]}
+    if "metavar" in option.metadata:
+        return {"action": "append", "metavar": option.metadata["metavar"]}
+    if option.default is None:
+        return {"action": argparse.BooleanOptionalAction}
+    return {"action": "store_false" if option.default else "store_true"}
 
 
 def execute(arguments: argparse.Namespace) -> NoReturn:
