@@ -1,8 +1,13 @@
-"""Where a table keeps its rows: the value of `TableOptions.storage`."""
+"""Where a table keeps its rows: the value of `TableOptions.storage`.
+
+Only this module takes Redis URLs apart or puts them together.
+"""
 
 from __future__ import annotations
 
 import re
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
 from urllib.parse import parse_qsl, quote, unquote
 
 MODES = ("own", "share", "read", "replace")
@@ -31,6 +36,16 @@ _SETTINGS = {
 }
 
 
+class Servers(NamedTuple):
+    """Whom a Redis URL names. `kind` is "cluster", "sentinel", or "" for a single server."""
+
+    kind: str
+    addresses: Sequence[tuple[str, int]]
+    database: int = 0
+    user: str = ""
+    uses_tls: bool = False
+
+
 class StorageLocation(str):
     """ "memory", "gpu" or a Redis URL. The text is safe to show: the password is kept beside it."""
 
@@ -43,6 +58,31 @@ class StorageLocation(str):
     @property
     def settings(self) -> dict[str, str]:
         return dict(parse_qsl(self.partition("?")[2]))
+
+    @property
+    def servers(self) -> Servers:
+        url = _URL.fullmatch(self)
+        assert url, "only a Redis URL has servers"
+        return _servers(url)
+
+    def with_setting(self, key: str, value: object) -> StorageLocation:
+        others = {name: text for name, text in self.settings.items() if name != key}
+        changed = parse(self.partition("?")[0] + _query({**others, key: str(value)}))
+        changed.password = self.password
+        return changed
+
+
+def is_url(text: str) -> bool:
+    """Whether it is meant as a Redis URL, though `parse` may refuse it."""
+    return re.match(r"redis[^/:]*://", text) is not None
+
+
+def redis_url(servers: Servers, password: str, settings: Mapping[str, str]) -> StorageLocation:
+    """Raises as `parse` does."""
+    scheme = "redis" + "s" * servers.uses_tls + (servers.kind and f"+{servers.kind}")
+    login = f"{quote(servers.user, safe='')}:{quote(password, safe='')}"
+    hosts = (f"[{h}]:{port}" if ":" in h else f"{h}:{port}" for h, port in servers.addresses)
+    return parse(f"{scheme}://{login}@{','.join(hosts)}/{servers.database}{_query(settings)}")
 
 
 def hide_urls(text: str) -> str:
@@ -68,11 +108,25 @@ def parse(value: object) -> StorageLocation:
     settings = _settings(url["query"] or "")
     _check_agreement(url, settings)
     user = f"{quote(unquote(url['user']), safe='')}@" if url["user"] else ""
-    query = "&".join(f"{key}={quote(text)}" for key, text in settings.items())
-    location = StorageLocation(f"{url['scheme']}://{user}{url['place']}{query and '?'}{query}")
+    location = StorageLocation(f"{url['scheme']}://{user}{url['place']}{_query(settings)}")
     if url["password"]:
         location.password = unquote(url["password"])
     return location
+
+
+def _servers(url: re.Match[str]) -> Servers:
+    kind = url["kind"] or ""
+    addresses = [
+        (host.strip("[]"), int(port or (26379 if kind == "sentinel" else 6379)))
+        for host, port in re.findall(r"(\[.*?\]|[^:,]+):?(\d*)", url["hosts"])
+    ]
+    uses_tls = url["scheme"].startswith("rediss")
+    return Servers(kind, addresses, int(url["database"] or 0), unquote(url["user"] or ""), uses_tls)
+
+
+def _query(settings: Mapping[str, str]) -> str:
+    query = "&".join(f"{key}={quote(text)}" for key, text in settings.items())
+    return query and f"?{query}"
 
 
 def _settings(query: str) -> dict[str, str]:
@@ -88,15 +142,14 @@ def _settings(query: str) -> dict[str, str]:
 
 
 def _check_agreement(url: re.Match[str], settings: dict[str, str]) -> None:
-    kind, hosts = url["kind"], url["hosts"].split(",")
-    ports = [int(port[1]) for host in hosts if (port := re.search(r":(\d+)$", host))]
+    kind, addresses, database, _, uses_tls = _servers(url)
     faults = {
-        "a port must be from 1 to 65535": not all(0 < port < 65536 for port in ports),
-        "several hosts need redis+cluster:// or redis+sentinel://": len(hosts) > 1 and not kind,
-        "a cluster has only database 0": kind == "cluster" and int(url["database"] or 0) != 0,
+        "a port must be from 1 to 65535": not all(0 < port < 65536 for _, port in addresses),
+        "several hosts need redis+cluster:// or redis+sentinel://": len(addresses) > 1 and not kind,
+        "a cluster has only database 0": kind == "cluster" and database != 0,
         "redis+sentinel:// and master=NAME go together": (kind == "sentinel")
         != ("master" in settings),
-        "ca, cert and key need rediss://": not url["scheme"].startswith("rediss")
+        "ca, cert and key need rediss://": not uses_tls
         and not settings.keys().isdisjoint({"ca", "cert", "key"}),
         "cert and key go together": ("cert" in settings) != ("key" in settings),
         "give a password or password_env, not both": url["password"] and "password_env" in settings,

@@ -60,6 +60,19 @@ def test_options_that_redis_cannot_honour_are_refused_by_name(option):
         TableOptions(storage="redis://host", **option)
 
 
+@pytest.mark.parametrize(
+    ("url", "servers"),
+    [
+        ("redis://a", ("", [("a", 6379)], 0, "", False)),
+        ("rediss://m%40e:x@[::1]:7/2", ("", [("::1", 7)], 2, "m@e", True)),
+        ("redis+cluster://a:7,[::2]/", ("cluster", [("a", 7), ("::2", 6379)], 0, "", False)),
+        ("redis+sentinel://a,b:7?master=m", ("sentinel", [("a", 26379), ("b", 7)], 0, "", False)),
+    ],
+)
+def test_the_servers_of_a_url(url, servers):
+    assert TableOptions(storage=url).storage.servers == servers
+
+
 def test_options_keep_the_password_without_showing_it():
     options = TableOptions(storage=f"rediss://me:{quote(PASSWORD, safe='')}@[::1]:1/2?mode=read")
     for each in (options, dataclasses.replace(options), pickle.loads(pickle.dumps(options))):

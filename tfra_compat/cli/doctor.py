@@ -36,7 +36,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def execute(arguments: argparse.Namespace) -> int:
     urls = [_url(each) for each in arguments.storages if each not in ("gpu", "redis")]
     needed = {"gpu" if each == "gpu" else "redis" for each in arguments.storages}
-    needed |= {"redis-tls" for url in urls if url.startswith("rediss")}
+    needed |= {"redis-tls" for url in urls if url.servers.uses_tls}
     findings = []
     for finding in _examine(needed, urls):
         findings.append(finding)

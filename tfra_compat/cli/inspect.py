@@ -5,7 +5,6 @@ from __future__ import annotations
 import argparse
 import dataclasses
 import json
-import re
 from typing import TYPE_CHECKING
 
 from tfra_compat import storage_location
@@ -25,7 +24,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def execute(arguments: argparse.Namespace) -> int:
-    if re.match(r"rediss?(\+\w+)?://", arguments.checkpoint):
+    if storage_location.is_url(arguments.checkpoint):
         return _inspect_redis(arguments)
     with checkpoint_command.opened(arguments.checkpoint) as checkpoint:
         from tfra_compat.checkpoints import summary

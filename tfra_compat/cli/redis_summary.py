@@ -9,7 +9,7 @@ import os
 import re
 from collections.abc import Iterator
 from typing import Any
-from urllib.parse import quote, unquote, urlsplit
+from urllib.parse import quote, unquote
 
 from tfra_compat.cli.errors import CommandError
 from tfra_compat.storage_location import StorageLocation
@@ -69,17 +69,12 @@ def _connect(location: StorageLocation) -> Any:
     from redis.retry import Retry
 
     settings = location.settings
-    scheme, servers, database = re.split("://|/", location.partition("?")[0] + "/")[:3]
-    protocol, _, kind = scheme.partition("+")
-    user, _, hosts = servers.rpartition("@")
-    default_port = 26379 if kind == "sentinel" else 6379
-    urls = [urlsplit(f"//{host}") for host in hosts.split(",")]
-    addresses = [(url.hostname or "", url.port or default_port) for url in urls]
-    login: dict[str, Any] = {"username": unquote(user) or None, "password": _password(location)}
+    kind, addresses, database, user, uses_tls = location.servers
+    login: dict[str, Any] = {"username": user or None, "password": _password(location)}
     link: dict[str, Any] = {"retry": Retry(NoBackoff(), 0), "protocol": 2}
     for name in ("socket_timeout", "socket_connect_timeout"):
         link[name] = int(settings.get("timeout_ms", 10_000)) / 1000
-    if protocol == "rediss":
+    if uses_tls:
         link.update(ssl=True, ssl_check_hostname=True, ssl_ca_certs=settings.get("ca"))
         link.update(ssl_certfile=settings.get("cert"), ssl_keyfile=settings.get("key"))
     if kind == "cluster":
@@ -95,7 +90,7 @@ def _connect(location: StorageLocation) -> Any:
                 if extra:
                     raise
     host, port = addresses[0]
-    return redis.Redis(host, port, int(database or 0), **login, **link)
+    return redis.Redis(host, port, database, **login, **link)
 
 
 def _tables(client: Any, namespace: str) -> list[LiveTable]:

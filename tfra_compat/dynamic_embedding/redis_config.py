@@ -5,12 +5,11 @@ from __future__ import annotations
 import json
 import os
 from typing import Any
-from urllib.parse import quote
 
 from tfra_compat import storage_location
 
 _PATH_VARIABLE = "TFRA_REDIS_CONFIG_PATH"
-_SCHEMES = {0: "redis+cluster", 1: "redis+sentinel", 2: "redis"}
+_KINDS = {0: "cluster", 1: "sentinel", 2: ""}
 _ROWS_IN_CHECKPOINTS, _ROWS_STAY_IN_REDIS = 0, 2
 
 # With TFRA's defaults, which also give the types.
@@ -70,7 +69,7 @@ def _table_arguments(given: Any) -> dict[str, Any]:
     for key, (default, reason) in _FIXED.items():
         if key in given and given[key] != default and not _is_moot(key, given[key], settings):
             raise ValueError(f"{key} cannot be honoured: {reason}")
-    arguments: dict[str, Any] = {"storage": storage_location.parse(_url(settings))}
+    arguments: dict[str, Any] = {"storage": _url(settings)}
     if settings["table_store_mode"] == _ROWS_STAY_IN_REDIS:
         arguments["checkpoint"] = False
     return arguments
@@ -101,9 +100,9 @@ def _is_moot(key: str, value: Any, settings: dict[str, Any]) -> bool:
     return key.startswith("redis_sentinel_") and settings["redis_connection_mode"] != 1
 
 
-def _url(settings: dict[str, Any]) -> str:
-    scheme = _SCHEMES.get(settings["redis_connection_mode"])
-    if scheme is None:
+def _url(settings: dict[str, Any]) -> storage_location.StorageLocation:
+    kind = _KINDS.get(settings["redis_connection_mode"])
+    if kind is None:
         raise ValueError(
             "redis_connection_mode must be 0 (cluster), 1 (sentinel) or 2 (standalone)"
         )
@@ -112,17 +111,14 @@ def _url(settings: dict[str, Any]) -> str:
         raise ValueError("redis_host_ip and redis_host_port must be equally long")
     if any(set(host) & set("/?#@,") for host in hosts):
         raise ValueError("redis_host_ip must hold host names or addresses")
-    places = [f"[{h}]:{port}" if ":" in h else f"{h}:{port}" for h, port in zip(hosts, ports)]
+    user = "" if settings["redis_user"] == "default" else settings["redis_user"]
+    servers = storage_location.Servers(kind, list(zip(hosts, ports)), settings["redis_db"], user)
 
-    user = "" if settings["redis_user"] == "default" else quote(settings["redis_user"], safe="")
-    password = quote(settings["redis_password"], safe="")
-    login = f"{user}:{password}@" if user or password else ""
     query = {"namespace": settings["model_tag_runtime"], "mode": "share"}
-    if scheme == "redis+sentinel":
+    if kind == "sentinel":
         query["master"] = settings["redis_master_name"]
     if settings["table_store_mode"] != _ROWS_IN_CHECKPOINTS:
         query["after_tfra"] = "1"
     if timeout := max(settings["redis_connect_timeout"], settings["redis_socket_timeout"]):
         query["timeout_ms"] = str(timeout)
-    text = "&".join(f"{key}={quote(value, safe='')}" for key, value in query.items())
-    return f"{scheme}://{login}{','.join(places)}/{settings['redis_db']}?{text}"
+    return storage_location.redis_url(servers, settings["redis_password"], query)

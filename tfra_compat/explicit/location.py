@@ -11,19 +11,6 @@ from tfra_compat.explicit.initial import MAX_SHARDS
 from tfra_compat.storage_location import StorageLocation
 
 
-def setting_of(location: StorageLocation, key: str) -> str | None:
-    settings = location.partition("?")[2].split("&")
-    return next((each[len(key) + 1 :] for each in settings if each.startswith(f"{key}=")), None)
-
-
-def with_setting(location: StorageLocation, key: str, value: object) -> StorageLocation:
-    place, _, query = location.partition("?")
-    others = [each for each in query.split("&") if each and not each.startswith(f"{key}=")]
-    changed = storage_location.parse(f"{place}?{'&'.join([*others, f'{key}={value}'])}")
-    changed.password = location.password
-    return changed
-
-
 def location_of(storage: str) -> tuple[StorageLocation, bool]:
     """The location to open, and whether resuming from a checkpoint must leave live rows alone.
 
@@ -32,13 +19,13 @@ def location_of(storage: str) -> tuple[StorageLocation, bool]:
     location = storage_location.parse(storage)
     if location == "memory":
         return location, False
-    mode = setting_of(location, "mode") or "share"
+    mode = location.settings.get("mode", "share")
     if not location.is_redis or mode == "own":
         raise ValueError(
             "A table that a program holds directly is kept in 'memory', or in Redis with the mode "
             "share, read or replace."
         )
-    return with_setting(location, "mode", "read" if mode == "read" else "share"), mode != "replace"
+    return location.with_setting("mode", "read" if mode == "read" else "share"), mode != "replace"
 
 
 def devices_of(name: str, devices: Sequence[str] | None) -> tuple[str, ...]:

@@ -11,7 +11,6 @@ import tensorflow.compat.v1 as tf
 
 from tfra_compat import storage_location
 from tfra_compat.explicit import Table
-from tfra_compat.explicit.location import with_setting
 from tfra_compat.knowledge_bank.config import Config
 from tfra_compat.knowledge_bank.operations import Operation, make_table
 from tfra_compat.knowledge_bank.server import ServerClient, target_of
@@ -30,7 +29,7 @@ class Bank:
         self._eager_table: Table | None = None
         if isinstance(address, storage_location.StorageLocation):
             timed = timeout_ms > 0
-            self._storage = with_setting(address, "timeout_ms", timeout_ms) if timed else address
+            self._storage = address.with_setting("timeout_ms", timeout_ms) if timed else address
         elif address:
             self._client = ServerClient(address, timeout_ms, name, config)
 
@@ -88,7 +87,7 @@ def configs_at(service_address: str) -> dict[str, Config]:
 def _address(text: str) -> str:
     if not isinstance(text, str):
         raise TypeError(f"service_address must be a string, not {type(text).__name__}.")
-    if text.startswith("redis") and "://" in text:
+    if storage_location.is_url(text):
         return storage_location.parse(text)
     return text and target_of(text)
 
