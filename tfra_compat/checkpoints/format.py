@@ -109,3 +109,14 @@ class Header:
 def is_own_variable(name: str, weights: str, shard: int) -> bool:
     """Whether `name` is a slot of one partition of `weights`, and a whole variable in stock."""
     return not name.startswith(f"{weights}/") and f"/{weights}/part_{shard}/" in name
+
+
+def slot_names_in(other: int, name: str, weights: str, shard: int) -> set[str]:
+    """The other names that the slot `name` of partition `shard` may have in partition `other`."""
+    scope = weights + "/"
+    own, others = (f"{scope}part_{each}/" for each in (shard, other))
+    return {
+        scope + others[-length:] + name[len(scope) + length :]
+        for length in range(2, len(own) + 1)
+        if name.startswith(scope + own[-length:])
+    } - {name}

@@ -84,17 +84,8 @@ class SavedTable:
         """Whether the shard is under a slot name of its own: see kernels/checkpoint/slot_name.h."""
         if self.is_own_variable:
             return number != self._first.shard
-        weights = self.keys_from + "/"
-        own, other = (f"{weights}part_{each}/" for each in (self._first.shard, number))
-        names = (
-            weights + other[-length:] + self.name[len(weights) + length :]
-            for length in range(2, len(own) + 1)
-            if self.name.startswith(weights + own[-length:])
-        )
-        return any(
-            name != self.name and self.bundle.names_after(format.shard_prefix(name, number))
-            for name in names
-        )
+        names = format.slot_names_in(number, self.name, self.keys_from, self._first.shard)
+        return any(self.bundle.names_after(format.shard_prefix(name, number)) for name in names)
 
     def error(self, kind: type[Exception], cause: object) -> Exception:
         """A `tf.errors` exception, worded as the ops word theirs."""

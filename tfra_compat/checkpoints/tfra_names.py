@@ -1,4 +1,4 @@
-"""Which variables TFRA saved. kernels/checkpoint/tfra_table.h reads their rows."""
+"""The names under which TFRA saves variables. kernels/checkpoint/tfra_table.h reads their rows."""
 
 from __future__ import annotations
 
@@ -10,6 +10,12 @@ import tensorflow.compat.v1 as tf
 
 _SHARD = re.compile(r"(.+)_mht_\d+of\d+(_rank\d+_size\d+)?-keys")
 _SLOT = re.compile(r"(.+/(?:Ada\w+?|Ftrl|Momentum|ProximalAdagrad|RMSProp))(_\d)?")
+
+
+def raw_file_stems(table: str, shards: int, rank: int, ranks: int) -> list[str]:
+    """What TFRA calls one rank's raw files, before their `-keys` and `-values`."""
+    flat = table.replace("/", "_")
+    return [f"{flat}_mht_{i + 1}of{shards}_rank{rank}_size{ranks}" for i in range(shards)]
 
 
 class TfraNames:
