@@ -11,8 +11,8 @@ from typing import Any
 
 import tensorflow.compat.v1 as tf
 
+from tfra_compat.graph import marks
 from tfra_compat.internals import AttrValue, BaseSession, collective_ops, summary_op_util
-from tfra_compat.lowering import marks
 from tfra_compat.patches.ledger import Set, Wrap, require
 
 _SUMMARISED = {"histogram": "values", "scalar": "tensor"}

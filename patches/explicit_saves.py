@@ -13,9 +13,9 @@ from typing import Any
 import tensorflow.compat.v1 as tf
 
 from tfra_compat.checkpoints import pieces
+from tfra_compat.graph.walk import walk
 from tfra_compat.internals import SessionInterface
-from tfra_compat.lowering.checkpoint_uses import CheckpointUse
-from tfra_compat.lowering.walk import walk
+from tfra_compat.lowering.uses.checkpoint_uses import CheckpointUse
 from tfra_compat.patches import way_back
 from tfra_compat.patches.session import running
 

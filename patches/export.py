@@ -15,8 +15,8 @@ from typing import Any
 import tensorflow.compat.v1 as tf
 
 from tfra_compat import serving
+from tfra_compat.graph import marks
 from tfra_compat.internals import builder_impl, convert_to_constants
-from tfra_compat.lowering import marks
 from tfra_compat.options import Options
 from tfra_compat.patches.ledger import Set, Wrap
 from tfra_compat.patches.session import running

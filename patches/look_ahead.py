@@ -17,7 +17,7 @@ from typing import Any
 import tensorflow.compat.v1 as tf
 
 from tfra_compat.internals import ESTIMATOR_MODULE
-from tfra_compat.lowering.outlook import Needs, Outlook
+from tfra_compat.lowering.core.outlook import Needs, Outlook
 from tfra_compat.options import Options
 from tfra_compat.patches.ledger import OnImport, Wrap, require
 from tfra_compat.patches.side_effects import undone

@@ -12,6 +12,7 @@ import numpy as np
 import tensorflow.compat.v1 as tf
 
 from tfra_compat import versions
+from tfra_compat.graph import families, marks
 from tfra_compat.internals import (
     AttrValue,
     PartitionedVariable,
@@ -19,7 +20,6 @@ from tfra_compat.internals import (
     embedding_ops,
     try_evaluate_constant,
 )
-from tfra_compat.lowering import marks
 from tfra_compat.options import Options
 from tfra_compat.patches import report
 from tfra_compat.patches.ledger import Set, Wrap
@@ -43,7 +43,7 @@ def patches(options: Callable[[], Options]) -> list[Wrap | Set]:
             embedding_ops,
             "_embedding_lookup_and_transform",
             ["params", "ids", "partition_strategy"],
-            functools.partial(_mark_lookup, marks.GATHER_OPS),
+            functools.partial(_mark_lookup, families.GATHER_OPS),
         ),
         Wrap(
             embedding_ops,
@@ -68,7 +68,7 @@ def _mark_lookup(
     call = inspect.signature(original).bind(*args, **kwargs)
     arguments = call.arguments
     _notice_eager_mode(arguments["params"])
-    if ops is marks.GATHER_OPS and _would_be_miscounted(arguments["params"], arguments["ids"]):
+    if ops is families.GATHER_OPS and _would_be_miscounted(arguments["params"], arguments["ids"]):
         arguments["ids"] = _hidden(arguments["ids"])
     strategy = "div" if arguments.get("partition_strategy") == "div" else "mod"
     with marking(marks.LOOKUP, AttrValue(s=strategy.encode()), ops):
@@ -120,7 +120,7 @@ def _mark_sparse_lookup(
     if may_widen and len(call.arguments["params"]) > 1 and _is_computed_constant(ids):
         # TensorFlow would count the distinct buckets now, and build that number into gradients.
         call.arguments["ids"] = _hidden(ids)
-    return _mark_lookup(marks.SEGMENT_OPS, original, *call.args, **call.kwargs)
+    return _mark_lookup(families.SEGMENT_OPS, original, *call.args, **call.kwargs)
 
 
 def _is_computed_constant(ids: Any) -> bool:

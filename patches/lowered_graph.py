@@ -12,10 +12,10 @@ from typing import Any
 import numpy as np
 import tensorflow.compat.v1 as tf
 
+from tfra_compat.graph.nodes import Tensor
 from tfra_compat.internals import c_api
-from tfra_compat.lowering import checkpoint_uses
-from tfra_compat.lowering.nodes import Tensor
-from tfra_compat.lowering.resharding import Restores
+from tfra_compat.lowering.uses import checkpoint_uses
+from tfra_compat.lowering.uses.resharding import Restores
 from tfra_compat.options import Options
 from tfra_compat.patches import look_ahead, report, saved_layouts
 from tfra_compat.patches.private_graph import PrivateGraph

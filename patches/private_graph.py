@@ -7,8 +7,8 @@ from typing import Any
 
 import tensorflow.compat.v1 as tf
 
+from tfra_compat.graph.nodes import Node, Tensor, ports
 from tfra_compat.internals import c_api, c_api_util
-from tfra_compat.lowering.nodes import Node, Tensor, ports
 from tfra_compat.patches.ledger import require_names
 
 

@@ -11,9 +11,10 @@ import numpy as np
 import tensorflow.compat.v1 as tf
 
 from tfra_compat.checkpoints import Geometry, pieces
-from tfra_compat.lowering import resharding
-from tfra_compat.lowering.nodes import Tensor
-from tfra_compat.lowering.resharding import EITHER, NEVER, Restore
+from tfra_compat.graph.nodes import Tensor
+from tfra_compat.lowering.core.plans import Restore
+from tfra_compat.lowering.uses import resharding
+from tfra_compat.lowering.uses.resharding import EITHER, NEVER
 from tfra_compat.patches import report
 from tfra_compat.serving import meta_graph
 

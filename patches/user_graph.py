@@ -8,8 +8,8 @@ import threading
 
 import tensorflow.compat.v1 as tf
 
+from tfra_compat.graph.nodes import Tensor
 from tfra_compat.lowering.incremental import IncrementalLowering
-from tfra_compat.lowering.nodes import Tensor
 from tfra_compat.options import Options
 
 LIBRARIES = ("keras", "tensorflow", "tensorflow_estimator", "tf_keras", "tf_slim", "tfra_compat")

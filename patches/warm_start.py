@@ -7,9 +7,9 @@ from typing import Any
 
 import tensorflow.compat.v1 as tf
 
+from tfra_compat.graph import marks
+from tfra_compat.graph.families import ASSIGNS
 from tfra_compat.internals import AttrValue, warm_starting_util
-from tfra_compat.lowering import marks
-from tfra_compat.lowering.patterns import ASSIGNS
 from tfra_compat.patches.ledger import Set, Wrap
 from tfra_compat.patches.lookups import marking
 

@@ -16,7 +16,7 @@ import numpy as np
 import tensorflow.compat.v1 as tf
 
 from tfra_compat.checkpoints import keeping
-from tfra_compat.lowering.checkpoint_uses import CheckpointUse
+from tfra_compat.lowering.uses.checkpoint_uses import CheckpointUse
 from tfra_compat.patches import report
 from tfra_compat.patches.ledger import Set, Wrap
 

@@ -36,7 +36,7 @@ LAYERS = read_layers()
 
 def layer_of(path):
     path = "tests/" if "/tests/" in path else path
-    return next((row for start, row in LAYERS.items() if path.startswith(start)), None)
+    return LAYERS.get(max(filter(path.startswith, LAYERS), key=len, default=None))
 
 
 def imports(path, source):
@@ -139,6 +139,8 @@ def test_every_layer_exists():
         ("tfra_compat/lowering/a.py", "def f(): import tfra_compat.serving", "reaches up"),
         ("tfra_compat/lowering/a.py", "from ..patches import report", "reaches up"),
         ("tfra_compat/lowering/a.py", "from tfra_compat import install", "reaches up"),
+        ("tfra_compat/lowering/uses/a.py", "from ..keys import buckets", "reaches up"),
+        ("tfra_compat/graph/a.py", "from tfra_compat.lowering.core import plans", "reaches up"),
         ("patches/a.py", "importlib.import_module('tfra_compat.tf1')", "reaches up"),
         ("patches/a.py", "from tensorflow import python", "imports the private"),
         ("tfra_compat/cli/a.py", "from tfra_compat.patches.ledger import Set", "uses the ledger"),

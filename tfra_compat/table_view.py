@@ -9,7 +9,7 @@ from typing import Any
 import tensorflow.compat.v1 as tf
 
 from tfra_compat.internals import PartitionedVariable, Variable
-from tfra_compat.lowering.tables import whole_name
+from tfra_compat.lowering.discover.tables import whole_name
 from tfra_compat.native import ops
 from tfra_compat.records import COUNTS, FIGURES
 

@@ -2,12 +2,13 @@
 
 An *event* is a stateful op, a lookup in a table, or a node that has a control edge to another. Each
 node that keeps its name must still come after every event that it came after, and so must each op
-on a table that serves it. This follows all paths, and shares no search with `lowering/order.py`.
+on a table that serves it. This follows all paths, and shares no search with `graph/order.py`.
 """
 
 import functools
 
-from tfra_compat.lowering import marks, pipeline
+from tfra_compat.graph import families
+from tfra_compat.lowering import outcome, pipeline
 from tfra_compat.serving import stock_ops
 
 _DERIVED = "/TfraCompat/"
@@ -57,7 +58,8 @@ def verify_all_lowerings():
 
         return wrapper
 
-    pipeline._Pipeline.run = checked(pipeline._Pipeline.run, lambda _, lowered: lowered.graph)
+    outcome.lowered = checked(outcome.lowered, lambda _, lowered: lowered.graph)
+    pipeline.lower_for_export = checked(pipeline.lower_for_export, lambda _, graph: graph)
     stock_ops.replace_all = checked(stock_ops.replace_all, lambda graph, _: graph)
 
 
@@ -71,7 +73,7 @@ def _is_stateful(graph, node):
 def _events(before, after):
     awaited = {name for node in before.nodes.values() for name in node.controls}
     for name, node in before.nodes.items():
-        is_lookup = node.op in marks.LOOKUP_OPS and f"{name}{_DERIVED}rows" in after.nodes
+        is_lookup = node.op in families.LOOKUP_OPS and f"{name}{_DERIVED}rows" in after.nodes
         if name in after.retired or name not in after.nodes:
             continue
         if is_lookup or _is_stateful(before, node):

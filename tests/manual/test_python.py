@@ -11,7 +11,7 @@ from manual.pages import examples
 import tfra_compat
 from tfra_compat.checkpoints import draw_rows
 from tfra_compat.cli import config
-from tfra_compat.lowering import pipeline
+from tfra_compat.lowering.decide import swapping
 
 
 @pytest.fixture
@@ -113,8 +113,8 @@ def test_architecture(monkeypatch):
         spoil = tfra_compat.table(table).upsert([10**12], [[np.nan]])
         assert_decisions(["table"])
 
-        planners = (*pipeline._PLANNERS, lowering_pass.execute()["plan"])
-        monkeypatch.setattr(pipeline, "_PLANNERS", planners)
+        planners = (*swapping.PLANNERS, lowering_pass.execute()["plan"])
+        monkeypatch.setattr(swapping, "PLANNERS", planners)
         assert_decisions(collision_free=["table"])
         with initialized_session() as session:
             session.run(check.op)

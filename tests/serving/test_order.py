@@ -5,7 +5,7 @@ import tensorflow.compat.v1 as tf
 from harness import distinct_rows, fresh_graph, initialized_session, table_of
 from harness.exports import ServingError, simple_save
 
-from tfra_compat.lowering.graph import Graph
+from tfra_compat.graph.graph import Graph
 from tfra_compat.serving import stock_ops
 
 

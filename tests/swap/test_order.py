@@ -10,7 +10,7 @@ from harness.graphs import without_graph_rewrites
 from harness.optimizers import OPTIMIZERS
 
 import tfra_compat
-from tfra_compat.lowering.order import Order
+from tfra_compat.graph.order import Order
 
 variable_kinds = pytest.mark.parametrize("ref_variables", [False, True], ids=["resource", "ref"])
 lookup = tf.nn.embedding_lookup

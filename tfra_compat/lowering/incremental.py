@@ -6,13 +6,16 @@ from collections.abc import Iterable
 
 import tensorflow.compat.v1 as tf
 
+from tfra_compat.graph.graph import Graph, Hints, is_in_body
+from tfra_compat.graph.nodes import Node, Tensor
+from tfra_compat.graph.order import edges_of
+from tfra_compat.graph.walk import walk
 from tfra_compat.internals import FunctionDef
-from tfra_compat.lowering import pipeline, transfers
-from tfra_compat.lowering.graph import Graph, Hints, is_in_body
-from tfra_compat.lowering.nodes import Node, Tensor
-from tfra_compat.lowering.order import edges_of
-from tfra_compat.lowering.outlook import Needs, Outlook
-from tfra_compat.lowering.walk import walk
+from tfra_compat.lowering import outcome, pipeline
+from tfra_compat.lowering.core.context import Context
+from tfra_compat.lowering.core.outlook import Needs, Outlook
+from tfra_compat.lowering.core.plans import Choice
+from tfra_compat.lowering.fuse import transfers
 from tfra_compat.options import Options
 
 
@@ -26,7 +29,7 @@ class IncrementalLowering:
         self._nodes: dict[str, Node] = {}
         self.has_messages = False
         self._functions: set[str] = set()
-        self._tables: dict[str, pipeline.Choice] = {}
+        self._tables: dict[str, Choice] = {}
         self._regrouped: set[Tensor] = set()
 
     def has(self, name: str) -> bool:
@@ -38,15 +41,17 @@ class IncrementalLowering:
             self._protos[proto.name] = proto
             self._graph.load(Node.parse(proto))
 
-    def lower(self, outlook: Outlook) -> pipeline.Lowered:
+    def lower(self, outlook: Outlook) -> outcome.Lowered:
         """Lowers all that was added, keeping what `settle` was told."""
-        settled = pipeline.Settled(self._nodes, self._tables, self._regrouped)
-        return pipeline.lower(self._graph, self._options, settled, outlook)
+        context = Context(
+            self._graph, self._options, self._tables, self._nodes, self._regrouped, outlook
+        )
+        return outcome.lowered(pipeline.run(context, pipeline.SESSION))
 
     def needs(self) -> dict[str, Needs]:
-        return pipeline.needs(self._graph, self._options)
+        return outcome.needs(pipeline.run(Context(self._graph, self._options), pipeline.DECISIONS))
 
-    def news(self, lowered: pipeline.Lowered) -> tf.GraphDef:
+    def news(self, lowered: outcome.Lowered) -> tf.GraphDef:
         """The nodes and functions that are not settled yet."""
         graph, news = lowered.graph, tf.GraphDef()
         names = [name for name in graph.nodes if name not in self._nodes and not is_in_body(name)]
@@ -62,7 +67,7 @@ class IncrementalLowering:
         )
         return news
 
-    def settle(self, lowered: pipeline.Lowered) -> None:
+    def settle(self, lowered: outcome.Lowered) -> None:
         """Records that a Session now runs `lowered`."""
         for name, node in lowered.graph.nodes.items():
             self._nodes.setdefault(name, node)
@@ -71,7 +76,7 @@ class IncrementalLowering:
         )
         self._functions.update(lowered.graph.functions)
         self._tables.update(lowered.tables)
-        self._regrouped |= lowered.regrouped
+        self._regrouped = lowered.regrouped
         self._protos.clear()
 
     def executed(self, feeds: Iterable[str], wanted: Iterable[str]) -> set[str]:

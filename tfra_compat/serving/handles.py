@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
+from tfra_compat.graph import accesses, functions, marks
+from tfra_compat.graph.graph import Graph, derived_name
+from tfra_compat.graph.nodes import INT32, Tensor
 from tfra_compat.internals import AttrValue, VariableDef
-from tfra_compat.lowering import accesses, functions, marks
-from tfra_compat.lowering.graph import Graph, derived_name
-from tfra_compat.lowering.nodes import INT32, Tensor
 from tfra_compat.serving.layout import Array
 from tfra_compat.serving.splicing import HOST
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import tensorflow.compat.v1 as tf
 
 from tfra_compat import native
-from tfra_compat.lowering.nodes import Node
+from tfra_compat.graph.nodes import Node
 from tfra_compat.serving import lookup
 from tfra_compat.serving.layout import Layout
 from tfra_compat.storage_location import StorageLocation

@@ -7,9 +7,9 @@ from typing import Any
 
 import tensorflow.compat.v1 as tf
 
+from tfra_compat.graph.graph import Graph, is_in_body
+from tfra_compat.graph.nodes import Node, Tensor
 from tfra_compat.internals import get_collection_proto_type, stripped_op_list_for_graph
-from tfra_compat.lowering.graph import Graph, is_in_body
-from tfra_compat.lowering.nodes import Node, Tensor
 from tfra_compat.serving import handles
 from tfra_compat.serving.layout import Array
 

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Collection, Container, Iterable
 
-from tfra_compat.lowering import functions
-from tfra_compat.lowering.graph import Graph, is_in_body
-from tfra_compat.lowering.nodes import Tensor
-from tfra_compat.lowering.walk import walk
+from tfra_compat.graph import functions
+from tfra_compat.graph.graph import Graph, is_in_body
+from tfra_compat.graph.nodes import Tensor
+from tfra_compat.graph.walk import walk
 
 _SOURCES = ("Placeholder", "PlaceholderWithDefault", "TfraCompatFind", "VarHandleOp", "VariableV2")
 

@@ -8,10 +8,10 @@ from __future__ import annotations
 from collections.abc import Collection, Sequence
 from typing import Any, NamedTuple
 
-from tfra_compat.lowering.graph import Graph, derived_name
-from tfra_compat.lowering.nodes import INT32, STRING, Node, Tensor
-from tfra_compat.lowering.patterns import ASSIGNS
-from tfra_compat.lowering.saving import names_and_slices
+from tfra_compat.graph.families import ASSIGNS
+from tfra_compat.graph.graph import Graph, derived_name
+from tfra_compat.graph.nodes import INT32, STRING, Node, Tensor
+from tfra_compat.lowering.uses.saving import names_and_slices
 from tfra_compat.serving import handles, pruning
 from tfra_compat.serving.errors import ExportError
 from tfra_compat.serving.layout import Array

@@ -7,20 +7,20 @@ needs it. A variable that this graph never reads by row stays static, and gets t
 
 from __future__ import annotations
 
-import dataclasses
-import re
 from collections.abc import Collection, Mapping, Sequence
 
 import tensorflow.compat.v1 as tf
 
 from tfra_compat.checkpoints import Geometry, SavedTable
-from tfra_compat.lowering import pipeline, resharding, routing
-from tfra_compat.lowering.accesses import column_of, table_of
-from tfra_compat.lowering.aliases import Aliases
-from tfra_compat.lowering.graph import Graph
-from tfra_compat.lowering.nodes import Node
-from tfra_compat.lowering.patterns import is_training_op
-from tfra_compat.lowering.tables import Discovery, Table
+from tfra_compat.graph.accesses import column_of, table_of
+from tfra_compat.graph.families import is_training_op
+from tfra_compat.graph.graph import Graph
+from tfra_compat.graph.nodes import Node
+from tfra_compat.lowering import pipeline
+from tfra_compat.lowering.core.plans import Choice
+from tfra_compat.lowering.discover.aliases import Aliases
+from tfra_compat.lowering.discover.tables import Discovery, Table
+from tfra_compat.lowering.uses import resharding, routing
 from tfra_compat.options import Options
 from tfra_compat.serving import meta_graph, pruning, stock_ops
 from tfra_compat.serving.errors import ExportError
@@ -64,7 +64,7 @@ class ServingGraph:
             table.name: table
             for table in Discovery(aliases, options).tables
             if self._saved_as.get(table.shards[0].name) in saved
-            and needed.isdisjoint(pruning.outermost(each.node or "") for each in table.obstacles)
+            and needed.isdisjoint(pruning.outermost(each.node or "") for each in table.near_misses)
         }
         for table in self._tables.values():
             self._check_addressing(aliases, table)
@@ -132,7 +132,7 @@ class ServingGraph:
 
     def _check_addressing(self, aliases: Aliases, table: Table) -> None:
         """An export goes by id. A further meta graph may be one that stock restores by position."""
-        routing.examine(aliases.graph, table, resharding.uses_of(aliases, table))
+        table = routing.with_strategies(aliases, table)
         saved = self._saved[self._saved_name(table)].geometry
         reshard = resharding.default_for(table, is_swapped=True)
         is_alike = reshard == resharding.IF_ALIKE and table.strategy == saved.strategy
@@ -157,11 +157,8 @@ class ServingGraph:
             # With other shards, the lookups say how to route. The export goes by key anyway.
             alike = len(table.shards) == saved.geometry.shards > 1
             strategy = saved.geometry.strategy if alike else ""
-            choices[name] = pipeline.Choice(strategy, saved.wide, frozenset(table.columns))
-        include = tuple(re.compile(rf"\A{re.escape(name)}\Z") for name in choices)
-        options = dataclasses.replace(options, include=include, exclude=())
-        settled = pipeline.Settled(tables=choices)
-        graph = pipeline.lower(self._graph, options, settled, alone=True).graph
+            choices[name] = Choice(strategy, saved.wide, frozenset(table.columns))
+        graph = pipeline.lower_for_export(self._graph, options, choices)
         pruning.forget_dead_bodies(graph)
         return graph
 

@@ -7,8 +7,8 @@ from typing import Any
 
 import tensorflow.compat.v1 as tf
 
-from tfra_compat.lowering.graph import Graph, derived_name
-from tfra_compat.lowering.nodes import Node, Tensor
+from tfra_compat.graph.graph import Graph, derived_name
+from tfra_compat.graph.nodes import Node, Tensor
 
 HOST = "/device:CPU:0"
 

@@ -8,10 +8,10 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from tfra_compat.lowering import constants
-from tfra_compat.lowering.accesses import column_of
-from tfra_compat.lowering.graph import Graph
-from tfra_compat.lowering.nodes import Node, Tensor
+from tfra_compat.graph import constants
+from tfra_compat.graph.accesses import column_of
+from tfra_compat.graph.graph import Graph
+from tfra_compat.graph.nodes import Node, Tensor
 
 
 class Stitch(NamedTuple):

@@ -8,11 +8,12 @@ from collections.abc import Container, Mapping, Sequence
 import tensorflow.compat.v1 as tf
 
 from tfra_compat.checkpoints import Geometry
-from tfra_compat.lowering import buckets, constants, functions, key_flow
-from tfra_compat.lowering.accesses import column_of, table_of
-from tfra_compat.lowering.graph import Graph
-from tfra_compat.lowering.nodes import INT32, Node, Tensor
-from tfra_compat.lowering.walk import walk
+from tfra_compat.graph import constants, functions, key_flow
+from tfra_compat.graph.accesses import column_of, table_of
+from tfra_compat.graph.graph import Graph
+from tfra_compat.graph.nodes import INT32, Node, Tensor
+from tfra_compat.graph.walk import walk
+from tfra_compat.lowering.keys import buckets
 from tfra_compat.serving import live_rows, lookup, stitching
 from tfra_compat.serving.handles import Handles
 from tfra_compat.serving.layout import Array, Layout

@@ -1,0 +1,49 @@
+"""Finds the column behind a table op's handle, and the ids that the op gets."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from tfra_compat.graph import families, functions
+from tfra_compat.graph.graph import Graph
+from tfra_compat.graph.nodes import Node, Tensor
+
+
+def handed_from(graph: Graph, handle: Tensor) -> Tensor:
+    """The same handle, one op nearer to its column."""
+    node = graph[handle]
+    return node.inputs[handle.port if functions.is_loop(node) else 0]
+
+
+def _way(graph: Graph, handle: Tensor) -> list[Tensor]:
+    """From the column to `handle`."""
+    way = [handle]
+    while graph[way[-1]].inputs:
+        way.append(handed_from(graph, way[-1]))
+    return way[::-1]
+
+
+def column_of(graph: Graph, handle: Tensor) -> Node:
+    return graph[_way(graph, handle)[0]]
+
+
+def entrances(graph: Graph, handle: Tensor) -> list[Tensor]:
+    """The outputs by which the handle entered branches, loops and functions, outermost first."""
+    return [each for each in _way(graph, handle) if families.is_entrance(graph[each])]
+
+
+def table_of(column: Node) -> str:
+    return str(column.attr("table_name").s.decode())
+
+
+def ids_position(node: Node) -> int:
+    """The input by which a Find or an Update gets its ids. An update's operands come next."""
+    return 1 if node.op == "TfraCompatFind" else int(node.attr("N").i)
+
+
+def row_accesses(graph: Graph) -> Iterator[tuple[Node, int, str]]:
+    """Each op on rows, the position of its ids, and the name of its table."""
+    for name in list(graph.changed):
+        node = graph[name]
+        if node.op in ("TfraCompatFind", "TfraCompatUpdate"):
+            yield node, ids_position(node), table_of(column_of(graph, node.inputs[0]))

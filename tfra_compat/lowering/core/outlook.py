@@ -1,0 +1,83 @@
+"""What a table's decision needs beyond its own graph: its checkpoint, and the job's other modes.
+
+Training may store only what the other graphs of its job can restore. A checkpoint that is already
+past that point outranks them, since it has to go on resuming.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+import tensorflow.compat.v1 as tf
+
+from tfra_compat.checkpoints import Checkpoint
+from tfra_compat.graph import constants
+from tfra_compat.graph.families import ASSIGNS
+from tfra_compat.graph.graph import Graph
+from tfra_compat.graph.nodes import Tensor
+from tfra_compat.lowering.discover.tables import Table
+
+
+class Needs(NamedTuple):
+    """Why a graph cannot use every checkpoint of a variable. Empty where it can."""
+
+    # It cannot use rows that are keyed by whole hashes.
+    buckets: str = ""
+    # It cannot use rows beyond the declared ones.
+    declared_rows: str = ""
+
+
+@dataclasses.dataclass(frozen=True)
+class Outlook:
+    """The functions are slow, and are called only if a decision depends on them."""
+
+    # What the job's other graphs need of a variable, by its name.
+    needs: Callable[[str], Needs] = lambda name: Needs()
+    # The checkpoint that the job resumes from, which a worker knows without restoring it.
+    resumed: Callable[[], str | None] = lambda: None
+    # Of the run that the graph is lowered for, by tensor name. A Saver feeds its checkpoint.
+    feeds: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+
+    def has_lost_buckets(self, graph: Graph, table: Table) -> bool:
+        """Whether the rows that the table starts from are keyed by whole hashes."""
+        for prefix, name in self._sources(graph, table):
+            # The restore will say what is wrong with a damaged checkpoint.
+            with contextlib.suppress(tf.errors.OpError, ValueError):
+                checkpoint = Checkpoint(prefix)
+                if name in checkpoint.table_names:
+                    return bool(checkpoint.table(name).wide)
+                if name in checkpoint.static_names:
+                    return False
+        return False
+
+    def _sources(self, graph: Graph, table: Table) -> Iterator[tuple[str, str]]:
+        """Checkpoints and the table's name in each. A resumed job ignores its warm start."""
+        restores = list(_restores(graph, table))
+        for prefix, name in restores:
+            if str(prefix) in self.feeds:
+                yield _text(self.feeds[str(prefix)]), name
+        if resumed := self.resumed():
+            yield resumed, table.name
+        for prefix, name in restores:
+            if (fixed := constants.value_of(graph, prefix)) is not None:
+                yield _text(fixed), name
+
+
+def _restores(graph: Graph, table: Table) -> Iterator[tuple[Tensor, str]]:
+    """For each op that restores the table's first partition, the path and the name it reads."""
+    assigns = (graph[use.node] for use in table.shards[0].uses if use.direct)
+    for value in (node.inputs[1] for node in assigns if node.op in ASSIGNS):
+        while graph[value].op in ("Identity", "Reshape"):
+            value = graph[value].inputs[0]
+        if graph[value].op == "RestoreV2":
+            prefix, names, _ = graph[value].inputs
+            if (listed := constants.value_of(graph, names)) is not None:
+                yield prefix, _text(listed[value.port])
+
+
+def _text(value: Any) -> str:
+    return str(tf.compat.as_str_any(np.asarray(value, object).item()))

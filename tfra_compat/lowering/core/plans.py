@@ -1,0 +1,56 @@
+"""The values that passes hand to each other. Nothing is edited until every table has a plan."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection
+from typing import NamedTuple
+
+from tfra_compat.graph.nodes import Tensor
+from tfra_compat.lowering.discover.aliases import Use
+from tfra_compat.lowering.discover.tables import Obstacle, Table
+
+
+class Rewrite(NamedTuple):
+    """How a planner would serve some uses of a table. It is applied if the table is swapped."""
+
+    uses: Collection[Use]
+    # None for an op that several tables share, which a later pass edits once for all of them.
+    apply: Callable[[], object] | None = None
+    # The op at which the table is then read, if that is not the one that uses its value.
+    reads_at: str | None = None
+
+
+class Plan(NamedTuple):
+    table: Table
+    # The first is the reason that the user is given.
+    obstacles: tuple[Obstacle, ...]
+    rewrites: tuple[Rewrite, ...] = ()
+    # The ops that read all its rows.
+    whole_reads: tuple[str, ...] = ()
+
+
+class Choice(NamedTuple):
+    """How a table was swapped."""
+
+    strategy: str
+    wide: bool
+    columns: frozenset[str]
+    why_buckets: str = ""
+
+
+class Restore(NamedTuple):
+    """An op that reads a looked-up variable, or its slots, from a checkpoint.
+
+    Attributes:
+      name: The variable's name in the checkpoint.
+      reshard: What the op does unless it is fed.
+      switch: The constant to feed. None for a static variable, which reads tensors as stock does.
+    """
+
+    op: str
+    table: Table
+    prefix: Tensor
+    name: bytes
+    reshard: str
+    switch: Tensor | None
+    has_vocabulary: bool = False

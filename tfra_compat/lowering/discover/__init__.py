@@ -1,0 +1,1 @@
+"""Finds a graph's tables, and every op that uses their variables."""

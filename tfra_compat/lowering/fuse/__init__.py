@@ -1,0 +1,1 @@
+"""Fewer ops, messages and copies, with the same numbers."""

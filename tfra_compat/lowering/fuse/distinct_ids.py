@@ -1,0 +1,120 @@
+"""Sends each id of a partitioned lookup to its server once, with one row and one gradient.
+
+In skewed data a good part of a batch repeats a few ids. The worker spreads the rows over the
+repeats, and sums their gradients in the order in which the server would have.
+"""
+
+from __future__ import annotations
+
+import tensorflow.compat.v1 as tf
+
+from tfra_compat.graph.devices import task_of
+from tfra_compat.graph.graph import Graph
+from tfra_compat.graph.nodes import FLOAT, INT32, Node, Tensor
+from tfra_compat.graph.patterns import match
+from tfra_compat.lowering.core.context import Context
+from tfra_compat.lowering.fuse.fusion import REASON, bypass_gradient, trace_gradient
+
+# Narrower types are summed as floats by the update, and would be rounded on the way.
+_SUMMED_EXACTLY = (FLOAT, tf.float64.as_datatype_enum)
+
+
+def send_once(context: Context) -> None:
+    """Follows `fusion.prepare_ids`, whose ops it looks for."""
+    graph, running = context.graph, context.running
+    for partition in map(graph.__getitem__, list(graph.changed)):
+        if partition.op != "TfraCompatPartition":
+            continue
+        by_port = {split.inputs[0].port: split for split in graph.users(partition.name)}
+        indices, positions = (graph.outputs(by_port[port]) for port in sorted(by_port))
+        for stitch in graph.users(positions[0].node):
+            finds = _finds_of(graph, stitch, indices, positions)
+            if finds and not any(node.name in running for node in (stitch, *finds)):
+                distinct = _look_up_once(graph, partition, stitch, finds)
+                _update_once(graph, distinct, indices, positions, _row_shape(finds))
+                break
+
+
+def _finds_of(
+    graph: Graph, stitch: Node, indices: list[Tensor], positions: list[Tensor]
+) -> list[Node]:
+    """The lookups in each shard, if they serve only `stitch` and some are on another task."""
+    shards = len(indices)
+    if stitch.op != "ParallelDynamicStitch" or list(stitch.inputs[:shards]) != positions:
+        return []
+    finds = []
+    for ids, rows in zip(indices, stitch.inputs[shards:]):
+        node = graph[rows]
+        while node.op == "Identity" and len(graph.users(node.name)) == 1 and not node.controls:
+            node = graph[node.inputs[0]]
+        if node.op != "TfraCompatFind" or node.inputs[1] != ids or len(graph.users(node.name)) > 1:
+            return []
+        finds.append(node)
+    here = task_of(graph[indices[0]].device)
+    is_remote = any(task_of(find.device) != here for find in finds)
+    return finds if is_remote and task_of(stitch.device) == here else []
+
+
+def _row_shape(finds: list[Node]) -> tf.TensorShape:
+    return tf.TensorShape(finds[0].attr("row_shape").shape)
+
+
+def _look_up_once(graph: Graph, partition: Node, stitch: Node, finds: list[Node]) -> Node:
+    splits = [finds[0].inputs[1].node, stitch.inputs[0].node]
+    distinct = partition._replace(
+        name=f"{partition.name}/distinct", op="TfraCompatPartitionDistinct"
+    )
+    graph.put(distinct, *map(graph.__getitem__, splits))
+    *indices, places = graph.outputs(distinct)
+    parts = [
+        graph.put(find.renamed(f"{distinct.name}/rows_{shard}").with_input(1, indices[shard]))
+        for shard, find in enumerate(finds)
+    ]
+    rows = graph.add(
+        distinct, "rows", "TfraCompatSpread", places, parts, row_shape=_row_shape(finds)
+    )
+    for find, part in zip(finds, parts):
+        graph.skip(find.name, [part])
+    graph.replace(stitch, "Identity", rows)
+    axis = graph.add_constant(distinct, "axis", 0, INT32, places)
+    for find, positions, stitched in zip(finds, stitch.inputs, stitch.inputs[len(finds) :]):
+        # Not a second lookup, which a step that also trains could run after the update.
+        graph.put(graph.make(find.name, "GatherV2", [rows, positions, axis], distinct.device))
+        while stitched.node != find.name:
+            graph.bypass(stitched.node, REASON)
+            stitched = graph[stitched].inputs[0]
+        graph.bypass(find.name, REASON)
+    for name in splits:
+        graph.bypass(name, REASON)
+    return distinct
+
+
+def _update_once(
+    graph: Graph,
+    distinct: Node,
+    repeated: list[Tensor],
+    positions: list[Tensor],
+    row_shape: tf.TensorShape,
+) -> None:
+    *indices, places = graph.outputs(distinct)
+    sums: dict[Tensor, str] = {}
+    for shard, ids in enumerate(repeated):
+        for update, at in graph.consumers(ids):
+            if update.op != "TfraCompatUpdate" or not update.attr("sum_duplicates").b:
+                continue
+            gradient = trace_gradient(graph, update.inputs[at + 1])
+            found = gradient and match(graph, gradient.source, ("GatherV2", "rows", "positions", 0))
+            if not gradient or not found or found["positions"] != positions[shard]:
+                continue
+            rows = found["rows"]
+            if graph.dtype(rows) not in _SUMMED_EXACTLY:
+                continue
+            if rows not in sums:
+                near = graph[gradient.source]._replace(device=distinct.device)
+                inputs = (places, rows, indices)
+                sums[rows] = graph.add(
+                    near, "sums", "TfraCompatCollect", *inputs, row_shape=row_shape
+                ).node
+            bypass_gradient(graph, gradient)
+            update = update.with_input(at, indices[shard])
+            graph.put(update.with_input(at + 1, Tensor(sums[rows], shard)))

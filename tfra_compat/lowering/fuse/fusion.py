@@ -1,0 +1,166 @@
+"""Replaces chains of small ops by one op each. The numbers stay, and so do the chains' names.
+
+A retired chain runs only if one of its tensors is fetched.
+"""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import numpy as np
+
+from tfra_compat.graph import accesses, constants
+from tfra_compat.graph.graph import Graph, is_in_body
+from tfra_compat.graph.nodes import INT32, INT64, Node, Tensor
+from tfra_compat.graph.order import edges_of
+from tfra_compat.graph.patterns import match
+from tfra_compat.lowering.core.context import Context
+from tfra_compat.lowering.fuse import stitch_masks
+from tfra_compat.lowering.keys import buckets
+
+_COUNT = ("StridedSlice", ("Shape", "ids"), 0, 1, 1)
+_SUM = ("UnsortedSegmentSum", "values", "positions", _COUNT)
+_KEPT = ("Reshape", ("Where", ("GreaterEqual", "compared", 0)), -1)
+_FILLED = (
+    "SparseFillEmptyRows",
+    ("GatherV2", "indices", _KEPT, 0),
+    ("GatherV2", "ids", _KEPT, 0),
+    "shape",
+    "default",
+)
+# Widened or not, their ids are never negative.
+_HASHES = ("SparseCross", "StringToHashBucket")
+REASON = "its work was fused into a swapped table's ops. install(fuse=False) keeps it apart"
+
+
+def sum_in_updates(context: Context) -> None:
+    """Lets an update sum the gradients of repeated ids itself, which it does while it probes."""
+    graph = context.graph
+    for name in list(graph.changed):
+        if graph[name].op == "TfraCompatUpdate":
+            _sum_in_update(graph, graph[name])
+
+
+def _sum_in_update(graph: Graph, update: Node) -> None:
+    at = accesses.ids_position(update)
+    ids, operands = update.inputs[at : at + 2]
+    unique, found = graph[ids], match(graph, operands, _SUM)
+    if not found or unique.op != "Unique":
+        return
+    if (found["ids"], found["positions"]) != (Tensor(unique.name), Tensor(unique.name, 1)):
+        return
+    fused = [unique.name, *found.nodes]
+    readers = {user.name for name in fused for user, _ in graph.consumers(name)}
+    if ids.port != 0 or readers - graph.retired - {update.name, *fused}:
+        return
+    update = update.with_input(at, unique.inputs[0]).with_input(at + 1, found["values"])
+    graph.retire(fused, REASON)
+    graph.put(update.with_attrs(sum_duplicates=True))
+
+
+class Gradient(NamedTuple):
+    """A gradient, traced back to the op that picked it out of a larger one."""
+
+    source: Tensor
+    nodes: list[str]  # Those on the way, and the op itself.
+
+
+def trace_gradient(graph: Graph, tensor: Tensor) -> Gradient | None:
+    nodes = [tensor.node]
+    while graph[tensor].op in ("Identity", "Reshape") and "_grad/" in tensor.node:
+        tensor = graph[tensor].inputs[0]
+        nodes.append(tensor.node)
+    if "_grad/" not in tensor.node:
+        return None
+    return Gradient(tensor, nodes)
+
+
+def bypass_gradient(graph: Graph, gradient: Gradient) -> None:
+    """An optimizer makes each pick wait for the others. It is enough to wait for what they do."""
+    pick = graph[gradient.source]
+    for name in gradient.nodes:
+        graph.bypass(name, REASON)
+        for gate in map(graph.__getitem__, graph[name].controls):
+            others = [graph[each] for each in gate.controls] if gate.op == "NoOp" else []
+            alike = {(each.op, each.inputs[:1]) for each in others}
+            if alike == {(pick.op, pick.inputs[:1])} and gate.name not in graph.order.stand_ins:
+                graph.skip(gate.name, [edge for each in others for edge in edges_of(each)])
+
+
+def prepare_ids(context: Context) -> None:
+    """Fuses the ops that bring a lookup's ids to its shards, outside functions."""
+    graph, running = context.graph, context.running
+    for name in [name for name in graph.changed if name not in running and not is_in_body(name)]:
+        node = graph[name]
+        if node.op in ("TfraCompatFind", "TfraCompatRoute"):
+            ids = node.inputs[-1]
+            ids = graph[ids].inputs[0] if graph[ids].op == "Reshape" else ids
+            if graph[ids].op == "Unique" and ids.node not in running:
+                _prepare_sparse(graph, graph[ids])
+        if node.op == "TfraCompatRoute":
+            _partition(graph, node)
+        elif node.op == "TfraCompatUpdate":
+            _skip_flattening(graph, node)
+
+
+def _skip_flattening(graph: Graph, update: Node) -> None:
+    """The gradient of a gather flattens its ids and rows, and an update takes any shape."""
+    at = accesses.ids_position(update)
+    ids, operands = (graph[each] for each in update.inputs[at : at + 2])
+    scope, _, last = operands.name.rpartition("/")
+    is_pair = scope.endswith("_grad") and buckets.narrow_name(ids.name) == f"{scope}/Reshape_1"
+    if is_pair and last == "Reshape" and ids.op == operands.op == "Reshape":
+        update = update.with_input(at, ids.inputs[0]).with_input(at + 1, operands.inputs[0])
+        graph.put(update)
+        for node in (ids, operands):
+            graph.bypass(node.name, REASON)
+
+
+def _partition(graph: Graph, route: Node) -> None:
+    """Routing, and the two splits that follow it."""
+    splits = graph.users(route.name)
+    by_kind = {split.inputs[0] == Tensor(route.name, 1): split for split in splits}
+    if len(splits) != 2 or len(by_kind) != 2:
+        return
+    counted = match(graph, by_kind[False].inputs[0], ("Range", 0, "count", 1))
+    if not counted:
+        return
+    shards = route.attr("shards").i
+    partition = graph.put(route._replace(name=f"{route.name}/all", op="TfraCompatPartition"))
+    outputs = graph.outputs(graph[partition])
+    graph.replace(by_kind[True], "IdentityN", outputs[:shards])
+    graph.replace(by_kind[False], "IdentityN", outputs[shards:])
+    graph.retire(counted.nodes, REASON)
+    stitch_masks.drop(graph, graph.outputs(by_kind[False]), REASON)
+
+
+def _prepare_sparse(graph: Graph, unique: Node) -> None:
+    """The pruning, filling and Unique of a safe sparse lookup."""
+    found = match(graph, unique.inputs[0], _FILLED)
+    if not found or (graph.dtype(found["ids"]), unique.attr("out_idx").type) != (INT64, INT32):
+        return
+    # A widened lookup has the chain twice, and takes only its ids from the clone.
+    filled = buckets.narrow_name(unique.inputs[0].node)
+    sources = {graph.skip_identities(found[name]) for name in ("compared", "ids")}
+    if len(sources) > 1 and not all(graph[each].op.startswith(_HASHES) for each in sources):
+        return
+    inputs = (found[name] for name in ("indices", "ids", "shape", "default"))
+    prepared = graph.add(unique, "prepared", "TfraCompatPrepareSparse", *inputs).node
+    graph.put(graph[prepared], unique)
+    graph.replace(unique, "IdentityN", [Tensor(prepared, 0), Tensor(prepared, 1)])
+    for user, _ in graph.consumers(Tensor(filled, 0)):
+        if _takes_first_column(graph, user):
+            graph.replace(user, "Identity", Tensor(prepared, 2))
+    for user, position in graph.consumers(Tensor(filled, 2)):
+        graph.rewire(user.name, position, Tensor(prepared, 3))
+    for name in (*found.nodes, filled):
+        graph.bypass(name, REASON)
+
+
+def _takes_first_column(graph: Graph, node: Node) -> bool:
+    if node.op != "StridedSlice":
+        return False
+    masks = [node.attr(f"{kind}_mask").i for kind in ("begin", "end", "shrink_axis")]
+    others = [node.attr(f"{kind}_mask").i for kind in ("ellipsis", "new_axis")]
+    bounds = [np.asarray(constants.value_of(graph, each)).tolist() for each in node.inputs[1:]]
+    return (masks, others, bounds) == ([1, 1, 2], [0, 0], [[0, 0], [0, 1], [1, 1]])

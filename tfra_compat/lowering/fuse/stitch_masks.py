@@ -1,0 +1,36 @@
+"""Drops the masks from the gradient of a partitioned lookup.
+
+After TensorFlow 2.15, the gradient of a stitch is multiplied by a mask that clears the rows which
+later ones overwrote. A lookup puts each row in a place of its own, so its masks are all ones. They
+cost a dozen ops and a copy of the gradient per shard, and hide the gradient from other fusions.
+"""
+
+from __future__ import annotations
+
+from tfra_compat.graph.graph import Graph
+from tfra_compat.graph.nodes import Node, Tensor
+from tfra_compat.graph.patterns import match
+
+_WINS = ("Equal", ("GatherV2", "winners", "places", 0), "numbers")
+_MASKED = ("Mul", ("GatherV2", "rows", "places", 0), ("Reshape", ("Cast", _WINS), "shape"))
+
+
+def drop(graph: Graph, places: list[Tensor], reason: str) -> None:
+    """`places` are the parts of a range, so none occurs twice."""
+    for part in places:
+        for pick, _ in graph.consumers(part):
+            for user in graph.users(pick.name) if pick.op == "GatherV2" else ():
+                found = match(graph, Tensor(user.name), _MASKED)
+                if found and _is_from_gradient(user, graph[found["winners"]], places):
+                    graph.put(graph[user.inputs[0]].renamed(user.name))
+                    for name in found.nodes[1:]:
+                        graph.bypass(name, reason)
+
+
+def _is_from_gradient(masked: Node, winners: Node, places: list[Tensor]) -> bool:
+    scope = masked.name.rpartition("/")[0]
+    return (
+        "_grad" in scope
+        and winners.name == f"{scope}/ParallelDynamicStitch"
+        and list(winners.inputs[: len(winners.inputs) // 2]) == places
+    )

@@ -1,0 +1,1 @@
+"""Decides what a table's keys are: ids or whole hashes, and which ids are allowed."""

@@ -1,0 +1,85 @@
+"""What the passes decided, in the forms that Sessions, users and other graphs need."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+
+from tfra_compat.graph.graph import Graph
+from tfra_compat.graph.nodes import Tensor
+from tfra_compat.lowering.core.context import Context
+from tfra_compat.lowering.core.outlook import Needs
+from tfra_compat.lowering.core.plans import Choice, Plan, Restore
+from tfra_compat.lowering.discover.tables import Table, whole_name
+from tfra_compat.records import TableRecord
+
+
+@dataclasses.dataclass(frozen=True)
+class Lowered:
+    graph: Graph
+    records: list[TableRecord]
+    # The selected tables that had to stay static.
+    failures: list[TableRecord]
+    tables: dict[str, Choice]
+    regrouped: set[Tensor]
+    # Why no Session may run the graph.
+    errors: list[str]
+    restores: list[Restore]
+
+
+def lowered(context: Context) -> Lowered:
+    options = context.options
+    choices = {name: _choice(context, table) for name, table in context.swapped.items()}
+    records = [_record(plan, choices.get(name)) for name, plan in context.plans.items()]
+    static = (record for record in records if not record.dynamic)
+    failures = [record for record in static if not options.why_not_selected(record.name)]
+    # A static variable would silently read and train other rows than the shared ones.
+    errors = context.errors + [
+        f"the table '{each.name}' cannot be in Redis: {each.reason}"
+        for each in failures
+        if options.for_table(each.name).storage.is_redis
+    ]
+    for name in dict.fromkeys(lookup.inputs[0].node for lookup in context.stray_lookups):
+        reason = f"{context.source.describe(name)} is not a variable"
+        records.append(TableRecord(name.replace("|", "/"), False, False, reason))
+    return Lowered(
+        context.graph, records, failures, choices, context.regrouped, errors, context.restores
+    )
+
+
+def needs(context: Context) -> dict[str, Needs]:
+    """What the graph needs of each variable's checkpoint, by the variable's name in that."""
+    graph = context.source
+    found: dict[str, Needs] = {}
+    for variable in context.aliases.variables.values():
+        read = next((use.node for use in variable.uses if not use.direct), None)
+        why = f"{graph.describe(read)} reads all its rows" if read else "it is never looked up"
+        found.setdefault(whole_name(variable.name), Needs(why, why))
+    for name, plan in context.plans.items():
+        if plan.obstacles:
+            found[name] = Needs(plan.obstacles[0].reason, plan.obstacles[0].reason)
+        elif plan.whole_reads:
+            why = f"{graph.describe(plan.whole_reads[0])} reads all its rows"
+            found[name] = Needs(why, why)
+        elif name in context.wide:
+            found[name] = Needs()
+        else:
+            found[name] = Needs(context.why_buckets[name] or "its ids are no hashes")
+    return found
+
+
+def _choice(context: Context, table: Table) -> Choice:
+    earlier = context.decided.get(table.name)
+    why = (earlier and earlier.why_buckets) or context.why_buckets.get(table.name, "")
+    return Choice(table.strategy, table.name in context.wide, frozenset(table.columns), why)
+
+
+def _record(plan: Plan, choice: Choice | None) -> TableRecord:
+    record = functools.partial(TableRecord, plan.table.name)
+    if not choice:
+        return record(False, False, plan.obstacles[0].reason)
+    if choice.wide:
+        return record(True, True, "each hashed value gets its own row")
+    if choice.why_buckets:
+        return record(True, False, f"keeps its buckets: {choice.why_buckets}")
+    return record(True, False, "each id gets its own row")
