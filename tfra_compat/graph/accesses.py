@@ -1,4 +1,4 @@
-"""Finds the column behind a table op's handle, and the ids that the op gets."""
+"""The way of a handle from its column to a table op, and the ids that the op gets."""
 
 from __future__ import annotations
 
@@ -30,6 +30,17 @@ def column_of(graph: Graph, handle: Tensor) -> Node:
 def entrances(graph: Graph, handle: Tensor) -> list[Tensor]:
     """The outputs by which the handle entered branches, loops and functions, outermost first."""
     return [each for each in _way(graph, handle) if families.is_entrance(graph[each])]
+
+
+def carry(
+    graph: Graph, entrance: Node, port: int, tensor: Tensor, name: str, device: str
+) -> Tensor:
+    """Takes a handle or a ref where that output of `entrance` goes, by a twin of that op."""
+    if entrance.op == "_Arg":
+        return functions.pass_handle(graph, entrance, tensor)
+    given, op = graph.output_ports(graph[tensor])[tensor.port], entrance.op.removeprefix("Ref")
+    twin = entrance.twin(name)._replace(op=f"Ref{op}" if given.arg.is_ref else op, device=device)
+    return Tensor(graph.put(twin.with_input(0, tensor).with_attrs(T=given.dtype)).node, port)
 
 
 def table_of(column: Node) -> str:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from tfra_compat.graph import accesses, functions, marks
+from tfra_compat.graph import accesses, families, marks
 from tfra_compat.graph.graph import Graph, derived_name
 from tfra_compat.graph.nodes import INT32, Tensor
 from tfra_compat.internals import AttrValue, VariableDef
@@ -56,11 +56,8 @@ class Handles:
         if node.op == "TfraCompatColumn":
             return self.declare(array)
         outer = self.beside(accesses.handed_from(graph, handle), array)
-        if node.op == "_Arg":
-            return functions.pass_handle(graph, node, outer)
         # An Identity brings what the lookup waits for, such as an assertion.
-        if node.op not in ("Switch", "Enter", "Identity"):
+        if not families.is_entrance(node) and node.op != "Identity":
             return outer
         name = derived_name(node.name, f"array_{self.arrays[array]}")
-        graph.put(node.twin(name)._replace(device=HOST).with_input(0, outer))
-        return Tensor(name, handle.port)
+        return accesses.carry(graph, node, handle.port, outer, name, HOST)

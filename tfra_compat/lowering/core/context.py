@@ -6,9 +6,9 @@ import re
 from collections.abc import Collection, Container, Iterable, Mapping
 from typing import Any
 
-from tfra_compat.graph import accesses, functions
+from tfra_compat.graph import accesses, families, functions
 from tfra_compat.graph.graph import Graph, derived_name
-from tfra_compat.graph.nodes import INT32, RESOURCE, Node, Tensor
+from tfra_compat.graph.nodes import INT32, Node, Tensor
 from tfra_compat.graph.order import CONTROL
 from tfra_compat.graph.walk import walk
 from tfra_compat.lowering.core.outlook import Outlook
@@ -155,18 +155,13 @@ class Context:
             sources = node.inputs[:1]
             waits = (self.effect_name(node),) if self._is_ref_effect(node) else node.controls
         given = [handle for source in sources for handle in self.handles(source)]
-        if node.op == "_Arg":
-            return [functions.pass_handle(graph, node, handle) for handle in given]
-        op = node.op.removeprefix("Ref")
-        if op not in ("Switch", "Enter") and not waits:
+        if not families.is_entrance(node) and not waits:
             return given
         made = []
         for number, (part, handle) in enumerate(zip(self.aliases.of[alias].parts, given)):
-            if op in ("Switch", "Enter"):
-                name = derived_name(node.name, f"handle_{number}")
-                twin = node.twin(name)._replace(op=op, device=self.device(part))
-                graph.put(twin.with_input(0, handle).with_attrs(T=RESOURCE))
-                made.append(Tensor(name, alias.port))
+            if families.is_entrance(node):
+                name, device = derived_name(node.name, f"handle_{number}"), self.device(part)
+                made.append(accesses.carry(graph, node, alias.port, handle, name, device))
             else:
                 role = f"handle_{alias.port}_{number}"
                 made.append(graph.add(node, role, "Identity", handle, device=self.device(part)))

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import tensorflow.compat.v1 as tf
 
-from tfra_compat.graph import accesses, functions
+from tfra_compat.graph import accesses
 from tfra_compat.graph.graph import Graph, derived_name, enclosing_calls
 from tfra_compat.graph.nodes import INT64, RESOURCE, Node, Tensor
 from tfra_compat.lowering.core.context import Context
@@ -94,7 +94,9 @@ def _read(graph: Graph, step: Node, access: _Access) -> Tensor:
     variable, dtype = Tensor(step.name), step.attr("dtype").type
     for number, entrance in enumerate(access.entrances):
         name = derived_name(near.name, f"entrance_{number}")
-        variable = _follow(graph, step, variable, entrance, name)
+        variable = accesses.carry(
+            graph, graph[entrance], entrance.port, variable, name, step.device
+        )
     if step.op == "VarHandleOp":
         value = graph.add(near, "read", "ReadVariableOp", variable, dtype=dtype, device=step.device)
     else:
@@ -105,14 +107,3 @@ def _read(graph: Graph, step: Node, access: _Access) -> Tensor:
         ready = graph.add(near, "ready", "IdentityN", others)
         graph.wait_for(value.node, [ready.node, *access.node.controls])
     return graph.add(near, "value", "Cast", value, DstT=INT64, device=step.device)
-
-
-def _follow(graph: Graph, step: Node, variable: Tensor, entrance: Tensor, name: str) -> Tensor:
-    """Takes the variable where `entrance` takes a handle."""
-    node = graph[entrance]
-    if node.op == "_Arg":
-        return functions.pass_handle(graph, node, variable)
-    twin = node.twin(name)._replace(device=step.device).with_input(0, variable)
-    if step.op != "VarHandleOp":
-        twin = twin._replace(op=f"Ref{node.op}").with_attrs(T=step.attr("dtype").type)
-    return Tensor(graph.put(twin).node, entrance.port)
