@@ -16,7 +16,7 @@ import tensorflow.compat.v1 as tf
 
 from tfra_compat.internals import BaseSession
 from tfra_compat.options import Options
-from tfra_compat.patches import report
+from tfra_compat.patches import forking, report
 from tfra_compat.patches.ledger import Set, Wrap, require
 from tfra_compat.patches.lowered_graph import LoweredGraph
 from tfra_compat.patches.private_graph import require_internals
@@ -78,6 +78,10 @@ def _open(
     graph = tf.get_default_graph() if graph is None else graph
     if not isinstance(graph, tf.Graph):
         return original(session, target, graph, config)
+    if forking.is_copy():
+        # The threads of TensorFlow's pools were not copied.
+        config = copy.deepcopy(config or tf.ConfigProto())
+        config.inter_op_parallelism_threads = -1
     lowered = LoweredGraph(graph, options())
     original(session, target, lowered.private.graph, config)
     session._graph = graph

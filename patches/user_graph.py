@@ -12,7 +12,7 @@ from tfra_compat.graph.nodes import Tensor
 from tfra_compat.lowering.incremental import IncrementalLowering
 from tfra_compat.options import Options
 
-LIBRARIES = ("keras", "tensorflow", "tensorflow_estimator", "tf_keras", "tf_slim", "tfra_compat")
+_LIBRARIES = ("keras", "tensorflow", "tensorflow_estimator", "tf_keras", "tf_slim", "tfra_compat")
 
 
 class UserGraph:
@@ -45,7 +45,7 @@ class UserGraph:
 
     def source_line(self, node: str) -> str | None:
         operation = self._operation(node)
-        modules = [sys.modules[name] for name in (*LIBRARIES, __package__) if name in sys.modules]
+        modules = [sys.modules[name] for name in (*_LIBRARIES, __package__) if name in sys.modules]
         folders = tuple(os.path.dirname(module.__file__ or "") + os.sep for module in modules)
         for frame in reversed(list((operation and operation.traceback) or ())):
             if not frame.filename.startswith((*folders, "<frozen", threading.__file__)):

@@ -299,3 +299,20 @@ def test_freezing_a_session_that_kept_its_buckets(ref_variables):
     with fresh_graph(), tf.Session() as session:
         tf.import_graph_def(graph_def, name="")
         assert_close(session.run("scores:0", {"words:0": WORDS}), expected)
+
+
+def test_an_export_of_a_hashed_column_also_loads_under_install(tmp_path):
+    with fresh_graph({}):
+        words = tf.placeholder(tf.string, [None, 1])
+        hashed = tf.feature_column.categorical_column_with_hash_bucket("words", 5)
+        column = tf.feature_column.embedding_column(hashed, 2)
+        rows, feeds = (
+            tf.feature_column.input_layer({"words": words}, [column]),
+            {words.name: [["a"]]},
+        )
+        with initialized_session() as session:
+            expected = session.run(rows, feeds)
+            simple_save(session, tmp_path / "export", {"words": words}, {"rows": rows})
+    with fresh_graph({}), tf.Session() as session:
+        tf.saved_model.load(session, ["serve"], str(tmp_path / "export"))
+        np.testing.assert_array_equal(session.run(rows.name, feeds), expected)

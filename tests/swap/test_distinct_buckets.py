@@ -40,6 +40,11 @@ def matrix():
     return distinct_rows(DIM, DIM)
 
 
+def summarised(value):
+    tf.summary.scalar("value", value)
+    return value
+
+
 DEPENDENT = {
     "sum": lambda d: tf.reduce_sum(d.rows),
     "mean of each column": lambda d: tf.reduce_mean(d.rows, 0),
@@ -57,6 +62,9 @@ DEPENDENT = {
     "positions as a feature": lambda d: d.back(d.rows) * tf.to_float(d.positions)[:, None],
     "shifted positions": lambda d: tf.gather(d.rows, tf.maximum(d.positions - 1, 0)),
     "penalty beside the examples": lambda d: d.back(d.rows) + tf.nn.l2_loss(d.rows),
+    "every other one": lambda d: tf.reduce_sum(d.rows[::2]) + d.back(d.rows),
+    "ones for each": lambda d: d.back(d.rows) * tf.reduce_sum(tf.fill(tf.shape(d.rows), 1.0)),
+    "summarised and added": lambda d: d.back(d.rows) + summarised(tf.reduce_sum(d.rows)),
     "in a function": lambda d: tf.function(tf.reduce_sum, autograph=False)(d.rows),
 }
 BY_EXAMPLE = {
@@ -64,6 +72,9 @@ BY_EXAMPLE = {
     "scaled": lambda d: d.back(tf.tanh(d.rows) * 2 + np.float32([1, 2, 3, 4])),
     "through a layer": lambda d: d.back(tf.nn.relu(d.rows @ matrix())),
     "normalised": lambda d: d.back(tf.nn.l2_normalize(d.rows, -1)),
+    "clipped": lambda d: d.back(tf.clip_by_norm(d.rows, 0.5, [1])),
+    "some columns": lambda d: d.back(d.rows[:, :2] * tf.split(d.rows, 2, 1)[1]),
+    "summarised": lambda d: [summarised(tf.reduce_sum(d.rows)), d.back(d.rows)][1],
     "reshaped positions": lambda d: tf.gather(d.rows, tf.reshape(d.positions, [-1, 2])),
     "by segments": lambda d: tf.sparse.segment_mean(d.rows, d.positions, np.arange(12) // 4),
 }
@@ -105,6 +116,16 @@ def test_a_result_that_depends_on_the_distinct_buckets_keeps_them(number, name, 
 def test_rows_that_go_back_to_their_examples_lose_their_buckets(number, name, tmp_path):
     record = assert_predicts_as_before(BY_EXAMPLE[name], [2, None][number % 2], tmp_path)
     assert record.collision_free, record.reason
+
+
+@pytest.mark.parametrize("parts", [None, 2])
+def test_a_sparse_lookup_with_a_max_norm_loses_its_buckets(parts):
+    with fresh_graph({}):
+        words = tf.sparse_placeholder(tf.string, [None, None])
+        ids = words.with_values(tf.strings.to_hash_bucket_fast(words.values, BUCKETS))
+        table = make_table(shape=[BUCKETS, DIM], parts=parts)
+        train(tf.nn.safe_embedding_lookup_sparse(table, ids, max_norm=1.0))
+        assert_decisions(collision_free=["table"])
 
 
 def test_what_describes_the_distinct_ids_is_refused_once_the_buckets_are_gone():

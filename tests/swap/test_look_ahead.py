@@ -2,9 +2,12 @@
 
 import collections
 import logging
+import os
 import random
 import re
 import sys
+import tempfile
+import threading
 from pathlib import Path
 
 import numpy as np
@@ -23,6 +26,7 @@ from harness import (
 from harness.graphs import without_graph_rewrites
 
 import tfra_compat
+from tfra_compat.patches import look_ahead
 
 ROWS = 5
 WORDS = [str(number) for number in range(12)]
@@ -56,20 +60,37 @@ def leaves_it_unused(table, ids):
     return tf.to_float(ids)
 
 
+def returns_the_table(table, ids):
+    return tf.convert_to_tensor(table)
+
+
+def returns_the_distinct_rows(table, ids):
+    distinct, positions = tf.unique(ids)
+    tf.gather(rows := looks_up(table, distinct), positions)
+    return rows
+
+
 class Model:
     """Each mode uses `items` in its own way, and all look `users` up."""
 
     def __init__(self, to_ids=hashed, **uses):
         self.to_ids, self.uses = to_ids, uses
-        self.calls = collections.Counter()
+        # In a file, since the other modes are built in another process.
+        self._calls = tempfile.TemporaryFile("a+", buffering=1)  # noqa: SIM115
+
+    @property
+    def calls(self):
+        self._calls.seek(0)
+        return collections.Counter(self._calls.read().split())
 
     def model_fn(self, features, mode, config):
-        self.calls[mode] += 1
+        print(mode, file=self._calls)
         ids = self.to_ids(features)
         items = table_of(distinct_rows(ROWS, DIM), "items", parts=2)
         users = table_of(distinct_rows(ROWS, DIM, seed=1), "users", parts=None)
         outputs = {"items": self.uses.get(mode, looks_up)(items, ids)}
-        loss = loss_of(outputs["items"], looks_up(users, self.to_ids(features)))
+        outputs["users"] = looks_up(users, self.to_ids(features))
+        loss = None if mode == "infer" else loss_of(*outputs.values())
         if mode != "train":
             return tf.estimator.EstimatorSpec(mode, outputs, loss)
         features.clear()
@@ -99,6 +120,8 @@ def predictions(estimator, input_fn=words):
         ("infer", only_multiplies, "in prediction, .* reads all its rows"),
         ("infer", shifts_the_ids, "in prediction, its ids come from Sub"),
         ("infer", pools_distinct_buckets, "in prediction, Sum .* depends on which ids"),
+        ("infer", returns_the_table, "in prediction, DeepCopy 'output_of_model_fn.* all its rows"),
+        ("infer", returns_the_distinct_rows, "in prediction, DeepCopy .* depends on which ids"),
         ("eval", leaves_it_unused, "in evaluation, it is never looked up"),
     ],
 )
@@ -132,6 +155,7 @@ def test_the_input_is_made_once_and_the_other_modes_once_for_each_estimator(tmp_
 
     def hashes_after_the_dataset():
         inputs.append(tf.data.make_one_shot_iterator(words()).get_next())
+        inputs[-1]["word"] += tf.as_string(tf.train.get_global_step() * 0)
         return {"bucket": tf.sparse.from_dense(inputs[-1]["word"]).with_values(hashed(inputs[-1]))}
 
     with fresh_graph({}):
@@ -157,6 +181,46 @@ def test_a_mode_that_cannot_be_built_has_no_say(fail, tmp_path):
         assert_decisions(collision_free=["items", "users"], graph=model.graph)
 
 
+@pytest.mark.parametrize(
+    ("fail", "fate"),
+    [(lambda *_: os._exit(1), "its process ended"), (lambda *_: threading.Event().wait(), "took")],
+)
+def test_training_goes_on_if_looking_ahead_dies_or_hangs(fail, fate, tmp_path, monkeypatch, caplog):
+    if fate == "took":
+        monkeypatch.setattr(look_ahead, "_PATIENCE_SECONDS", 0.2)
+        monkeypatch.setattr(look_ahead, "_PATIENCE_FACTOR", 0)
+    model = Model(eval=fail)
+    with fresh_graph({}):
+        estimator_of(model.model_fn, tmp_path).train(words, steps=1)
+        assert_decisions(collision_free=["items", "users"], graph=model.graph)
+    assert re.search(f"could not build model_fn .* in advance: .*{fate}", caplog.text)
+
+
+def test_a_model_fn_may_read_its_directory_and_run_a_session(tmp_path):
+    model = Model(eval=ranks_all_items)
+    (tmp_path / "size.txt").write_text("3")
+
+    def model_fn(features, mode, config):
+        with tf.Graph().as_default(), tf.Session() as session:
+            assert session.run(tf.read_file(f"{config.model_dir}/size.txt") + "0") == b"30"
+        return model.model_fn(features, mode, config)
+
+    with fresh_graph({}):
+        estimator_of(model_fn, tmp_path).train(words, steps=1)
+        assert_decisions(["items"], collision_free=["users"], graph=model.graph)
+
+
+def test_modes_that_split_ids_differently_get_the_rows_that_stock_gives(tmp_path):
+    model = Model(infer=tf.gather)
+    with fresh_graph():
+        expected = predictions(estimator_of(model.model_fn, tmp_path / "a").train(words, steps=1))
+    with fresh_graph({}):
+        estimator = estimator_of(model.model_fn, tmp_path / "b").train(words, steps=1)
+        static = {"items": "in prediction, .*'div'.* in training as 'mod'"}
+        assert_decisions(static=static, collision_free=["users"], graph=model.graph)
+        assert_close(predictions(estimator), expected)
+
+
 LAST_MODE = {"is_training": None}
 
 
@@ -176,11 +240,12 @@ class Talkative(Model, tf.train.SessionRunHook):
         self.draw()
         spec = super().model_fn(features, mode, config)
         self.mode, self.losses = mode, [*getattr(self, "losses", []), spec.loss]
+        Talkative.keep_rate = 0.5 if mode == "train" else 1.0
         LAST_MODE.update({"is_training": mode == "train", mode: spec.loss})
         return spec
 
     def before_run(self, run_context):
-        self.seen = [self.mode, *self.draw(), LAST_MODE["is_training"]]
+        self.seen = [self.mode, self.keep_rate, *self.draw(), LAST_MODE["is_training"]]
         return tf.train.SessionRunArgs(self.losses)
 
     def after_run(self, run_context, run_values):

@@ -176,7 +176,9 @@ class Graph:
 
     def describe(self, name: str) -> str:
         """The op, its name, and the user's line that made it."""
-        original = name.partition("/TfraCompat/")[0]
+        served = name.partition("/TfraCompat/")[0]
+        # In an export that was loaded, such a name is all that a node has.
+        original = served if served in self.nodes else name
         line = self.hints.source_line(original.partition("|")[0])
         where = f" at {line}" if line else ""
         return f"{self.nodes[original].op} '{original.rpartition('|')[2]}'{where}"

@@ -65,6 +65,10 @@ def needs(context: Context) -> dict[str, Needs]:
             found[name] = Needs()
         else:
             found[name] = Needs(context.why_buckets[name] or "its ids are no hashes")
+        table = plan.table
+        if len(table.shards) > 1 and table.lookup_strategy and not table.options.reshard:
+            why = f"it is looked up as partition_strategy='{table.strategy}' lays it out"
+            found[name] = found[name]._replace(**{table.strategy: why})
     return found
 
 

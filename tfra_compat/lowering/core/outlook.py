@@ -8,13 +8,13 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Container, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
 import tensorflow.compat.v1 as tf
 
-from tfra_compat.checkpoints import Checkpoint
+from tfra_compat.checkpoints import Checkpoint, SavedTable
 from tfra_compat.graph import constants
 from tfra_compat.graph.families import ASSIGNS
 from tfra_compat.graph.graph import Graph
@@ -29,6 +29,13 @@ class Needs(NamedTuple):
     buckets: str = ""
     # It cannot use rows beyond the declared ones.
     declared_rows: str = ""
+    # By partition strategy, why it cannot use a table that was split by the other one.
+    mod: str = ""
+    div: str = ""
+
+    def beside(self, other: Needs, mode: str) -> Needs:
+        """With those of another mode added. The first reason for each need stays."""
+        return Needs(*(old or (new and f"in {mode}, {new}") for old, new in zip(self, other)))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -39,20 +46,26 @@ class Outlook:
     needs: Callable[[str], Needs] = lambda name: Needs()
     # The checkpoint that the job resumes from, which a worker knows without restoring it.
     resumed: Callable[[], str | None] = lambda: None
+    # The names of tensors that the program is known to fetch.
+    outputs: Container[str] = ()
     # Of the run that the graph is lowered for, by tensor name. A Saver feeds its checkpoint.
     feeds: Mapping[str, Any] = dataclasses.field(default_factory=dict)
 
     def has_lost_buckets(self, graph: Graph, table: Table) -> bool:
-        """Whether the rows that the table starts from are keyed by whole hashes."""
+        saved = self.saved(graph, table)
+        return saved is not None and saved.wide
+
+    def saved(self, graph: Graph, table: Table) -> SavedTable | None:
+        """The rows that the table starts from, if they were saved as a table."""
         for prefix, name in self._sources(graph, table):
             # The restore will say what is wrong with a damaged checkpoint.
             with contextlib.suppress(tf.errors.OpError, ValueError):
                 checkpoint = Checkpoint(prefix)
                 if name in checkpoint.table_names:
-                    return bool(checkpoint.table(name).wide)
+                    return checkpoint.table(name)
                 if name in checkpoint.static_names:
-                    return False
-        return False
+                    return None
+        return None
 
     def _sources(self, graph: Graph, table: Table) -> Iterator[tuple[str, str]]:
         """Checkpoints and the table's name in each. A resumed job ignores its warm start."""

@@ -11,6 +11,7 @@ from tfra_compat.graph.devices import host_of
 from tfra_compat.graph.families import ASSIGNS, is_training_op
 from tfra_compat.graph.graph import Graph, enclosing_calls
 from tfra_compat.graph.nodes import TABLE_DTYPES, Node
+from tfra_compat.lowering.core.outlook import Outlook
 from tfra_compat.lowering.discover.aliases import Aliases, Use
 from tfra_compat.lowering.discover.tables import Obstacle, Table, is_lookup
 
@@ -59,6 +60,15 @@ def of_sharing(graph: Graph, table: Table) -> Iterator[Obstacle]:
                 f"{graph.describe(node.name)} has every rank apply all gradients, so with "
                 "mode=share they would count once for each rank. Give each rank a namespace"
             )
+
+
+def of_other_modes(graph: Graph, table: Table, outlook: Outlook) -> Iterator[Obstacle]:
+    """Stock gives an id another's row where modes split ids differently. A table would refuse."""
+    if len(table.shards) > 1 and table.lookup_strategy and not table.options.reshard:
+        needs = outlook.needs(table.name)
+        why = needs.div if table.strategy == "mod" else needs.mod
+        if why and outlook.saved(graph, table) is None:
+            yield Obstacle(f"{why}, and in training as '{table.strategy}' does. Use one strategy")
 
 
 def of_served_uses(aliases: Aliases, uses: list[Use]) -> Iterator[Obstacle]:

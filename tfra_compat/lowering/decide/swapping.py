@@ -106,6 +106,8 @@ def _plan(context: Context, table: Table, shared: set[str], snapshots: Snapshots
     found += others if choice else itertools.islice(others, 1)
     if not choice and any(name in context.running for name in table.columns):
         found.append(Obstacle(_TOO_LATE))
+    if not choice and not found:
+        found += obstacles.of_other_modes(context.source, table, context.outlook)
     whole_reads = tuple(use.node for use in left if not use.direct)
     return Plan(table, tuple(found), tuple(rewrites), whole_reads)
 

@@ -43,7 +43,9 @@ def remove_as_saved(context: Context) -> None:
 
 def _uniques(context: Context, widening: Widening) -> _Uniques:
     return {
-        name: unique_uses.on_the_way(context.source, context.graph, flow.tensors)
+        name: unique_uses.on_the_way(
+            context.source, context.graph, flow.tensors, context.outlook.outputs
+        )
         for name, flow in widening.flows.items()
         if context.swapped[name].options.keep_buckets is None
     }

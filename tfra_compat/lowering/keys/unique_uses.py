@@ -4,14 +4,14 @@ Without buckets, a batch has more distinct ids than it had. That does not show i
 works on each distinct id by itself, and then hands the results back to the examples by Unique's
 positions, as `embedding_lookup_sparse` does. A sum over the distinct ids, or their number, changes.
 
-Gradients are passed over. Values that shared a bucket are meant to train apart.
+Gradients and summaries are passed over. Values that shared a bucket are meant to train apart.
 """
 
 from __future__ import annotations
 
 import enum
 import re
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
 
 from tfra_compat.graph import constants, families, functions, key_flow
 from tfra_compat.graph.families import ELEMENTWISE, is_training_op
@@ -42,7 +42,9 @@ class _Kind(enum.Enum):
     SETTLED = enum.auto()
 
 
-def on_the_way(source: Graph, graph: Graph, ids: Iterable[Tensor]) -> dict[str, UniqueUses]:
+def on_the_way(
+    source: Graph, graph: Graph, ids: Iterable[Tensor], outputs: Container[str]
+) -> dict[str, UniqueUses]:
     """The model's Uniques among `ids`, which are in `graph`, the lowered form of `source`."""
 
     def is_an_optimizers(name: str) -> bool:
@@ -51,7 +53,7 @@ def on_the_way(source: Graph, graph: Graph, ids: Iterable[Tensor]) -> dict[str, 
 
     names = dict.fromkeys(each.node for each in ids if each.node in source.nodes)
     return {
-        name: UniqueUses(source, source[name])
+        name: UniqueUses(source, source[name], outputs)
         for name in names
         if source[name].op in _UNIQUES and not is_an_optimizers(name)
     }
@@ -77,7 +79,8 @@ class UniqueUses:
       dependents: The nodes whose results change with them, and are not handed back to the examples.
     """
 
-    def __init__(self, graph: Graph, unique: Node) -> None:
+    def __init__(self, graph: Graph, unique: Node, outputs: Container[str]) -> None:
+        """`outputs` names the tensors that are known to be fetched."""
         self._graph = graph
         self.changed = {Tensor(unique.name): _Kind.ENTRIES, Tensor(unique.name, 1): _Kind.POSITIONS}
         pending, reached = list(self.changed), {}
@@ -91,6 +94,7 @@ class UniqueUses:
                     pending += results
         # Judged only now, when the kinds of all their inputs are known.
         self.dependents = [name for name, node in reached.items() if self._depends(node)]
+        self.dependents += [each.node for each in self.changed if str(each) in outputs]
 
     def _readers(self, tensor: Tensor) -> list[Node]:
         # A branch hands its tensors to its gradient as optionals.
@@ -107,7 +111,19 @@ class UniqueUses:
         kind = self._kind_of(node)
         # What no op reads is there to be fetched. A function returns more, for its gradient.
         is_an_end = node.op != "_Retval" and not self._graph.users(node.name)
-        return kind is None or (kind is not _Kind.SETTLED and is_an_end)
+        changes = kind is None or (kind is not _Kind.SETTLED and is_an_end)
+        return changes and self._reaches_a_result(node)
+
+    def _reaches_a_result(self, node: Node) -> bool:
+        graph = self._graph
+
+        def is_passed_over(each: Node) -> bool:
+            return each.op.endswith("Summary") or _is_gradient(graph, each.name)
+
+        # The end of a function leads on to its call.
+        later = map(graph.__getitem__, graph.descendants([node.name], stop=is_passed_over))
+        ends = (each for each in later if each.op != "_Retval" and not graph.consumers(each.name))
+        return not all(map(is_passed_over, ends))
 
     def _kind_of(self, node: Node) -> _Kind | None:
         """Of the node's outputs. None if they change in any other way."""
@@ -151,6 +167,8 @@ class UniqueUses:
     def _of_count(self, node: Node) -> _Kind | None:
         if node.op in ("ConcatV2", "Pack"):
             return _Kind.COUNT
+        if node.op == "Fill":
+            return _Kind.ENTRIES
         if node.op not in ("Slice", "StridedSlice"):
             return None
         graph = self._graph
@@ -183,8 +201,14 @@ class UniqueUses:
             )
         if node.op == "ConcatV2":
             return fixed == [node.inputs[-1]] and self._are_inner(node.inputs[-1], rank)
+        if node.op == "Split":
+            return fixed == [first] and self._are_inner(first, rank)
         if fixed != list(node.inputs[1:]):
             return False
+        if node.op == "SplitV":
+            return self._are_inner(node.inputs[2], rank)
+        if node.op == "StridedSlice":
+            return self._takes_all_entries(node)
         if node.op == "MatMul":
             return not node.attr("transpose_a").b
         if node.op in _REDUCTIONS:
@@ -197,6 +221,13 @@ class UniqueUses:
             flattens = node.op == "Reshape" and constants.integer(graph, node.inputs[1]) == -1
             return flattens and self._are_ids(first)
         return False
+
+    def _takes_all_entries(self, cut: Node) -> bool:
+        """Whether a slice begins with `:`."""
+        masks = ("begin", "end", "ellipsis", "new_axis", "shrink_axis")
+        strides = constants.value_of(self._graph, cut.inputs[3])
+        is_colon = [cut.attr(f"{each}_mask").i & 1 for each in masks] == [1, 1, 0, 0, 0]
+        return is_colon and strides is not None and bool(strides[0] == 1)
 
     def _is_broadcast(self, tensor: Tensor, rank: int | None) -> bool:
         """Whether every entry gets the same of this operand."""
