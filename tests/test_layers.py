@@ -17,7 +17,7 @@ PRIVATE_MODULE = re.compile(
 TENSORFLOW_HEADER = re.compile(r"(tensorflow|tsl|xla|absl|google|third_party|unsupported|Eigen)/")
 MAY_IMPORT_PRIVATE_MODULES = ("tfra_compat/internals.py", "tfra_compat/tf1/")
 MAY_USE_THE_LEDGER = ("patches/", "tfra_compat/tf1/")
-FOLDERS_WITHOUT_IMPORT_CIRCLES = ["tfra_compat/dynamic_embedding"]
+FOLDERS_WITHOUT_IMPORT_CIRCLES = ["tfra_compat/dynamic_embedding", "tfra_compat/lowering"]
 
 
 def read_layers():

@@ -33,7 +33,7 @@ MemoryTable::MemoryTable(const ShardSpec& spec, size_t max_bytes, std::string na
       kernels_(KernelsFor(spec.type)),
       budget_(max_bytes),
       free_rows_(&budget_, sizeof(Row)),
-      keeper_(spec.policy.IsOn() ? std::make_unique<Keeper>(*this) : nullptr),
+      enforcer_(spec.policy.IsOn() ? std::make_unique<PolicyEnforcer>(*this) : nullptr),
       watch_(std::move(name)) {}
 
 MemoryTable::~MemoryTable() = default;
@@ -42,8 +42,8 @@ ShardStats MemoryTable::Stats() const {
   const std::shared_lock structure(structure_);
   ShardStats stats;
   // Between updates, when the limit holds.
-  const auto turn = keeper_ ? keeper_->Lock() : std::unique_lock<std::mutex>();
-  if (keeper_) keeper_->AddTo(stats);
+  const auto turn = enforcer_ ? enforcer_->Lock() : std::unique_lock<std::mutex>();
+  if (enforcer_) enforcer_->AddTo(stats);
   if (has_legacy_data_ && dense_start_) stats.legacy_rows = rows_;
   for (const Segment& segment : segments_) {
     const std::shared_lock lock(segment.mutex);
@@ -185,7 +185,7 @@ void MemoryTable::Remove(Keys keys) {
     const bool own = row != kNoRow;
     if (!own && UpdatesLegacyRow(key)) row = segment.legacy.Erase(key);
     if (row == kNoRow) continue;
-    if (keeper_) keeper_->Forget(row);
+    if (enforcer_) enforcer_->Forget(row);
     FreeRow(row);
     if (changes_) (own ? changes_->removed_own : changes_->removed_legacy).push_back(key);
   }
@@ -229,7 +229,7 @@ void MemoryTable::Clear() {
 }
 
 void MemoryTable::DropOwnRows() noexcept {
-  if (keeper_) keeper_->ForgetAll();
+  if (enforcer_) enforcer_->ForgetAll();
   for (Segment& segment : segments_) {
     segment.own.ForEach([&](int64_t, Row row) { FreeRow(row); });
     segment.own = KeyIndex();
@@ -243,7 +243,7 @@ void MemoryTable::DropOwnRows() noexcept {
 }
 
 void MemoryTable::DropAllRows() noexcept {
-  if (keeper_) keeper_->ForgetAll();
+  if (enforcer_) enforcer_->ForgetAll();
   for (Segment& segment : segments_) {
     segment.own = KeyIndex();
     segment.legacy = KeyIndex();
@@ -263,7 +263,7 @@ void MemoryTable::ReserveRows(size_t rows, const std::vector<Column*>& also) {
   try {
     free_rows_.Reserve(rows);
     if (changes_) changes_->written.Reserve(rows);
-    if (keeper_) keeper_->Reserve(rows);
+    if (enforcer_) enforcer_->Reserve(rows);
     ForEachColumn([&](Column& column) {
       if (column.initialized) column.Reserve(rows);
     });
@@ -277,7 +277,7 @@ void MemoryTable::ReserveRows(size_t rows, const std::vector<Column*>& also) {
 void MemoryTable::TrimRows() noexcept {
   free_rows_.Trim(rows_issued_);
   if (changes_) changes_->written.Trim(rows_issued_);
-  if (keeper_) keeper_->Trim(rows_issued_);
+  if (enforcer_) enforcer_->Trim(rows_issued_);
   ForEachColumn([&](Column& column) { column.Trim(rows_issued_); });
 }
 

@@ -20,19 +20,19 @@
 // Changes. Once an incremental save asks for it, a ChangeLog flags the rows that are written and
 // lists the keys that are removed. Until then it costs nothing.
 //
-// Policies. A Keeper admits, ranks and removes own rows: see memory_table_policy.h.
+// Policies. A PolicyEnforcer admits, ranks and removes own rows: see memory_table_policy.h.
 //
 // Locks, in the order in which they are taken:
 //   removal_     Held by a scan, and by whatever frees rows. Scans thus see stable row numbers, and
 //                a removal that waits for a scan does not hold up training.
 //   structure_   Shared by reads and updates. Exclusive to free rows or to change a column itself.
-//   Keeper::Lock
+//   PolicyEnforcer::Lock
 //   MovingRows::step
 //   Segment::mutex  Guards the indexes, clocks and cells of the segment. Ascending, if several.
 //   allocation_  Guards the supply of row numbers, and the growth of the arrays.
 // No cell pointer outlives the lock of its segment, and no row number outlives structure_ or
-// removal_. Under a policy, which frees rows without those two, it does not outlive Keeper::Lock
-// or the lock of its segment.
+// removal_. Under a policy, which frees rows without those two, it does not outlive
+// PolicyEnforcer::Lock or the lock of its segment.
 
 #ifndef KERNELS_TABLE_MEMORY_TABLE_H_
 #define KERNELS_TABLE_MEMORY_TABLE_H_
@@ -94,12 +94,12 @@ class MemoryTable final : public Storage {
                                 const ParallelFor& parallel) const override;
 
  private:
-  class Keeper;      // memory_table_policy.h
-  class RankedScan;  // memory_table_policy.h
-  class Load;        // memory_table_load.cc
-  class Prober;      // memory_table_probe.h
-  class Scanner;     // memory_table_scan.cc
-  class Updater;     // memory_table_update.cc
+  class PolicyEnforcer;  // memory_table_policy.h
+  class RankedScan;      // memory_table_policy.h
+  class Load;            // memory_table_load.cc
+  class Prober;          // memory_table_probe.h
+  class Scanner;         // memory_table_scan.cc
+  class Updater;         // memory_table_update.cc
 
   struct alignas(64) Segment {
     mutable SharedMutex mutex;
@@ -204,7 +204,7 @@ class MemoryTable final : public Storage {
   ChunkedArray free_rows_;
   size_t free_count_ = 0;
 
-  const std::unique_ptr<Keeper> keeper_;  // Null without a policy.
+  const std::unique_ptr<PolicyEnforcer> enforcer_;  // Null without a policy.
   MemoryWatch watch_;
 };
 

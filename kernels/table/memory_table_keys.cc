@@ -24,7 +24,7 @@ std::vector<int64_t> MemoryTable::PickRows(ColumnId id, RowPicker& picker,
   std::shared_lock structure(structure_);
   const Column& column = Initialized(id);
   // Cells that owe decay are not current, and under a policy a row may go to another key.
-  if (column.stamps || keeper_) {
+  if (column.stamps || enforcer_) {
     structure.unlock();
     return Storage::PickRows(id, picker, parallel);
   }

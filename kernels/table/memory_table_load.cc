@@ -82,8 +82,8 @@ class MemoryTable::Load final : public Loader {
   }
 
   void PutPolicyState(const PolicyState& state) override {
-    if (!table_.keeper_) return;
-    table_.keeper_->PutState(state);
+    if (!table_.enforcer_) return;
+    table_.enforcer_->PutState(state);
     // Even with no row yet, so that loading a slot afterwards does not drop the counts.
     if (state.waiting[0].empty() && state.waiting[1].empty()) return;
     for (Column* column : loading_) column->content = Column::Content::kData;
@@ -91,7 +91,7 @@ class MemoryTable::Load final : public Loader {
 
   void Commit() override {
     RebaseOwnRows();
-    if (table_.keeper_) table_.keeper_->FinishLoad();
+    if (table_.enforcer_) table_.enforcer_->FinishLoad();
     for (Column* column : loading_) column->initialized = true;
     committed_ = true;
   }
@@ -189,7 +189,7 @@ class MemoryTable::Load final : public Loader {
         const Row base = table_.LegacyRowOf(segment, key);
         if (base != kNoRow && table_.UpdatesLegacyRow(key)) {
           for (Column* column : others_) table_.CopyCell(*column, key, row, base);
-          if (table_.keeper_) table_.keeper_->Forget(row);
+          if (table_.enforcer_) table_.enforcer_->Forget(row);
           table_.FreeRow(table_.EraseOwn(segment, key));
         } else {
           for (Column* column : loading_) table_.CopyCell(*column, key, base, row);
@@ -222,7 +222,7 @@ class MemoryTable::Load final : public Loader {
       row = NewRow(segment.own, key, table_.LegacyRowOf(segment, key), rest);
       table_.InsertOwn(segment, key, row);
     }
-    if (table_.keeper_ && segment.own.Find(key) == row) table_.keeper_->Adopt(key, row, usage);
+    if (table_.enforcer_ && segment.own.Find(key) == row) table_.enforcer_->Adopt(key, row, usage);
     return row;
   }
 

@@ -31,32 +31,32 @@ const Policy& CheckedPolicy(const ShardSpec& spec) {
 
 }  // namespace
 
-MemoryTable::Keeper::Keeper(MemoryTable& table)
+MemoryTable::PolicyEnforcer::PolicyEnforcer(MemoryTable& table)
     : table_(table),
       policy_(CheckedPolicy(table.spec_)),
       ranking_(&table.budget_),
       waiting_(&table.budget_) {}
 
-void MemoryTable::Keeper::AddTo(ShardStats& stats) const {
+void MemoryTable::PolicyEnforcer::AddTo(ShardStats& stats) const {
   for (const Arrivals& arrivals : arrivals_) stats.refused_keys += arrivals.refused_keys;
   stats.evicted_rows = evicted_rows_;
   stats.expired_rows = expired_rows_;
 }
 
-void MemoryTable::Keeper::Reserve(size_t rows) {
+void MemoryTable::PolicyEnforcer::Reserve(size_t rows) {
   if (policy_.RanksRows()) ranking_.Reserve(rows);
 }
 
-uint8_t MemoryTable::Keeper::LevelFor(int64_t uses) const {
+uint8_t MemoryTable::PolicyEnforcer::LevelFor(int64_t uses) const {
   return epoch_ + (CountsUses() ? std::clamp<int64_t>(uses, 0, kMaxUses) : 1);
 }
 
-int MemoryTable::Keeper::CountWithThisStep(WaitingKeys::Tally tally) const {
+int MemoryTable::PolicyEnforcer::CountWithThisStep(WaitingKeys::Tally tally) const {
   return tally.count + (tally.count == 0 || !clock_.HasCountedTick(tally.tick));
 }
 
 // The two generations remember about as many keys as the table has room for.
-size_t MemoryTable::Keeper::KeysPerGeneration() const {
+size_t MemoryTable::PolicyEnforcer::KeysPerGeneration() const {
   const size_t shards = table_.spec_.geometry.shards();
   if (policy_.max_rows > 0) return std::max<size_t>(policy_.max_rows, 1 << 16) / shards / 2 + 1;
   size_t rows = 0;
@@ -64,7 +64,7 @@ size_t MemoryTable::Keeper::KeysPerGeneration() const {
   return std::max<size_t>(rows, (1 << 20) / shards) / 2;
 }
 
-void MemoryTable::Keeper::Begin(const UpdateRequest& request) {
+void MemoryTable::PolicyEnforcer::Begin(const UpdateRequest& request) {
   is_new_step_ = clock_.Begin(request.training_step);
   needs_admission_ = policy_.admit_after > 1 && request.training_step;
   has_kept_counts_ =
@@ -73,7 +73,7 @@ void MemoryTable::Keeper::Begin(const UpdateRequest& request) {
   first_order_ = clock_.TakeOrders(keys_);
 }
 
-size_t MemoryTable::Keeper::Admit(size_t s, Batch::Range& entries) {
+size_t MemoryTable::PolicyEnforcer::Admit(size_t s, Batch::Range& entries) {
   if (!needs_admission_) return 0;
   std::vector<int64_t>&admitted = arrivals_[s].admitted, &refused = arrivals_[s].refused;
   admitted.clear();
@@ -96,12 +96,12 @@ size_t MemoryTable::Keeper::Admit(size_t s, Batch::Range& entries) {
   return refused.size();
 }
 
-void MemoryTable::Keeper::Record(size_t s, Batch::Range entries) noexcept {
+void MemoryTable::PolicyEnforcer::Record(size_t s, Batch::Range entries) noexcept {
   if (policy_.RanksRows()) Rank(s, entries);
   if (needs_admission_) CountArrivals(s);
 }
 
-void MemoryTable::Keeper::Finish() noexcept {
+void MemoryTable::PolicyEnforcer::Finish() noexcept {
   // As of the step's start, because its other ops may still update rows.
   ExpireAsOf(clock_.stamp() - 1, 2 * keys_ + kSpareExpiries);
   if (policy_.max_rows > 0) EvictOverLimit();
@@ -109,7 +109,7 @@ void MemoryTable::Keeper::Finish() noexcept {
   if (is_new_step_ && CountsUses()) AgeUses();
 }
 
-void MemoryTable::Keeper::Rank(size_t s, Batch::Range entries) noexcept {
+void MemoryTable::PolicyEnforcer::Rank(size_t s, Batch::Range entries) noexcept {
   if (table_.has_legacy_data_ && !table_.spec_.wide) {
     entries.last = std::remove_if(entries.first, entries.last, [&](const Batch::Entry& entry) {
       return table_.IsDeclared(entry.key) &&
@@ -129,7 +129,7 @@ void MemoryTable::Keeper::Rank(size_t s, Batch::Range entries) noexcept {
   }
 }
 
-void MemoryTable::Keeper::RankOne(size_t s, const Batch::Entry& entry) noexcept {
+void MemoryTable::PolicyEnforcer::RankOne(size_t s, const Batch::Entry& entry) noexcept {
   const auto [key, position, row] = entry;
   int64_t uses = 1;
   if (ranking_[row].is_ranked) {
@@ -141,7 +141,7 @@ void MemoryTable::Keeper::RankOne(size_t s, const Batch::Entry& entry) noexcept 
   ranking_.Append(s, row, key, first_order_ + position, clock_.stamp(), LevelFor(uses));
 }
 
-void MemoryTable::Keeper::CountArrivals(size_t s) noexcept {
+void MemoryTable::PolicyEnforcer::CountArrivals(size_t s) noexcept {
   const auto for_each = [&](const std::vector<int64_t>& keys, auto&& work) {
     for (size_t i = 0; i < keys.size(); ++i) {
       if (i + kLookAhead < keys.size()) waiting_.Prefetch(s, keys[i + kLookAhead]);
@@ -159,7 +159,7 @@ void MemoryTable::Keeper::CountArrivals(size_t s) noexcept {
 }
 
 // Without this, keys that were frequent months ago would hold their rows for ever.
-void MemoryTable::Keeper::AgeUses() noexcept {
+void MemoryTable::PolicyEnforcer::AgeUses() noexcept {
   const bool is_due = ++steps_since_aging_ >= kLeastStepsPerAging &&
                       evictions_since_aging_ >= std::max<int64_t>(ranking_.size(), 1);
   if (!is_due || ranking_.HasRowsOn(epoch_)) return;
@@ -169,7 +169,8 @@ void MemoryTable::Keeper::AgeUses() noexcept {
 
 // Over the oldest row that each segment has on the level.
 template <typename Field>
-int64_t MemoryTable::Keeper::LeastOfOldest(uint8_t level, int64_t most, Field&& field) const {
+int64_t MemoryTable::PolicyEnforcer::LeastOfOldest(uint8_t level, int64_t most,
+                                                   Field&& field) const {
   for (size_t s = 0; s < kSegments; ++s) {
     const Row row = ranking_.OldestOn(s, level);
     if (row != kNoRow) most = std::min<int64_t>(most, field(ranking_[row]));
@@ -177,7 +178,7 @@ int64_t MemoryTable::Keeper::LeastOfOldest(uint8_t level, int64_t most, Field&& 
   return most;
 }
 
-size_t MemoryTable::Keeper::ExpireAsOf(int64_t now, size_t most) noexcept {
+size_t MemoryTable::PolicyEnforcer::ExpireAsOf(int64_t now, size_t most) noexcept {
   if (policy_.expire_after_steps == 0) return 0;
   const int64_t last_due = now - policy_.expire_after_steps;
   const auto step_of = [](const RowRanking::Entry& entry) -> int64_t { return entry.step; };
@@ -194,7 +195,7 @@ size_t MemoryTable::Keeper::ExpireAsOf(int64_t now, size_t most) noexcept {
   return removed;
 }
 
-void MemoryTable::Keeper::EvictOverLimit() noexcept {
+void MemoryTable::PolicyEnforcer::EvictOverLimit() noexcept {
   const size_t count =
       ranking_.size() - std::min<size_t>(ranking_.size(), table_.spec_.row_limit());
   const auto tick_of = [](const RowRanking::Entry& each) {
@@ -218,7 +219,7 @@ void MemoryTable::Keeper::EvictOverLimit() noexcept {
 
 // For a row that is evicted by its own update. In a table that is full of rows with two uses, a key
 // could otherwise come in every step and never get past one.
-void MemoryTable::Keeper::KeepCountOf(Row row) noexcept {
+void MemoryTable::PolicyEnforcer::KeepCountOf(Row row) noexcept {
   const int64_t key = ranking_[row].key;
   const size_t s = ranking_[row].segment;
   try {
@@ -234,7 +235,7 @@ void MemoryTable::Keeper::KeepCountOf(Row row) noexcept {
 
 // The segments take turns, so that the next row of each has time to reach the cache.
 template <typename Goes>
-size_t MemoryTable::Keeper::RemoveOldest(uint8_t level, size_t most, Goes&& goes) noexcept {
+size_t MemoryTable::PolicyEnforcer::RemoveOldest(uint8_t level, size_t most, Goes&& goes) noexcept {
   size_t removed = 0;
   for (unsigned open = (1u << kSegments) - 1; open != 0;) {
     for (unsigned left = open; left != 0; left &= left - 1) {
@@ -257,7 +258,7 @@ size_t MemoryTable::Keeper::RemoveOldest(uint8_t level, size_t most, Goes&& goes
   return removed;
 }
 
-void MemoryTable::Keeper::EraseRemoved() noexcept {
+void MemoryTable::PolicyEnforcer::EraseRemoved() noexcept {
   const Row *first = removed_.data(), *last = first + std::exchange(removed_count_, 0);
   unsigned segments = 0;
   for (const Row* row = first; row != last; ++row) segments |= 1u << ranking_[*row].segment;
@@ -279,7 +280,7 @@ void MemoryTable::Keeper::EraseRemoved() noexcept {
   });
 }
 
-void MemoryTable::Keeper::FinishRemoving() noexcept {
+void MemoryTable::PolicyEnforcer::FinishRemoving() noexcept {
   if (removed_count_ > 0) EraseRemoved();
   if (!std::exchange(has_unlisted_rows_, false)) return;
   table_.ForEachColumn([&](Column& column) {
@@ -288,7 +289,7 @@ void MemoryTable::Keeper::FinishRemoving() noexcept {
 }
 
 // Takes the rows that were erased off Adam's lists, which each of its steps walks anyway.
-void MemoryTable::Keeper::StopMoving(MovingRows& moving) noexcept {
+void MemoryTable::PolicyEnforcer::StopMoving(MovingRows& moving) noexcept {
   const auto is_gone = [&](Row row) { return !moving.listed.As<bool>(row); };
   for (size_t s = 0; s < kSegments; ++s) {
     const std::shared_lock lock(table_.segments_[s].mutex);
@@ -297,7 +298,7 @@ void MemoryTable::Keeper::StopMoving(MovingRows& moving) noexcept {
   }
 }
 
-void MemoryTable::Keeper::LogRemoval(int64_t key) noexcept {
+void MemoryTable::PolicyEnforcer::LogRemoval(int64_t key) noexcept {
   ChangeLog& log = *table_.changes_;
   // Past the size of the table, a full save is no larger than the log.
   if (log.removed_own.size() > table_.rows_issued_) log.complete = false;
@@ -311,19 +312,19 @@ void MemoryTable::Keeper::LogRemoval(int64_t key) noexcept {
 // What Storage offers for policies.
 
 void MemoryTable::SetGlobalStep(int64_t step) {
-  if (!keeper_) return;
+  if (!enforcer_) return;
   const std::shared_lock structure(structure_);
-  const auto turn = keeper_->Lock();
-  keeper_->SetGlobalStep(step);
+  const auto turn = enforcer_->Lock();
+  enforcer_->SetGlobalStep(step);
 }
 
 void MemoryTable::RemoveExpired() {
-  if (!keeper_) return;
+  if (!enforcer_) return;
   constexpr size_t kRowsPerTurn = 1 << 14;
   for (size_t removed = kRowsPerTurn; removed == kRowsPerTurn; std::this_thread::yield()) {
     const std::shared_lock structure(structure_);
-    const auto turn = keeper_->Lock();
-    removed = keeper_->Expire(kRowsPerTurn);
+    const auto turn = enforcer_->Lock();
+    removed = enforcer_->Expire(kRowsPerTurn);
   }
 }
 

@@ -1,4 +1,5 @@
-// Enforces the Policy of a MemoryTable. A table without a policy has no Keeper, and pays nothing.
+// Enforces the Policy of a MemoryTable. A table without a policy has no PolicyEnforcer, and pays
+// nothing.
 //
 // Updates of the shard take turns, so each is applied whole and in one order. Lookups go on. An
 // update first drops the keys that are not admitted yet, then writes the others, and only then
@@ -10,7 +11,7 @@
 // Eviction cannot wait for a scan, which may be writing to a slow disk. So it shows each row to
 // the RankedScan, if there is one, before the row goes.
 //
-// Locks. All state is guarded by a shared structure_ together with Keeper::Lock, or by an
+// Locks. All state is guarded by a shared structure_ together with PolicyEnforcer::Lock, or by an
 // exclusive structure_. A row is freed under the lock of its segment.
 
 #ifndef KERNELS_TABLE_MEMORY_TABLE_POLICY_H_
@@ -27,9 +28,9 @@
 
 namespace tfra_compat {
 
-class MemoryTable::Keeper {
+class MemoryTable::PolicyEnforcer {
  public:
-  explicit Keeper(MemoryTable& table);
+  explicit PolicyEnforcer(MemoryTable& table);
 
   std::unique_lock<std::mutex> Lock() const { return std::unique_lock(mutex_); }
   const RowRanking& ranking() const { return ranking_; }
@@ -131,7 +132,7 @@ class MemoryTable::RankedScan {
   // With `only_written`, also says what else happened up to the start.
   Changes::OnLevel Run(size_t rows_per_chunk, const ChunkVisitor& visit);
 
-  // From the Keeper, which holds the lock of the row's segment.
+  // From the PolicyEnforcer, which holds the lock of the row's segment.
   void OnRemoval(Row row) noexcept;
 
  private:
@@ -145,7 +146,7 @@ class MemoryTable::RankedScan {
   void Visit(Copies& copies, size_t rows_per_chunk, const ChunkVisitor& visit) const;
 
   const MemoryTable& table_;
-  Keeper& keeper_;
+  PolicyEnforcer& enforcer_;
   const std::vector<const Column*> columns_;
   const bool only_written_;
   std::vector<bool> settled_;  // By row: copied, skipped, or free at the start.

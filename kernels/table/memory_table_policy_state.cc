@@ -8,11 +8,11 @@
 
 namespace tfra_compat {
 
-Usage MemoryTable::Keeper::UsageOf(Row row) const {
+Usage MemoryTable::PolicyEnforcer::UsageOf(Row row) const {
   return {ranking_[row].order, static_cast<int64_t>(ranking_[row].step), epoch_ + UsesOf(row)};
 }
 
-void MemoryTable::Keeper::AddTo(PolicyState& state, size_t segment) const {
+void MemoryTable::PolicyEnforcer::AddTo(PolicyState& state, size_t segment) const {
   state.now = {clock_.order(), clock_.now(), epoch_};
   state.global_step = clock_.global_step();
   state.steps_since_aging = steps_since_aging_;
@@ -26,18 +26,18 @@ void MemoryTable::Keeper::AddTo(PolicyState& state, size_t segment) const {
 }
 
 std::optional<PolicyState> MemoryTable::GetPolicyState() const {
-  if (!keeper_) return std::nullopt;
+  if (!enforcer_) return std::nullopt;
   PolicyState state;
   // Updates go on between the segments.
   for (size_t s = 0; s < kSegments; ++s, std::this_thread::yield()) {
     const std::shared_lock structure(structure_);
-    const auto turn = keeper_->Lock();
-    keeper_->AddTo(state, s);
+    const auto turn = enforcer_->Lock();
+    enforcer_->AddTo(state, s);
   }
   return state;
 }
 
-void MemoryTable::Keeper::PutState(const PolicyState& state) {
+void MemoryTable::PolicyEnforcer::PutState(const PolicyState& state) {
   clock_ = PolicyClock(state.now.order, state.now.step, state.global_step);
   earliest_step_ = {};
   epoch_ = state.now.level;
@@ -59,7 +59,7 @@ void MemoryTable::Keeper::PutState(const PolicyState& state) {
   }
 }
 
-void MemoryTable::Keeper::Adopt(int64_t key, Row row, const Usage* usage) noexcept {
+void MemoryTable::PolicyEnforcer::Adopt(int64_t key, Row row, const Usage* usage) noexcept {
   if (!policy_.RanksRows() || (!usage && ranking_[row].is_ranked)) return;
   Forget(row);
   const size_t segment = table_.SegmentOfKey(key);
@@ -74,17 +74,17 @@ void MemoryTable::Keeper::Adopt(int64_t key, Row row, const Usage* usage) noexce
   needs_sort_ = true;
 }
 
-void MemoryTable::Keeper::FinishLoad() {
+void MemoryTable::PolicyEnforcer::FinishLoad() {
   if (needs_sort_) ranking_.Sort();
   needs_sort_ = false;
   earliest_step_ = {};
 }
 
-void MemoryTable::Keeper::Forget(Row row) noexcept {
+void MemoryTable::PolicyEnforcer::Forget(Row row) noexcept {
   if (policy_.RanksRows() && ranking_[row].is_ranked) ranking_.Remove(row);
 }
 
-void MemoryTable::Keeper::ForgetAll() noexcept {
+void MemoryTable::PolicyEnforcer::ForgetAll() noexcept {
   ranking_.Clear();
   waiting_.Clear();
   clock_ = PolicyClock();
@@ -95,22 +95,22 @@ void MemoryTable::Keeper::ForgetAll() noexcept {
 MemoryTable::RankedScan::RankedScan(const MemoryTable& table, std::vector<const Column*> columns,
                                     bool only_written)
     : table_(table),
-      keeper_(*table.keeper_),
+      enforcer_(*table.enforcer_),
       columns_(std::move(columns)),
       only_written_(only_written) {
   copies_.values.resize(columns_.size());
   const std::shared_lock structure(table_.structure_);
-  const auto turn = keeper_.Lock();
+  const auto turn = enforcer_.Lock();
   settled_.resize(table_.rows_issued_);
   for (size_t i = 0; i < table_.free_count_; ++i) settled_[table_.free_rows_.As<Row>(i)] = true;
   if (only_written_) rest_.removed = table_.changes_->removed_own;
-  keeper_.scan_ = this;
+  enforcer_.scan_ = this;
 }
 
 MemoryTable::RankedScan::~RankedScan() {
   const std::shared_lock structure(table_.structure_);
-  const auto turn = keeper_.Lock();
-  keeper_.scan_ = nullptr;
+  const auto turn = enforcer_.Lock();
+  enforcer_.scan_ = nullptr;
 }
 
 Changes::OnLevel MemoryTable::RankedScan::Run(size_t rows_per_chunk, const ChunkVisitor& visit) {
@@ -118,13 +118,13 @@ Changes::OnLevel MemoryTable::RankedScan::Run(size_t rows_per_chunk, const Chunk
   size_t row = 0;
   for (bool is_done = false; !is_done; Visit(full, rows_per_chunk, visit)) {
     const std::shared_lock structure(table_.structure_);
-    const auto turn = keeper_.Lock();
+    const auto turn = enforcer_.Lock();
     if (lost_a_row_) throw std::bad_alloc();
     std::array<std::shared_lock<SharedMutex>, kSegments> locks;
     for (size_t s = 0; s < kSegments; ++s) locks[s] = std::shared_lock(table_.segments_[s].mutex);
     const size_t end = std::min(row + rows_per_chunk, settled_.size());
     for (; row < end && copies_.keys.size() < rows_per_chunk; ++row) {
-      if (keeper_.ranking()[row].is_ranked) Settle(row);
+      if (enforcer_.ranking()[row].is_ranked) Settle(row);
       settled_[row] = true;
     }
     is_done = row == settled_.size();
@@ -148,9 +148,9 @@ void MemoryTable::RankedScan::Settle(Row row) {
     ++rest_.unchanged_rows;
     return;
   }
-  const int64_t key = keeper_.ranking()[row].key;
+  const int64_t key = enforcer_.ranking()[row].key;
   copies_.keys.push_back(key);
-  copies_.usage.push_back(keeper_.UsageOf(row));
+  copies_.usage.push_back(enforcer_.UsageOf(row));
   for (size_t c = 0; c < columns_.size(); ++c) {
     std::vector<char>& values = copies_.values[c];
     values.resize(values.size() + table_.row_bytes_);

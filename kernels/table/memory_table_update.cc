@@ -41,7 +41,7 @@ class MemoryTable::Updater {
   }
 
   void Run(const ParallelFor& parallel) {
-    if (table_.keeper_) table_.keeper_->Begin(request_);
+    if (table_.enforcer_) table_.enforcer_->Begin(request_);
     const std::unique_ptr<Row[]> rows = FindRows(parallel);
     RunTasks(parallel, kSegments, request_.keys.size * 64,
              [&](size_t s) { Prepare(s, rows.get()); });
@@ -63,9 +63,9 @@ class MemoryTable::Updater {
         rows_to_touch * (columns_.size() + 1) * std::max<size_t>(table_.row_bytes_, 32);
     RunTasks(parallel, kSegments, bytes, [this](size_t s) {
       Write(s);
-      if (table_.keeper_) table_.keeper_->Record(s, entries_[s]);
+      if (table_.enforcer_) table_.enforcer_->Record(s, entries_[s]);
     });
-    if (table_.keeper_) table_.keeper_->Finish();
+    if (table_.enforcer_) table_.enforcer_->Finish();
   }
 
  private:
@@ -99,7 +99,7 @@ class MemoryTable::Updater {
       entry.row = rows[entry.position];
       missing += entry.row == kNoRow;
     }
-    if (table_.keeper_) missing -= table_.keeper_->Admit(s, entries);
+    if (table_.enforcer_) missing -= table_.enforcer_->Admit(s, entries);
     if (missing == 0 && !moving_) return;
     const std::lock_guard lock(segment.mutex);
     const size_t keys = segment.own.size() + segment.promised + missing;
@@ -286,7 +286,7 @@ void MemoryTable::Update(const UpdateRequest& request, const ParallelFor& parall
   const std::shared_lock structure = MovesAbsentRows(request.settings.rule)
                                          ? LockForDecay({ids[1], ids[2]}, ids[1])
                                          : std::shared_lock(structure_);
-  const auto turn = keeper_ ? keeper_->Lock() : std::unique_lock<std::mutex>();
+  const auto turn = enforcer_ ? enforcer_->Lock() : std::unique_lock<std::mutex>();
   Updater(*this, request).Run(parallel);
   if (spec_.policy.max_rows > 0) return;
   // Not through a log, whose level many jobs raise. It is the last word before the process is
