@@ -218,9 +218,10 @@ REGISTER_OP("TfraCompatSave")
     .SetShapeFn(NoOutputs);
 
 // Where to write the checkpoint that is to be `prefix`. With `merges`, MergeV2Checkpoints writes
-// it.
+// it, and fails unless the checkpoints `parts` exist.
 REGISTER_OP("TfraCompatStageSave")
     .Input("prefix: string")
+    .Input("parts: string")
     .Output("staged: string")
     .Attr("merges: bool")
     .SetIsStateful()

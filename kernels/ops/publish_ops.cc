@@ -9,6 +9,7 @@
 // first goes in with one more, an empty one. Where hard links make it free, it then goes in again
 // under the usual names.
 
+#include <algorithm>
 #include <cstdio>
 #include <filesystem>
 #include <random>
@@ -167,7 +168,11 @@ class StageSaveKernel : public Kernel {
     // An object store shows a file only when it is whole, and has to copy one to rename it.
     bool renames = false;
     if (merges_) Check(context->env()->HasAtomicMove(path, &renames));
-    if (renames || IsBundle(path)) {
+    // A merge that misses a part fails before it writes, and would only leave the folder behind.
+    const auto parts = context->input(1).unaligned_flat<tf::tstring>();
+    const bool is_complete = std::all_of(parts.data(), parts.data() + parts.size(),
+                                         [](const tf::tstring& part) { return IsBundle(part); });
+    if (is_complete && (renames || IsBundle(path))) {
       // Named like the parts of a sharded Saver, which checkpoint_folder.cc sees through.
       std::random_device random;
       path += "_temp_" + std::to_string(uint64_t{random()} << 32 | random());

@@ -21,7 +21,8 @@ def test_checks_on_the_stand_in():
     assert checks
     result = subprocess.run(
         [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", *checks],
-        env={**os.environ, "CUDA_VISIBLE_DEVICES": ""},
+        # A command that an earlier test ran in this process may have silenced the warnings.
+        env={**os.environ, "CUDA_VISIBLE_DEVICES": "", "TF_CPP_MIN_LOG_LEVEL": "0"},
         capture_output=True,
         text=True,
         timeout=1800,

@@ -12,10 +12,10 @@ CURRENT_TESTS ?= $(CROSSING_TESTS) tests/demos tests/tf1 \
   tests/explicit/test_table.py::test_it_behaves_like_a_dict \
   tests/cluster/test_strategies.py::test_parameter_server_strategy_matches_stock \
   tests/cluster/test_strategies.py::test_mirrored_workers_match_stock \
-  $(patsubst %,tests/checkpoints/test_%.py,keras_slots reader saver warm_start) \
+  $(patsubst %,tests/checkpoints/test_%.py,keeping keras_slots layouts reader saver warm_start) \
   $(patsubst %,tests/serving/test_%.py,estimators keys) \
   $(patsubst %,tests/swap/test_%.py,accelerators estimators feature_columns fusion \
-    initial_values lookups static widening)
+    initial_values look_ahead lookups order static widening)
 
 .PHONY: test-current test-current-all
 

@@ -88,7 +88,9 @@ def merge(parts: Sequence[str], prefix: str) -> None:
 def replacing(prefix: str) -> Iterator[str]:
     """Yields where to write a checkpoint, which then takes the place of `prefix` in one step."""
     with _session() as session:
-        staged = session.run(ops.tfra_compat_stage_save(prefix, merges=False))
+        staged = session.run(
+            ops.tfra_compat_stage_save(prefix, tf.constant([], tf.string), merges=False)
+        )
     yield staged.decode()
     with _session() as session:
         session.run(ops.tfra_compat_publish_save(staged, prefix))

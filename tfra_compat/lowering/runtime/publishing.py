@@ -8,7 +8,7 @@ kernels/ops/publish_ops.cc has the steps.
 from __future__ import annotations
 
 from tfra_compat.graph.graph import Graph, derived_name
-from tfra_compat.graph.nodes import Node
+from tfra_compat.graph.nodes import STRING, Node
 from tfra_compat.lowering.core.context import Context
 
 _MERGE = "MergeV2Checkpoints"
@@ -32,9 +32,12 @@ def lower(context: Context) -> None:
 
 
 def _stage(graph: Graph, writer: Node) -> None:
-    position = 1 if writer.op == _MERGE else 0
-    prefix = writer.inputs[position]
-    staged = graph.add(writer, "staged", "TfraCompatStageSave", prefix, merges=writer.op == _MERGE)
+    merges = writer.op == _MERGE
+    position = int(merges)
+    prefix, parts = writer.inputs[position], writer.inputs[0]
+    if not merges or writer.attr("allow_missing_files").b:
+        parts = graph.add_constant(writer, "no_parts", [], STRING, frame=prefix)
+    staged = graph.add(writer, "staged", "TfraCompatStageSave", prefix, parts, merges=merges)
     graph.wait_for(staged.node, writer.controls)
     write = graph.put(
         writer.with_input(position, staged).renamed(derived_name(writer.name, "write"))
