@@ -60,8 +60,11 @@ def _note_graph(
 
 
 def _outputs(spec: Any) -> list[Any]:
+    predictions = spec.predictions
+    # `flatten` sorts keys, and several heads may use both tuples and strings.
+    predicted = list(predictions.values()) if isinstance(predictions, dict) else predictions
     exported = [vars(each) for each in (spec.export_outputs or {}).values()]
-    leaves = tf.nest.flatten([spec.predictions, exported], expand_composites=True)
+    leaves = tf.nest.flatten([predicted, exported], expand_composites=True)
     return list(filter(tf.is_tensor, leaves))
 
 

@@ -95,7 +95,7 @@ class Model:
             return tf.estimator.EstimatorSpec(mode, outputs, loss)
         features.clear()
         self.graph = tf.get_default_graph()
-        return tf.estimator.EstimatorSpec(mode, loss=loss, train_op=minimize(loss))
+        return tf.estimator.EstimatorSpec(mode, {**outputs, ("a", "b"): ids}, loss, minimize(loss))
 
 
 def estimator_of(model_fn, folder, **arguments):
