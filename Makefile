@@ -3,6 +3,7 @@
 #   make demo       MovieLens with and without the swap, side by side
 #   make demo-cluster  a chief, workers, parameter servers and an evaluator on this machine
 #   make test       the hash table's C++ tests, then pytest (PYTEST_ARGS=...)
+#   make test-programs  the slow tests, which start whole programs: clusters, demos, the manual
 #   make test-current  the demos and the comparisons with stock on TensorFlow 2.22, from the wheel
 #   make test-generated  2,000 generated programs against stock TensorFlow
 #   make test-c-api exports against TensorFlow's C library (needs micromamba, or LIBTENSORFLOW=...)
@@ -32,7 +33,7 @@ OPS := tfra_compat/native/_ops.so
 
 .DELETE_ON_ERROR:
 .PHONY: demo-cluster plots test-generated test-horovod
-.PHONY: help demo test test-python test-c-api lint format bench install clean
+.PHONY: help demo test test-python test-programs test-c-api lint format bench install clean
 
 help:
 	@sed -n '/^$$/q; s/^# \{0,1\}//p' Makefile
@@ -45,8 +46,14 @@ demo-cluster: install
 
 test: test-table test-python
 
+PYTEST := $(BIN)/python -m pytest --numprocesses=auto --maxprocesses=4 --dist=loadfile
+PROGRAM_TESTS := $(addprefix tests/,cluster demos gpu install manual tf1)
+
 test-python: install
-	$(BIN)/python -m pytest --numprocesses=auto --maxprocesses=4 --dist=loadfile $(PYTEST_ARGS)
+	$(PYTEST) $(addprefix --ignore=,$(PROGRAM_TESTS)) $(PYTEST_ARGS)
+
+test-programs: install
+	$(PYTEST) $(PROGRAM_TESTS) $(PYTEST_ARGS)
 
 test-generated: install
 	PYTHONPATH=tests $(BIN)/python -m harness.programs 2000

@@ -37,7 +37,7 @@ sanitize-gpu: build/table/address/gpu_tests build/table/thread/gpu_tests
 
 # The library on host threads, with a TensorFlow device for it, which tests/gpu links.
 GPU_STAND_IN := $(call objects,plain,$(SOURCES_GPU) gpu/tests/backend_host.cc)
-test-python: $(GPU_STAND_IN)
+test-programs: $(GPU_STAND_IN)
 
 build/gpu/stand_in_device.o: gpu/tests/stand_in_device.cc gpu/backend.h
 	@mkdir -p $(@D)

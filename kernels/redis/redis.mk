@@ -20,6 +20,7 @@ $(REDIS_LIBRARY): $(wildcard $(SOURCES_REDIS)) $(REDIS)/.has-redis $(OPS)
 
 install-redis: install $(REDIS_LIBRARY)
 test-python: install-redis build/table/plain/redis_tests
+test-programs: install-redis
 
 bench: bench-redis
 bench-redis: install-redis $(TFRA_VENV)/.has-tfra
