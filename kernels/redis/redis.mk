@@ -19,8 +19,8 @@ $(REDIS_LIBRARY): $(wildcard $(SOURCES_REDIS)) $(REDIS)/.has-redis $(OPS)
 	touch $@
 
 install-redis: install $(REDIS_LIBRARY)
-test-python: install-redis build/table/plain/redis_tests
-test-programs: install-redis
+test-python: install-redis
+test-programs: install-redis build/table/plain/redis_tests
 
 bench: bench-redis
 bench-redis: install-redis $(TFRA_VENV)/.has-tfra

@@ -16,7 +16,7 @@ PROGRAM = Path(__file__).parents[2] / os.environ.get("REDIS_TESTS", "build/table
 
 @contextlib.contextmanager
 def passing(url, *names):
-    assert PROGRAM.exists(), "run `make test`, which builds it"
+    assert PROGRAM.exists(), "run `make test-programs`, which builds it"
     with subprocess.Popen(
         [PROGRAM, *(names or ["redis/", "Redis"])],
         env={"STORAGE_TEST_SEEDS": "3", **os.environ, "REDIS_TESTS_URL": url},
