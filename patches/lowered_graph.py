@@ -111,23 +111,22 @@ class LoweredGraph:
         """Checks a run's C API tensors, and returns all that must be fed."""
         fed, fetched = tuple(map(_name_of, feeds)), tuple(map(_name_of, fetches))
         self.check(fed, fetched)
-        self._check_old_values(fed, fetched, map(c_api.TF_OperationName, targets))
-        if self.way_back.uses:
-            operations = (*(each.oper for each in fetches), *targets)
-            wanted = map(c_api.TF_OperationName, operations)
-            self.way_back.before_run(wanted, zip(fed, feeds.values()))
+        targeted = tuple(map(c_api.TF_OperationName, targets))
+        self._check_old_values(fed, fetched, targeted)
+        wanted = [*(name.partition(":")[0] for name in fetched), *targeted]
+        self.way_back.before_run(wanted, zip(fed, feeds.values()))
         more = {
             self.private.output(alias): value
             for name, value in zip(fed, feeds.values())
             for alias in self._feed_aliases.get(name, ())
         }
         if self._restores:
-            wanted = map(c_api.TF_OperationName, [*(each.oper for each in fetches), *targets])
-            if restores := list(self._restores.in_run(dict(zip(fed, feeds.values())), wanted)):
+            values = dict(zip(fed, feeds.values()))
+            if restores := list(self._restores.in_run(values, wanted)):
                 chosen = saved_layouts.choose(restores)
                 more.update((self.private.output(each), value) for each, value in chosen.items())
         if self._user.lowering.has_messages:
-            idle = self._idle_gates(fed, (*fetched, *map(c_api.TF_OperationName, targets)))
+            idle = self._idle_gates(fed, (*fetched, *targeted))
             more.update((self.private.output(gate), empty) for gate, empty in idle.items())
         return {**feeds, **more} if more else feeds
 

@@ -13,7 +13,7 @@ from typing import Any, Union
 
 from tfra_compat.graph import constants
 from tfra_compat.graph.graph import Graph
-from tfra_compat.graph.nodes import Tensor
+from tfra_compat.graph.nodes import Node, Tensor
 
 Pattern = Union[str, int, tuple[Any, ...]]
 
@@ -43,6 +43,15 @@ def extend_match(graph: Graph, tensor: Tensor, pattern: Pattern, found: Match) -
         return False
     found.nodes.append(node.name)
     return all(extend_match(graph, *pair, found) for pair in zip(node.inputs, operands))
+
+
+def restored_value(graph: Graph, assign: Node) -> tuple[Tensor, list[Node]] | None:
+    """The output of RestoreV2 that an op assigns, and the ops between the two."""
+    tensor, between = assign.inputs[1], []
+    while graph[tensor].op in ("Identity", "Reshape"):
+        between.append(graph[tensor])
+        tensor = graph[tensor].inputs[0]
+    return (tensor, between) if graph[tensor].op == "RestoreV2" else None
 
 
 def only_feeds(graph: Graph, names: list[str], *others: str) -> bool:

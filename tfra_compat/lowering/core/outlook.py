@@ -19,6 +19,7 @@ from tfra_compat.graph import constants
 from tfra_compat.graph.families import ASSIGNS
 from tfra_compat.graph.graph import Graph
 from tfra_compat.graph.nodes import Tensor
+from tfra_compat.graph.patterns import restored_value
 from tfra_compat.lowering.discover.tables import Table
 
 
@@ -82,11 +83,9 @@ class Outlook:
 
 def _restores(graph: Graph, table: Table) -> Iterator[tuple[Tensor, str]]:
     """For each op that restores the table's first partition, the path and the name it reads."""
-    assigns = (graph[use.node] for use in table.shards[0].uses if use.direct)
-    for value in (node.inputs[1] for node in assigns if node.op in ASSIGNS):
-        while graph[value].op in ("Identity", "Reshape"):
-            value = graph[value].inputs[0]
-        if graph[value].op == "RestoreV2":
+    for node in (graph[use.node] for use in table.shards[0].uses if use.direct):
+        if node.op in ASSIGNS and (found := restored_value(graph, node)):
+            value, _ = found
             prefix, names, _ = graph[value].inputs
             if (listed := constants.value_of(graph, names)) is not None:
                 yield prefix, _text(listed[value.port])

@@ -14,6 +14,7 @@ from tfra_compat.graph.families import ASSIGNS
 from tfra_compat.graph.graph import Graph, is_in_body
 from tfra_compat.graph.nodes import STRING, TABLE_DTYPES, Node, Tensor
 from tfra_compat.graph.order import CONTROL
+from tfra_compat.graph.patterns import restored_value
 from tfra_compat.lowering.core.context import Context
 from tfra_compat.lowering.core.plans import Restore, Rewrite
 from tfra_compat.lowering.discover.aliases import Use
@@ -32,15 +33,9 @@ class _Restored(NamedTuple):
 
 
 def _trace(context: Context, assign: Node) -> _Restored | None:
-    graph, between = context.source, []
-    tensor = assign.inputs[1]
-    while graph[tensor].op in ("Identity", "Reshape"):
-        between.append(graph[tensor])
-        tensor = graph[tensor].inputs[0]
+    found = restored_value(context.source, assign)
     variable = context.aliases.variable_of(assign.inputs[0])
-    if graph[tensor].op != "RestoreV2" or variable is None:
-        return None
-    return _Restored(tensor, between, assign, variable)
+    return _Restored(*found, assign, variable) if found and variable is not None else None
 
 
 def _is_direct(table: Table, restored: _Restored, specs: list[tuple[bytes, bytes]] | None) -> bool:
