@@ -312,6 +312,7 @@ def test_an_export_of_a_hashed_column_also_loads_under_install(tmp_path):
         )
         with initialized_session() as session:
             expected = session.run(rows, feeds)
+            assert [each.collision_free for each in tfra_compat.explain()] == [True]
             simple_save(session, tmp_path / "export", {"words": words}, {"rows": rows})
     with fresh_graph({}), tf.Session() as session:
         tf.saved_model.load(session, ["serve"], str(tmp_path / "export"))

@@ -140,8 +140,10 @@ def test_training_keeps_the_buckets_that_another_mode_needs(mode, use, reason, t
 def test_a_model_that_ranks_all_items_exports(tmp_path):
     receiver = tf.estimator.export.build_raw_serving_input_receiver_fn
     with fresh_graph({}):
-        estimator = estimator_of(Model(infer=ranks_all_items).model_fn, tmp_path / "model")
+        model = Model(infer=ranks_all_items)
+        estimator = estimator_of(model.model_fn, tmp_path / "model")
         expected = predictions(estimator.train(words, steps=1))
+        assert_decisions(["items"], collision_free=["users"], graph=model.graph)
         features = {"word": tf.placeholder(tf.string, [None], "word")}
         folder = estimator.export_saved_model(str(tmp_path / "export"), receiver(features))
     with fresh_graph(), tf.Session() as session:
@@ -265,6 +267,7 @@ def test_the_program_cannot_tell(tmp_path, capsys, caplog):
         _, expected = run(tmp_path / "stock")
     with fresh_graph({}):
         model, actual = run(tmp_path / "swapped")
+        assert_decisions(collision_free=["items", "users"], graph=model.graph)
     assert model.calls == {"train": 1, "eval": 1, "infer": 1}
     assert_close(actual, expected)
 
