@@ -17,12 +17,14 @@ from tfra_compat.patches.ledger import Set, Wrap, require
 
 _SUMMARISED = {"histogram": "values", "scalar": "tensor"}
 _OWN_MODULES = (__name__, Wrap.__module__)
+# A server appends its latest log lines, which may be about any earlier run.
+_SERVER_LOG = re.compile(r"Recent warning and error logs:(\n  .*)*")
 _REMEDIES = {
     r"Op type not registered 'TfraCompat": (
         "a task of this cluster runs without this version of tfra_compat. Start every task, "
         "parameter servers included, with `tfra-compat run`"
     ),
-    r"_tables_\d+ did not exist|(?s:No such file|Failed to find).*/TfraCompat/(save|tables)_\d": (
+    r"_tables_\d+ did not exist|(No such file|Failed to find).*/TfraCompat/(save|tables)_\d": (
         "a server reads and writes the rows of its own tables. If the checkpoint's folder exists "
         "here, check that every server sees it under the same path"
     ),
@@ -69,8 +71,9 @@ def _with_remedy(original: Callable[..., Any], session: Any, *args: Any) -> Any:
     try:
         return original(session, *args)
     except (tf.errors.NotFoundError, tf.errors.InvalidArgumentError) as error:
+        own = _SERVER_LOG.sub("", error.message)
         for symptom, remedy in _REMEDIES.items():
-            if session.sess_str and re.search(symptom, error.message):
+            if session.sess_str and re.search(symptom, own, re.DOTALL):
                 message = f"tfra_compat: {remedy}.\n{error.message}"
                 raise type(error)(error.node_def, error.op, message) from None
         raise
