@@ -13,7 +13,7 @@
 #include <vector>
 
 #include "kernels/table/batch.h"
-#include "kernels/table/chunked_array.h"
+#include "kernels/table/cells.h"
 #include "kernels/table/pool.h"
 
 namespace tfra_compat {
@@ -43,10 +43,14 @@ class DecayClock {
 
 // On a column that is Adam's first moment: the rows that it still moves.
 struct MovingRows {
-  explicit MovingRows(MemoryBudget* budget) : listed(budget, sizeof(bool)) { stale.fill(true); }
+  MovingRows(MemoryBudget* budget, size_t issued_rows, Row run_start)
+      : listed(budget, sizeof(bool), issued_rows, run_start) {
+    stale.fill(true);
+  }
 
   std::mutex step;  // One step at a time, so that the room a step reserves stays its own.
-  ChunkedArray listed;
+  RowArray listed;
+  std::vector<ColumnId> stored_in;  // The columns that have stored the listed rows.
   std::array<std::vector<Row>, kSegments> rows;
   std::array<bool, kSegments> stale;  // Something other than Adam changed rows: list them anew.
 };
@@ -60,26 +64,24 @@ struct Column {
 
   void Reserve(size_t rows) {
     cells.Reserve(rows);
-    if (stamps) stamps->Reserve(rows);
     if (moving) moving->listed.Reserve(rows);
   }
 
   void Trim(size_t rows) noexcept {
     cells.Trim(rows);
-    if (stamps) stamps->Trim(rows);
     if (moving) moving->listed.Trim(rows);
   }
 
   // What a cell, or the pool for kNoRow, must be multiplied by to be current.
   double OwedDecay(size_t segment, Row row) const {
-    if (!stamps) return 1;
-    return clocks[segment].FactorSince(row == kNoRow ? 0 : stamps->As<double>(row));
+    if (!cells.stamps()) return 1;
+    return clocks[segment].FactorSince(row == kNoRow ? 0 : cells.stamps()->As<double>(row));
   }
 
-  // As OwedDecay, for a caller that multiplies the cell at once.
+  // As OwedDecay, for a caller that multiplies the cell at once. It must be stored.
   double CollectDecay(size_t segment, Row row) {
     const double factor = OwedDecay(segment, row);
-    if (stamps) stamps->As<double>(row) = clocks[segment].now();
+    if (cells.stamps()) cells.stamps()->As<double>(row) = clocks[segment].now();
     return factor;
   }
 
@@ -87,8 +89,7 @@ struct Column {
   std::atomic<bool> initialized{false};
   std::atomic<Content> content{Content::kPool};
   Pool pool;
-  ChunkedArray cells;
-  std::unique_ptr<ChunkedArray> stamps;  // Null until the column is first scaled.
+  Cells cells;  // Has stamps once the column has been scaled.
   std::array<DecayClock, kSegments> clocks;
   std::unique_ptr<MovingRows> moving;
 };

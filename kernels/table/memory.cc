@@ -49,6 +49,22 @@ Block::~Block() {
   }
 }
 
+void Block::Shrink(size_t bytes) noexcept {
+  const size_t in_pages = RoundUp(bytes, PageSize());
+  if (in_pages >= kHugePage) {
+    if (in_pages >= bytes_ || !ReturnLastPages(data_ + in_pages, bytes_ - in_pages)) return;
+    budget_->used_ -= std::exchange(bytes_, in_pages) - in_pages;
+    return;
+  }
+  try {
+    Block smaller(budget_, bytes);
+    std::memcpy(smaller.data_, data_, bytes);
+    Swap(smaller);
+  } catch (const std::exception&) {
+    // The rest is only wasted.
+  }
+}
+
 Prefaulter::Prefaulter([[maybe_unused]] Spans spans) noexcept {
 #ifdef MADV_POPULATE_WRITE
   const auto is_small = [](const auto& span) { return span.second < kHugePage; };

@@ -40,6 +40,8 @@ class Block {
   ~Block();
 
   char* data() const { return data_; }
+  // Keeps the first `bytes`, which may move, and gives back the rest if it can.
+  void Shrink(size_t bytes) noexcept;
 
  private:
   void Swap(Block& other) noexcept {

@@ -87,10 +87,18 @@ void MemoryTable::Read(const Column& column, size_t segment, int64_t key, Row ro
 }
 
 void MemoryTable::CopyCell(Column& column, int64_t key, Row from, Row to) const noexcept {
-  const size_t segment = column.stamps ? SegmentOfKey(key) : 0;
-  Read(column, segment, key, from, column.cells.At(to));
-  if (column.stamps) column.stamps->As<double>(to) = column.clocks[segment].now();
+  const RowArray* stamps = column.cells.stamps();
+  const size_t segment = stamps ? SegmentOfKey(key) : 0;
+  Read(column, segment, key, from, column.cells.Writable(to));
+  if (stamps) stamps->As<double>(to) = column.clocks[segment].now();
   if (column.moving) column.moving->listed.As<bool>(to) = false;
+}
+
+void MemoryTable::StoreCells(const std::vector<Column*>& columns, Row row) {
+  const auto has_it = [row](const Column* column) { return column->cells.IsStored(row); };
+  if (std::all_of(columns.begin(), columns.end(), has_it)) return;
+  const std::lock_guard allocation(allocation_);
+  for (Column* column : columns) column->cells.Store(row);
 }
 
 std::optional<size_t> MemoryTable::FindAndCount(ColumnId id, Keys keys, char* rows,
@@ -111,7 +119,7 @@ std::optional<size_t> MemoryTable::FindAndCount(ColumnId id, Keys keys, char* ro
   };
   const auto use = [=, &column](const Prober::Hit& hit) {
     char* out = rows + hit.position * row_bytes;
-    if (hit.row == kNoRow || column.stamps) {
+    if (hit.row == kNoRow || column.cells.stamps()) {
       Read(column, hit.segment, keys.data[hit.position], hit.row, out);
     } else {
       CopyRow(out, column.cells.At(hit.row), row_bytes);
@@ -122,7 +130,7 @@ std::optional<size_t> MemoryTable::FindAndCount(ColumnId id, Keys keys, char* ro
 
 std::shared_lock<SharedMutex> MemoryTable::LockForDecay(const std::vector<ColumnId>& columns,
                                                         std::optional<ColumnId> first_moment) {
-  const auto lacks_stamps = [&](ColumnId id) { return !Initialized(id).stamps; };
+  const auto lacks_stamps = [&](ColumnId id) { return !Initialized(id).cells.stamps(); };
   const auto lacks_list = [&] { return first_moment && !Initialized(*first_moment).moving; };
   while (true) {
     std::shared_lock shared(structure_);
@@ -130,15 +138,11 @@ std::shared_lock<SharedMutex> MemoryTable::LockForDecay(const std::vector<Column
     shared.unlock();
     const std::lock_guard exclusive(structure_);
     for (const ColumnId id : columns) {
-      if (!lacks_stamps(id)) continue;
-      auto stamps = std::make_unique<ChunkedArray>(&budget_, sizeof(double));
-      stamps->Reserve(rows_issued_);
-      columns_[id]->stamps = std::move(stamps);
+      if (lacks_stamps(id)) columns_[id]->cells.AddStamps(rows_issued_);
     }
     if (lacks_list()) {
-      auto moving = std::make_unique<MovingRows>(&budget_);
-      moving->listed.Reserve(rows_issued_);
-      columns_[*first_moment]->moving = std::move(moving);
+      columns_[*first_moment]->moving =
+          std::make_unique<MovingRows>(&budget_, rows_issued_, run_start_);
     }
   }
 }
@@ -185,7 +189,7 @@ void MemoryTable::Remove(Keys keys) {
     const bool own = row != kNoRow;
     if (!own && UpdatesLegacyRow(key)) row = segment.legacy.Erase(key);
     if (row == kNoRow) continue;
-    if (enforcer_) enforcer_->Forget(row);
+    if (enforcer_ && own) enforcer_->Forget(row);
     FreeRow(row);
     if (changes_) (own ? changes_->removed_own : changes_->removed_legacy).push_back(key);
   }
@@ -194,7 +198,7 @@ void MemoryTable::Remove(Keys keys) {
 
 void MemoryTable::MakeRoomToLogRemovals(size_t count) {
   // Keys that come and go would grow the log without bound. A full save is then no larger.
-  if (changes_ && changes_->removed_own.size() > rows_issued_) changes_.reset();
+  if (changes_ && changes_->removed_own.size() > RowsWithNumbers()) changes_.reset();
   if (!changes_) return;
   for (std::vector<int64_t>* keys : {&changes_->removed_own, &changes_->removed_legacy}) {
     if (keys->capacity() < keys->size() + count) keys->reserve(keys->size() * 3 / 2 + count);
@@ -235,10 +239,7 @@ void MemoryTable::DropOwnRows() noexcept {
     segment.own = KeyIndex();
     segment.undeclared = 0;
   }
-  if (dense_start_ == Row{0}) {
-    rows_issued_ = rows_;
-    free_count_ = 0;
-  }
+  if (dense_start_) rows_issued_ = free_count_ = 0;
   MarkMovingRowsStale();
 }
 
@@ -249,17 +250,24 @@ void MemoryTable::DropAllRows() noexcept {
     segment.legacy = KeyIndex();
     segment.undeclared = 0;
   }
+  run_start_ = kNoRow;
   dense_start_.reset();
   has_legacy_data_ = false;
   rows_issued_ = free_count_ = 0;
-  MarkMovingRowsStale();
+  ForEachColumn([](Column& column) {
+    column.cells.DropRun();
+    column.moving.reset();
+  });
+}
+
+void MemoryTable::CheckRowCount(size_t rows) {
+  if (rows < kNoRow) return;
+  Fail(ErrorCode::kResourceExhausted, "a partition holds fewer than 2^32 rows, not ", rows,
+       ". Use more partitions");
 }
 
 void MemoryTable::ReserveRows(size_t rows, const std::vector<Column*>& also) {
-  if (rows >= kNoRow) {
-    Fail(ErrorCode::kResourceExhausted, "a partition holds fewer than 2^32 rows, not ", rows,
-         ". Use more partitions");
-  }
+  CheckRowCount(rows + (kNoRow - run_start_));
   try {
     free_rows_.Reserve(rows);
     if (changes_) changes_->written.Reserve(rows);

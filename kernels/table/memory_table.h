@@ -1,11 +1,16 @@
 // A shard in host memory.
 //
-// Layout. A row is a number. Each column is a ChunkedArray of cells by row number, so one probe
-// finds the weights and every slot, a column can join at any time, and growth copies no rows.
+// Layout. A row is a number. Each column has its Cells by row number, so one probe finds the
+// weights and every slot, a column can join at any time, and growth copies no rows.
 // Keys are split over 16 segments, each with its own lock and its own KeyIndex for own rows.
-// Legacy rows are either all present, as one run of row numbers that needs no index, or a few, in
-// a second KeyIndex per segment. Without wide keys, a declared id that has legacy data is updated
-// there, and never has an own row as well.
+// Where all or nearly all legacy rows are present, they are the *run*: the highest row numbers,
+// in the order of their keys. Any other row is issued its number. Unless all legacy rows are
+// present, a second KeyIndex per segment lists them. Without wide keys, a declared id that has
+// legacy data is updated there, and never has an own row as well.
+//
+// A column need not store the cells of the run that hold its initial constant: see cells.h. So all
+// rows, in the order of memory, are [0, rows_issued_) and then [run_start_, kNoRow), which is
+// contiguous after Cells::StoreAll. Free rows and the gaps of the run are among them.
 //
 // Batches. The time goes to waiting for memory, so a call probes its keys in a pipeline (Prober).
 // An update then sorts them by segment, and writes one segment at a time. Large batches run on
@@ -111,9 +116,10 @@ class MemoryTable final : public Storage {
   };
 
   struct ChangeLog {
-    explicit ChangeLog(MemoryBudget* budget) : written(budget, sizeof(bool)) {}
+    ChangeLog(MemoryBudget* budget, size_t issued_rows, Row run_start)
+        : written(budget, sizeof(bool), issued_rows, run_start) {}
 
-    ChunkedArray written;  // By row, under the lock of its segment.
+    RowArray written;  // By row, under the lock of its segment.
     std::vector<int64_t> removed_legacy, removed_own;
     std::atomic<bool> complete{true};  // False once every row has changed.
   };
@@ -159,8 +165,10 @@ class MemoryTable final : public Storage {
 
   // The current value of `row`, or of the pool for kNoRow.
   void Read(const Column& column, size_t segment, int64_t key, Row row, char* out) const;
-  // Makes cell `to` read what `key` reads in row `from`, or in the pool for kNoRow.
+  // Makes the issued row `to` read what `key` reads in row `from`, or in the pool for kNoRow.
   void CopyCell(Column& column, int64_t key, Row from, Row to) const noexcept;
+  // Makes `row` writable in the columns, and changes no value. Needs its segment, exclusively.
+  void StoreCells(const std::vector<Column*>& columns, Row row);
   void InsertOwn(Segment& segment, int64_t key, Row row) noexcept;
   Row EraseOwn(Segment& segment, int64_t key) noexcept;
 
@@ -170,15 +178,20 @@ class MemoryTable final : public Storage {
                                              std::optional<ColumnId> first_moment);
   void MarkMovingRowsStale() noexcept;
 
-  // Makes room for `rows` in the initialised columns and in `also`. Needs allocation_ or an
-  // exclusive structure_.
+  // Makes room for `rows` issued rows in the initialised columns and in `also`. Needs allocation_
+  // or an exclusive structure_.
   void ReserveRows(size_t rows, const std::vector<Column*>& also = {});
+  static void CheckRowCount(size_t rows);
   void TrimRows() noexcept;
   std::vector<Row> TakeRows(size_t count);
   Row NextRow() noexcept {
     return free_count_ > 0 ? free_rows_.As<Row>(--free_count_) : rows_issued_++;
   }
-  void FreeRow(Row row) noexcept { free_rows_.As<Row>(free_count_++) = row; }
+  // A row of the run is kept for its key.
+  void FreeRow(Row row) noexcept {
+    if (row < run_start_) free_rows_.As<Row>(free_count_++) = row;
+  }
+  size_t RowsWithNumbers() const { return rows_issued_ + (kNoRow - run_start_); }
   void DropOwnRows() noexcept;
   void DropAllRows() noexcept;
   void IndexLegacyRows();
@@ -193,7 +206,8 @@ class MemoryTable final : public Storage {
   mutable std::mutex removal_;
   mutable SharedMutex structure_;
   std::array<Segment, kSegments> segments_;
-  std::optional<Row> dense_start_;  // Set if all legacy rows are present, from this number on.
+  Row run_start_ = kNoRow;          // kNoRow if there is no run.
+  std::optional<Row> dense_start_;  // run_start_, if all legacy rows are present.
   bool has_legacy_data_ = false;
   std::unique_ptr<ChangeLog> changes_;  // Replaced only under removal_ and an exclusive structure_.
 

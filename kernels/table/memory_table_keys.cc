@@ -24,7 +24,7 @@ std::vector<int64_t> MemoryTable::PickRows(ColumnId id, RowPicker& picker,
   std::shared_lock structure(structure_);
   const Column& column = Initialized(id);
   // Cells that owe decay are not current, and under a policy a row may go to another key.
-  if (column.stamps || enforcer_) {
+  if (column.cells.stamps() || enforcer_) {
     structure.unlock();
     return Storage::PickRows(id, picker, parallel);
   }
@@ -34,9 +34,8 @@ std::vector<int64_t> MemoryTable::PickRows(ColumnId id, RowPicker& picker,
     return locks;
   };
 
-  const size_t begin = dense_start_ == Row{0} ? rows_ : 0;
   size_t end = 0;
-  std::vector<bool> is_own;  // Empty if all from `begin` to `end` are.
+  std::vector<bool> is_own;  // Empty if all below `end` are.
   {
     const auto locks = lock_segments();
     size_t own_rows = 0;
@@ -45,7 +44,7 @@ std::vector<int64_t> MemoryTable::PickRows(ColumnId id, RowPicker& picker,
       const std::lock_guard allocation(allocation_);
       end = rows_issued_;
     }
-    if (own_rows < end - begin) {
+    if (own_rows < end) {
       is_own.resize(end);
       for (const Segment& segment : segments_) {
         segment.own.ForEach([&](int64_t, Row row) { is_own[row] = true; });
@@ -53,13 +52,13 @@ std::vector<int64_t> MemoryTable::PickRows(ColumnId id, RowPicker& picker,
     }
   }
 
-  const size_t share = (end - begin) / RowPicker::kStreams + 1;
+  const size_t share = end / RowPicker::kStreams + 1;
   RunTasks(parallel, RowPicker::kStreams, end * row_bytes_, [&](size_t stream) {
     constexpr size_t kRun = 512;  // Updates wait for one run at a time.
     int64_t tags[kRun];
     const char* cells[kRun];
-    const size_t last = std::min(begin + (stream + 1) * share, end);
-    for (size_t row = begin + stream * share; row < last;) {
+    const size_t last = std::min((stream + 1) * share, end);
+    for (size_t row = stream * share; row < last;) {
       size_t count = 0;
       for (; row < last && count < kRun; ++row) {
         if (!is_own.empty() && !is_own[row]) continue;

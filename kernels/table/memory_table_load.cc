@@ -1,7 +1,6 @@
 // Replaces columns of a MemoryTable, level by level, and leaves the others reading as they did.
 
 #include <algorithm>
-#include <cstring>
 
 #include "kernels/table/memory_table_policy.h"
 
@@ -10,7 +9,10 @@ namespace tfra_compat {
 class MemoryTable::Load final : public Loader {
  public:
   Load(MemoryTable& table, LoadPlan plan)
-      : table_(table), removal_(table.removal_), structure_(table.structure_) {
+      : table_(table),
+        removal_(table.removal_),
+        structure_(table.structure_),
+        scratch_(new char[table.row_bytes_]) {
     bool dense = false;
     for (const LoadPlan::Column& column : plan.columns) {
       loading_.push_back(table.columns_[column.id].get());
@@ -25,19 +27,27 @@ class MemoryTable::Load final : public Loader {
     all_ = loading_;
     all_.insert(all_.end(), others_.begin(), others_.end());
 
-    Indexes fresh = Reserve(plan, dense, others_hold);
+    const bool keeps_run = others_hold != Column::Content::kPool && table.run_start_ != kNoRow;
+    // A few gaps cost less than storing every slot.
+    const size_t nearly_all = table.rows_ - table.rows_ / 8;
+    const bool has_run = keeps_run || dense || plan.sparse_legacy_rows >= nearly_all;
+    std::vector<Cells::Run> runs;  // For the first of all_.
+    if (has_run) runs = ReserveRuns(plan, keeps_run);
+    Indexes fresh = Reserve(plan, dense, has_run, others_hold);
     // With rows that stay, the plan may count some twice, and their pages would never be used.
     if (others_hold == Column::Content::kPool) prefaulter_.emplace(SpansToFill());
     // Nothing below can fail.
     table.changes_.reset();
+    for (size_t c = 0; c < runs.size(); ++c) all_[c]->cells.Recycle(runs[c]);
     DropRowsThatNobodyNeeds(others_hold, std::move(fresh));
     for (size_t c = 0; c < loading_.size(); ++c) Reset(*loading_[c], plan.columns[c]);
-    if (dense && !table.dense_start_) MakeLegacyRunDense();
+    for (Column* column : others_) column->moving.reset();
+    for (size_t c = 0; c < runs.size(); ++c) BeginRun(*all_[c], std::move(runs[c]));
+    if (dense && !table.dense_start_) MakeLegacyRunDense(!keeps_run);
     for (size_t c = 0; c < loading_.size(); ++c) {
       if (!plan.columns[c].every_legacy_row) RedrawLegacyRows(*loading_[c]);
     }
     table.has_legacy_data_ |= plan.has_legacy_data;
-    table.MarkMovingRowsStale();
   }
 
   ~Load() override {
@@ -45,8 +55,9 @@ class MemoryTable::Load final : public Loader {
     if (!committed_) {
       RebaseOwnRows();
       for (Column* column : loading_) column->initialized = false;
-      if (others_.empty()) table_.DropAllRows();
     }
+    for (Column* column : all_) column->cells.EndLoad();
+    if (!committed_ && others_.empty()) table_.DropAllRows();
     table_.TrimRows();
   }
 
@@ -66,6 +77,7 @@ class MemoryTable::Load final : public Loader {
     const auto segment_of = [&](size_t i) -> Segment& {
       return table_.segments_[table_.SegmentOfKey(chunk.keys.data[i])];
     };
+    for (size_t c = 0; !own && c < given.size(); ++c) given[c]->cells.PrefaultAhead();
     constexpr size_t kLookAhead = 16;
     const size_t bytes = table_.row_bytes_;
     for (size_t i = 0; i < chunk.keys.size; ++i) {
@@ -76,7 +88,7 @@ class MemoryTable::Load final : public Loader {
       const Row row = own ? OwnRow(segment_of(i), chunk.keys.data[i], usage, rest)
                           : LegacyRow(segment_of(i), chunk.keys.data[i], rest);
       for (size_t c = 0; c < given.size(); ++c) {
-        std::memcpy(given[c]->cells.At(row), chunk.values[c] + i * bytes, bytes);
+        given[c]->cells.Put(row, chunk.values[c] + i * bytes);
       }
     }
   }
@@ -101,12 +113,28 @@ class MemoryTable::Load final : public Loader {
     std::array<KeyIndex, kSegments> own, legacy;
   };
 
+  std::vector<Cells::Run> ReserveRuns(const LoadPlan& plan, bool others_keep_theirs) {
+    CheckRowCount(table_.rows_);
+    std::vector<Cells::Run> runs;
+    for (size_t c = 0; c < (others_keep_theirs ? loading_ : all_).size(); ++c) {
+      const bool is_loading = c < loading_.size();
+      const Pool& pool = is_loading && plan.columns[c].pool ? *plan.columns[c].pool : all_[c]->pool;
+      runs.push_back(
+          all_[c]->cells.ReserveRun(kNoRow - table_.rows_, pool.bits() == 0, !is_loading));
+    }
+    // The load may fill gaps in their run, or move own rows into it.
+    if (others_keep_theirs && !(table_.dense_start_ && table_.has_legacy_data_)) {
+      for (Column* column : others_) column->cells.Reopen();
+    }
+    return runs;
+  }
+
   // Returns empty indexes to take the place of those that will be dropped.
-  Indexes Reserve(const LoadPlan& plan, bool dense, Column::Content others_hold) {
+  Indexes Reserve(const LoadPlan& plan, bool dense, bool has_run, Column::Content others_hold) {
     const bool keeps_legacy = others_hold != Column::Content::kPool;
     const bool keeps_own = others_hold == Column::Content::kData;
-    const bool has_run = keeps_legacy && table_.dense_start_;
-    const size_t sparse_legacy_rows = dense || has_run ? 0 : plan.sparse_legacy_rows;
+    const bool has_all = dense || (keeps_legacy && table_.dense_start_);
+    const size_t sparse_legacy_rows = has_all ? 0 : plan.sparse_legacy_rows;
     const auto share = [](size_t rows) { return rows / kSegments + rows / kSegments / 16; };
     Indexes fresh;
     for (size_t s = 0; s < kSegments; ++s) {
@@ -116,7 +144,8 @@ class MemoryTable::Load final : public Loader {
       legacy.Reserve(&table_.budget_, share(sparse_legacy_rows));
     }
     const size_t rows = (keeps_legacy ? table_.rows_issued_ : 0) + plan.own_rows +
-                        sparse_legacy_rows + (dense && !has_run ? table_.rows_ : 0);
+                        (has_run ? 0 : sparse_legacy_rows);
+    CheckRowCount(rows + (has_run ? table_.rows_ : 0));
     table_.ReserveRows(rows, loading_);
     reserved_rows_ = rows;
     return fresh;
@@ -150,7 +179,7 @@ class MemoryTable::Load final : public Loader {
 
   static void Reset(Column& column, LoadPlan::Column& plan) noexcept {
     if (plan.pool) column.pool = std::move(*plan.pool);
-    column.stamps.reset();
+    column.cells.DropStamps();
     column.clocks = {};
     column.moving.reset();
     column.content = !plan.initial_only      ? Column::Content::kData
@@ -158,12 +187,33 @@ class MemoryTable::Load final : public Loader {
                                              : Column::Content::kPool;
   }
 
-  void MakeLegacyRunDense() noexcept {
-    const Row start = table_.rows_issued_;
-    table_.rows_issued_ += table_.rows_;
-    for (int64_t key = 0; !others_.empty() && key < table_.rows_; ++key) {
-      const Row from = table_.segments_[SegmentOf(key)].legacy.Find(key);
-      for (Column* column : others_) table_.CopyCell(*column, key, from, start + key);
+  void BeginRun(Column& column, Cells::Run run) noexcept {
+    table_.run_start_ = run.start;
+    column.pool.Draw(0, table_.spec_.width, scratch_.get());
+    column.cells.BeginRun(std::move(run), scratch_.get());
+  }
+
+  // As MemoryTable::CopyCell, to any row.
+  void CopyCell(Column& column, int64_t key, Row from, Row to) noexcept {
+    if (to < table_.run_start_) return table_.CopyCell(column, key, from, to);
+    const size_t segment = table_.SegmentOfKey(key);
+    table_.Read(column, segment, key, from, scratch_.get());
+    column.cells.Put(to, scratch_.get(), column.clocks[segment].now());
+  }
+
+  void MakeLegacyRunDense(bool is_new) noexcept {
+    const Row start = table_.run_start_;
+    for (Column* column : others_) {
+      const auto copy = [&](int64_t key, Row from) {
+        if (from != start + key) CopyCell(*column, key, from, start + key);
+      };
+      if (is_new && column->cells.is_packed()) {
+        for (const Segment& segment : table_.segments_) segment.legacy.ForEach(copy);
+        continue;
+      }
+      for (int64_t key = 0; key < table_.rows_; ++key) {
+        copy(key, table_.segments_[SegmentOf(key)].legacy.Find(key));
+      }
     }
     for (Segment& segment : table_.segments_) {
       segment.legacy.ForEach([&](int64_t, Row row) { table_.FreeRow(row); });
@@ -173,11 +223,10 @@ class MemoryTable::Load final : public Loader {
   }
 
   void RedrawLegacyRows(Column& column) noexcept {
-    const auto redraw = [&](int64_t key, Row row) { table_.CopyCell(column, key, kNoRow, row); };
+    const auto redraw = [&](int64_t key, Row row) { CopyCell(column, key, kNoRow, row); };
     for (const Segment& segment : table_.segments_) segment.legacy.ForEach(redraw);
-    for (int64_t key = 0; table_.dense_start_ && key < table_.rows_; ++key) {
-      redraw(key, *table_.dense_start_ + key);
-    }
+    if (!table_.dense_start_ || column.cells.is_packed()) return;
+    for (int64_t key = 0; key < table_.rows_; ++key) redraw(key, *table_.dense_start_ + key);
   }
 
   // Once the legacy level is complete, the own rows that other columns keep alive take their
@@ -188,7 +237,7 @@ class MemoryTable::Load final : public Loader {
       segment.own.ForEach([&](int64_t key, Row row) {
         const Row base = table_.LegacyRowOf(segment, key);
         if (base != kNoRow && table_.UpdatesLegacyRow(key)) {
-          for (Column* column : others_) table_.CopyCell(*column, key, row, base);
+          for (Column* column : others_) CopyCell(*column, key, row, base);
           if (table_.enforcer_) table_.enforcer_->Forget(row);
           table_.FreeRow(table_.EraseOwn(segment, key));
         } else {
@@ -212,7 +261,15 @@ class MemoryTable::Load final : public Loader {
 
   Row LegacyRow(Segment& segment, int64_t key, const std::vector<Column*>& rest) {
     Row row = table_.LegacyRowOf(segment, key);
-    if (row == kNoRow) segment.legacy.Insert(key, row = NewRow(segment.legacy, key, kNoRow, rest));
+    if (row != kNoRow) return row;
+    if (table_.run_start_ == kNoRow) {
+      row = NewRow(segment.legacy, key, kNoRow, rest);
+    } else {
+      segment.legacy.Reserve(&table_.budget_, segment.legacy.size() + 1);
+      row = table_.run_start_ + key;
+      for (Column* column : rest) CopyCell(*column, key, kNoRow, row);
+    }
+    segment.legacy.Insert(key, row);
     return row;
   }
 
@@ -229,6 +286,7 @@ class MemoryTable::Load final : public Loader {
   MemoryTable& table_;
   const std::lock_guard<std::mutex> removal_;
   const std::lock_guard<SharedMutex> structure_;
+  const std::unique_ptr<char[]> scratch_;  // For one cell.
   std::vector<Column*> loading_, others_, all_;
   size_t reserved_rows_ = 0;
   std::optional<Prefaulter> prefaulter_;

@@ -301,7 +301,7 @@ void MemoryTable::PolicyEnforcer::StopMoving(MovingRows& moving) noexcept {
 void MemoryTable::PolicyEnforcer::LogRemoval(int64_t key) noexcept {
   ChangeLog& log = *table_.changes_;
   // Past the size of the table, a full save is no larger than the log.
-  if (log.removed_own.size() > table_.rows_issued_) log.complete = false;
+  if (log.removed_own.size() > table_.RowsWithNumbers()) log.complete = false;
   try {
     if (log.complete) log.removed_own.push_back(key);
   } catch (const std::bad_alloc&) {

@@ -46,7 +46,7 @@ class MemoryTable::Scanner {
     return mode_ == Mode::kChanged && !table_.changes_->written.As<bool>(row);
   }
 
-  // These two return how many rows they skipped.
+  // These three return how many rows they skipped.
   size_t VisitLegacyRun(Level level) {
     size_t skipped = 0;
     const Row start = *table_.dense_start_;
@@ -63,14 +63,22 @@ class MemoryTable::Scanner {
   // save the same bytes again, so that Estimator's save over that checkpoint cannot tear it.
   size_t VisitIndexed(Level level, KeyIndex Segment::* index) {
     std::unique_lock allocation(table_.allocation_);
-    const size_t rows = table_.rows_issued_;
+    const size_t issued = table_.rows_issued_;
     allocation.unlock();
+    size_t skipped = VisitIndexedAmong(level, index, 0, issued);
+    if (level != Level::kOwn) skipped += VisitIndexedAmong(level, index, table_.run_start_, kNoRow);
+    Flush(level);
+    return skipped;
+  }
+
+  size_t VisitIndexedAmong(Level level, KeyIndex Segment::* index, size_t begin, size_t end) {
+    const size_t rows = end - begin;
     // The keys of a window take 8 bytes a row, and each window a pass over the index.
     const size_t window = std::min(rows, std::max<size_t>(rows / 4 + 1, kLeastWindow));
     const std::unique_ptr<int64_t[]> keys(new int64_t[window]);
     size_t skipped = 0;
-    for (size_t first = 0; first < rows; first += window) {
-      std::vector<bool> present(std::min(window, rows - first));
+    for (size_t first = begin; first < end; first += window) {
+      std::vector<bool> present(std::min(window, end - first));
       bool any = false;
       for (const Segment& segment : table_.segments_) {
         const std::shared_lock structure(table_.structure_);
@@ -89,7 +97,6 @@ class MemoryTable::Scanner {
       VisitRows(level, first, present.size(),
                 [&](size_t i) { return present[i] ? std::optional(keys[i]) : std::nullopt; });
     }
-    Flush(level);
     return skipped;
   }
 
@@ -164,9 +171,7 @@ std::vector<Pool> MemoryTable::ScanAndTrack(const std::vector<ColumnId>& columns
   {
     const std::lock_guard structure(structure_);
     changes_.reset();
-    auto log = std::make_unique<ChangeLog>(&budget_);
-    log->written.Reserve(rows_issued_);
-    changes_ = std::move(log);
+    changes_ = std::make_unique<ChangeLog>(&budget_, rows_issued_, run_start_);
   }
   return Scanner(*this, Scanner::Mode::kAllAndTrack, columns, rows_per_chunk, visit).Run().pools;
 }

@@ -18,10 +18,15 @@ class MemoryTable::Updater {
         batch_(request.keys, table.rows_, request.sum_duplicates),
         operands_{request.operands, request.operand_stride, request.operand_width, batch_.next()} {
     for (const ColumnId id : request.columns) columns_.push_back(&table.Initialized(id));
+    for (Column* column : columns_) {
+      if (column->cells.is_packed()) packed_.push_back(column);
+    }
     if (!MovesAbsentRows(request.settings.rule)) return;
     if (!table.dense_start_ && !columns_[1]->pool.IsZero()) RefuseMovingPool(columns_[1]->name);
     moving_ = columns_[1]->moving.get();
     step_ = std::unique_lock(moving_->step);
+    // If this step fails half way, no set of columns has stored the rows of every segment.
+    if (moving_->stored_in != request.columns) moving_->stored_in.clear();
   }
 
   // Hands back what was reserved and not used.
@@ -45,6 +50,7 @@ class MemoryTable::Updater {
     const std::unique_ptr<Row[]> rows = FindRows(parallel);
     RunTasks(parallel, kSegments, request_.keys.size * 64,
              [&](size_t s) { Prepare(s, rows.get()); });
+    if (moving_) moving_->stored_in = request_.columns;
     size_t missing = 0, rows_to_touch = request_.keys.size;
     for (const Share& share : shares_) {
       missing += share.promised;
@@ -84,6 +90,7 @@ class MemoryTable::Updater {
     const bool stay_cached = request_.keys.size * table_.row_bytes_ <= 256 << 10;
     const auto found = [this, stay_cached, out = rows.get()](Prober::Hit& hit) {
       out[hit.position] = hit.row;
+      for (const Column* column : packed_) column->cells.PrefetchPlace(hit.row);
       if (stay_cached) PrefetchOperand(hit.position);
     };
     Prober::Run(table_, request_.keys, parallel, 64, found, [](const Prober::Hit&) {});
@@ -100,8 +107,15 @@ class MemoryTable::Updater {
       missing += entry.row == kNoRow;
     }
     if (table_.enforcer_) missing -= table_.enforcer_->Admit(s, entries);
-    if (missing == 0 && !moving_) return;
+    const bool may_be_blank = !packed_.empty() && !table_.spec_.wide && entries.size() > 0;
+    if (missing == 0 && !moving_ && !may_be_blank) return;
     const std::lock_guard lock(segment.mutex);
+    if (may_be_blank) {
+      for (const Batch::Entry& entry : entries) {
+        if (entry.row != kNoRow) table_.StoreCells(packed_, entry.row);
+      }
+    }
+    if (missing == 0 && !moving_) return;
     const size_t keys = segment.own.size() + segment.promised + missing;
     // While keys keep coming and going, they drift from their buckets unless there is room to
     // spare.
@@ -112,13 +126,17 @@ class MemoryTable::Updater {
 
   void ReserveMovingRows(size_t s, size_t more) {
     std::vector<Row>& rows = moving_->rows[s];
+    if (moving_->stored_in != request_.columns) moving_->stale[s] = true;
     if (moving_->stale[s]) {
       rows.clear();
       const auto list_if_moving = [&](int64_t, Row row) {
         const char* cell = columns_[1]->cells.At(row);
         const bool moves =
             std::any_of(cell, cell + table_.row_bytes_, [](char byte) { return byte; });
-        if (moves) rows.push_back(row);
+        if (moves) {
+          table_.StoreCells(packed_, row);
+          rows.push_back(row);
+        }
         moving_->listed.As<bool>(row) = moves;
       };
       table_.ForEachLegacyRow(s, list_if_moving);
@@ -180,7 +198,7 @@ class MemoryTable::Updater {
   void PrefetchRow(Row row) const {
     for (const Column* column : columns_) {
       Prefetch(column->cells.At(row), table_.row_bytes_);
-      if (column->stamps) PrefetchLine(column->stamps->At(row));
+      if (const RowArray* stamps = column->cells.stamps()) PrefetchLine(stamps->At(row));
     }
   }
 
@@ -205,7 +223,7 @@ class MemoryTable::Updater {
   }
 
   char* CurrentCell(Column& column, size_t s, Row row) const {
-    char* cell = column.cells.At(row);
+    char* cell = column.cells.Writable(row);
     const double decay = column.CollectDecay(s, row);
     if (decay != 1) table_.kernels_.scale(cell, table_.spec_.width, decay);
     return cell;
@@ -249,7 +267,7 @@ class MemoryTable::Updater {
           const bool is_moment = c == 1 || c == 2;
           if (is_moment) work[i].decay[c - 1] = columns_[c]->CollectDecay(s, row);
           work[i].cells[c] =
-              is_moment ? columns_[c]->cells.At(row) : CurrentCell(*columns_[c], s, row);
+              is_moment ? columns_[c]->cells.Writable(row) : CurrentCell(*columns_[c], s, row);
         }
       }
       table_.kernels_.move(request_.settings, table_.spec_.width, work, count);
@@ -273,6 +291,7 @@ class MemoryTable::Updater {
   Batch batch_;
   const Operands operands_;
   std::vector<Column*> columns_;
+  std::vector<Column*> packed_;  // Those of them that may have to store a row first.
   MovingRows* moving_ = nullptr;
   std::unique_lock<std::mutex> step_;
   std::array<Batch::Range, kSegments> entries_;  // Those that are admitted.

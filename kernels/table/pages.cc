@@ -118,4 +118,6 @@ void ReturnPages(char* start, size_t bytes) noexcept {
   }
 }
 
+bool ReturnLastPages(char* start, size_t bytes) noexcept { return munmap(start, bytes) == 0; }
+
 }  // namespace tfra_compat

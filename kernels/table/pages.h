@@ -18,6 +18,8 @@ size_t PageSize();
 // `bytes` is a multiple of PageSize(). Null if there is no memory.
 char* TakePages(size_t bytes) noexcept;
 void ReturnPages(char* start, size_t bytes) noexcept;
+// The end of what TakePages gave, of which at least kHugePage stays. Returns whether it went back.
+bool ReturnLastPages(char* start, size_t bytes) noexcept;
 
 }  // namespace tfra_compat
 

@@ -138,8 +138,12 @@ void RandomOperation(std::mt19937_64& random, Storage& table, Model& model) {
     table.Scale(column, factor);
     model.Scale(column, factor);
   } else if (kind < 39) {
-    const Floats pool = RandomFloats(random, 1 << random() % 7);
-    const Floats rows = RandomFloats(random, kind < 36 ? 0 : kRows * kWidth);
+    const Floats pool = RandomFloats(random, random() % 2 ? 1 : 1 << random() % 7);
+    Floats rows = RandomFloats(random, kind < 36 ? 0 : kRows * kWidth);
+    // As in a slot, where the rows that were never trained hold the initializer's constant.
+    for (size_t at = 0, untrained = random() % 5; at < rows.size(); at += kWidth) {
+      if (random() % 4 < untrained) std::fill_n(&rows[at], kWidth, pool[0]);
+    }
     const bool initial = kind < 38;
     const auto loader =
         table.BeginLoad({{{column, PoolOf(pool), !rows.empty(), initial}}, !initial});
