@@ -13,9 +13,8 @@ from typing import Any
 
 import tensorflow.compat.v1 as tf
 
-from tfra_compat.checkpoints import Checkpoint, SavedTable, static_form, tfra_names
-from tfra_compat.checkpoints.format import MARKER
-from tfra_compat.checkpoints.tfra_names import TfraNames
+from tfra_compat.checkpoints import Checkpoint, SavedTable, static_form
+from tfra_compat.checkpoints.saved_table import MARKER
 from tfra_compat.internals import CheckpointReader, DataType, checkpoint_utils, py_checkpoint_reader
 from tfra_compat.patches.ledger import Set, Wrap
 
@@ -35,28 +34,33 @@ def holds_as_table(reader: Any, name: str) -> bool:
 def _find_checkpoint(original: Callable[..., Any], ckpt_dir_or_file: Any) -> Any:
     """A folder of TFRA's raw files has no `checkpoint` file, and stands for itself."""
     found = original(ckpt_dir_or_file)
-    if found is None and tfra_names.in_folder(tf.compat.path_to_str(ckpt_dir_or_file)):
+    if found is None and _raw_files_in(tf.compat.path_to_str(ckpt_dir_or_file)):
         return tf.compat.path_to_str(ckpt_dir_or_file)
     return found
+
+
+def _raw_files_in(path: str) -> Checkpoint | None:
+    is_folder = tf.io.gfile.isdir(path) and not tf.io.gfile.exists(path + ".index")
+    return files if is_folder and (files := Checkpoint(path)).has_tfra_shards else None
 
 
 class _Shapes(dict):
     """Also answers for TFRA's tables, which have no declared shape and so fit any."""
 
-    def __init__(self, shapes: dict[str, list[int]], tfra: TfraNames) -> None:
+    def __init__(self, shapes: dict[str, list[int]], tfra: Checkpoint) -> None:
         super().__init__(shapes)
         self._tfra = tfra
 
     def __contains__(self, name: Any) -> bool:
-        return super().__contains__(name) or name in self._tfra
+        return super().__contains__(name) or self._tfra.has_from_tfra(name)
 
     def __missing__(self, name: str) -> None:
-        if name not in self._tfra:
+        if not self._tfra.has_from_tfra(name):
             raise KeyError(name)
 
 
 class _RawFilesReader:
-    def __init__(self, tfra: TfraNames) -> None:
+    def __init__(self, tfra: Checkpoint) -> None:
         self._tfra = tfra
 
     def get_variable_to_shape_map(self) -> dict[str, list[int]]:
@@ -66,7 +70,7 @@ class _RawFilesReader:
         return {}
 
     def has_tensor(self, tensor_str: str | bytes) -> bool:
-        return tf.compat.as_str(tensor_str) in self._tfra
+        return self._tfra.has_from_tfra(tf.compat.as_str(tensor_str))
 
     def get_tensor(self, tensor_str: str | bytes) -> Any:
         raise tf.errors.NotFoundError(
@@ -76,11 +80,8 @@ class _RawFilesReader:
 
 class _Reader(CheckpointReader):
     def __new__(cls, filepattern: bytes) -> Any:
-        path = tf.compat.as_str(filepattern)
-        tfra = tfra_names.in_folder(path)
-        if tfra and not tf.io.gfile.exists(path + ".index"):
-            return _RawFilesReader(tfra)
-        return super().__new__(cls)
+        files = _raw_files_in(tf.compat.as_str(filepattern))
+        return _RawFilesReader(files) if files else super().__new__(cls)
 
     def __init__(self, filepattern: bytes) -> None:
         super().__init__(filepattern)
@@ -97,8 +98,8 @@ class _Reader(CheckpointReader):
         return Checkpoint(self._prefix)
 
     @functools.cached_property
-    def _tfra(self) -> TfraNames:
-        return tfra_names.in_checkpoint(self._prefix, super().get_variable_to_shape_map())
+    def _may_be_tfras(self) -> bool:
+        return any("_mht_" in name for name in super().get_variable_to_shape_map())
 
     def _by_variable(self, stored: dict[str, Any], of_table: Callable[[SavedTable], Any]) -> Any:
         static = {name: value for name, value in stored.items() if MARKER not in name}
@@ -109,14 +110,16 @@ class _Reader(CheckpointReader):
         shapes = self._by_variable(
             super().get_variable_to_shape_map(), lambda t: list(t.static_shape)
         )
-        return _Shapes(shapes, self._tfra) if self._tfra else shapes
+        return _Shapes(shapes, self._checkpoint) if self._may_be_tfras else shapes
 
     def get_variable_to_dtype_map(self) -> dict[str, Any]:
         return self._by_variable(super().get_variable_to_dtype_map(), lambda table: table.dtype)
 
     def has_tensor(self, tensor_str: str | bytes) -> bool:
         name = tf.compat.as_str(tensor_str)
-        return super().has_tensor(name) or name in self._table_names or name in self._tfra
+        if super().has_tensor(name) or name in self._table_names:
+            return True
+        return self._may_be_tfras and self._checkpoint.has_from_tfra(name)
 
     def get_tensor(self, tensor_str: str | bytes) -> Any:
         name = tf.compat.as_str(tensor_str)

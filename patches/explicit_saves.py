@@ -12,7 +12,7 @@ from typing import Any
 
 import tensorflow.compat.v1 as tf
 
-from tfra_compat.checkpoints import pieces
+from tfra_compat.checkpoints import partitions
 from tfra_compat.graph.walk import walk
 from tfra_compat.internals import SessionInterface
 from tfra_compat.lowering.uses.checkpoint_uses import CheckpointUse
@@ -76,6 +76,6 @@ class _Guarded(SessionInterface):
         self._watcher.before_run([fetches], [(path, prefix)])
         if fetches != self._saver_def.save_tensor_name or not tf.io.gfile.exists(prefix + ".index"):
             return self._guarded.run(fetches, feed_dict, *args, **kwargs)
-        with pieces.replacing(prefix) as staged:
+        with partitions.replacing(prefix) as staged:
             self._guarded.run(fetches, {**feed_dict, path: staged}, *args, **kwargs)
         return prefix.encode()

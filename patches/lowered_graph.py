@@ -43,7 +43,7 @@ class LoweredGraph:
     def explain(self) -> list[TableRecord]:
         with self._lock, self._user.graph._session_run_lock():
             self._user.read_new_ops()
-            return self._user.lowering.lower(self._outlook).records
+            return self._user.lowering.lower(dataclasses.replace(self._outlook)).records
 
     def catch_up(self, feeds: dict[Any, Any] | None = None) -> None:
         """Lowers and imports the ops that were added since the last call.

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import tensorflow.compat.v1 as tf
 
-from tfra_compat.checkpoints import Geometry, pieces
+from tfra_compat.checkpoints import Checkpoint, Geometry
 from tfra_compat.graph.nodes import Tensor
 from tfra_compat.lowering.core.plans import Restore
 from tfra_compat.lowering.uses import resharding
@@ -30,7 +30,8 @@ def choose(restores: Iterable[tuple[Restore, Any]]) -> dict[Tensor, np.ndarray]:
     feeds = {}
     for prefix, group in by_checkpoint.items():
         try:
-            saved = pieces.partitions(prefix, [each.name for each in group])
+            checkpoint = Checkpoint(prefix.decode(errors="surrogateescape"))
+            saved = [_saved_as(checkpoint, each.name.decode()) for each in group]
         except (tf.errors.OpError, UnicodeError):
             continue  # The restore itself reports what is wrong with the checkpoint.
         layouts = functools.cache(functools.partial(_read_meta_graph, prefix))
@@ -49,6 +50,14 @@ def choose(restores: Iterable[tuple[Restore, Any]]) -> dict[Tensor, np.ndarray]:
         if doubtful:
             _warn(prefix.decode(errors="replace"), doubtful)
     return feeds
+
+
+def _saved_as(checkpoint: Checkpoint, name: str) -> tuple[int, str]:
+    """The number of partitions, or 0 if any is absent. Only a table records its strategy."""
+    if name in checkpoint.table_names:
+        geometry = checkpoint.table(name).geometry
+        return geometry.shards, geometry.strategy
+    return checkpoint.count_partitions(name) if name in checkpoint.static_names else 0, ""
 
 
 def _judge_tensor(

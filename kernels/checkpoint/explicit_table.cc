@@ -167,15 +167,14 @@ void ExplicitRestore::AddOtherSlots(std::vector<SavedColumn>& columns) const {
     const auto is_listed = [&](const SavedColumn& column) { return column.name == name; };
     if (keys_from + "/" != scope || std::any_of(columns.begin(), columns.end(), is_listed))
       continue;
-    SavedTable table(file_, name, shard_.storage().spec().type,
-                     SavedTable::DeclaredShape(file_, name));
+    SavedTable table(file_, name, shard_.storage().spec().type, SavedTable(file_, name).shape());
     columns.push_back({{name.substr(scope.size()), table.FirstShard().pool.samples()}, name});
   }
 }
 
 void ExplicitRestore::PlanOurs(const SavedColumn& saved) {
   const ShardSpec& spec = shard_.storage().spec();
-  const Shape shape = SavedTable::DeclaredShape(file_, saved.name);
+  const Shape shape = SavedTable(file_, saved.name).shape();
   const Shape row_shape(shape.begin() + 1, shape.end());
   if (row_shape != WithRows(spec.width, {})) {
     Fail(ErrorCode::kInvalidArgument, saved.name, " was saved with rows of shape",

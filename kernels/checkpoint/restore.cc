@@ -90,7 +90,7 @@ bool TableRestore::PlanOwnVariable(const std::string& name, std::vector<RestoreT
   shape[0] = spec_.geometry.RowsIn(shard);
   const std::optional<TensorInfo> info = file_.Find(name);
   if (targets.size() > 1 || shape == shape_ || !info || info->shape != shape ||
-      name.find("/part_" + std::to_string(shard) + "/") == std::string::npos) {
+      !SlotName::NamesPartition(name, shard)) {
     return false;
   }
   const StaticTable saved(file_, name, spec_.type, shape, Geometry(shape[0], 1, Strategy::kDiv),

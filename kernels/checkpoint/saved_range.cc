@@ -1,8 +1,5 @@
 #include "kernels/checkpoint/saved_range.h"
 
-#include "kernels/checkpoint/format.h"
-#include "kernels/checkpoint/saved_table.h"
-
 namespace tfra_compat {
 namespace {
 
@@ -16,13 +13,15 @@ void SaveRange(const IdRange& range, const std::string& name, int shard, TensorW
   if (range.mode() == OutOfRange::kZeros) file.Write(ZerosMark(name, shard), {"uint8", {0}}, "");
 }
 
-OutOfRange ModeAfterRestore(TensorReader& file, const std::string& name, ValueType type,
-                            OutOfRange usual) {
+bool ReadZerosOutOfRange(TensorReader& file, const SavedShard& shard) {
+  return file.Find(ZerosMark(shard.keys_from, shard.header.shard)).has_value();
+}
+
+OutOfRange ModeAfterRestore(TensorReader& file, const std::string& name, OutOfRange usual) {
   // What is neither our table nor a stock tensor is TFRA's, where every id is a key.
   if (!IsSavedAsTable(file, name)) return file.Find(name) ? usual : OutOfRange::kKey;
-  SavedTable table(file, name, type, SavedTable::DeclaredShape(file, name));
-  const SavedShard& first = table.FirstShard();
-  if (file.Find(ZerosMark(first.keys_from, first.header.shard))) return OutOfRange::kZeros;
+  SavedTable table(file, name);
+  if (ReadZerosOutOfRange(file, table.FirstShard())) return OutOfRange::kZeros;
   if (usual == OutOfRange::kKey) return usual;
   for (int shard = 0; shard < table.geometry().shards(); ++shard) {
     // A Saver may hold only some of the partitions.

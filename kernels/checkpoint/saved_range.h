@@ -5,18 +5,18 @@
 
 #include <string>
 
-#include "kernels/checkpoint/tensor_file.h"
+#include "kernels/checkpoint/saved_table.h"
 #include "kernels/table/id_range.h"
 
 namespace tfra_compat {
 
 // `name` is the variable that holds the keys of the shard.
 void SaveRange(const IdRange& range, const std::string& name, int shard, TensorWriter& file);
+bool ReadZerosOutOfRange(TensorReader& file, const SavedShard& shard);
 
 // The mode of a table that restores `name`, if it has not chosen one. It is the same for all
-// shards. Call it once the restore is planned, which checks the type and the shape.
-OutOfRange ModeAfterRestore(TensorReader& file, const std::string& name, ValueType type,
-                            OutOfRange usual);
+// shards.
+OutOfRange ModeAfterRestore(TensorReader& file, const std::string& name, OutOfRange usual);
 
 }  // namespace tfra_compat
 

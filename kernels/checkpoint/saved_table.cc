@@ -1,12 +1,9 @@
 #include "kernels/checkpoint/saved_table.h"
 
 #include <algorithm>
-#include <list>
-#include <memory>
 #include <utility>
 
 #include "kernels/checkpoint/saved_policy.h"
-#include "kernels/table/key_index.h"
 
 namespace tfra_compat {
 namespace {
@@ -15,14 +12,6 @@ TensorInfo Require(TensorReader& file, const std::string& name) {
   const std::optional<TensorInfo> info = file.Find(name);
   if (!info) Fail(ErrorCode::kDataLoss, "a part of it is missing: ", name);
   return *info;
-}
-
-int64_t LengthOfVector(TensorReader& file, const std::string& name, const std::string& dtype) {
-  const TensorInfo info = Require(file, name);
-  if (info.dtype != dtype || info.shape.size() != 1) {
-    Fail(ErrorCode::kDataLoss, name, " should be a vector of ", dtype, ", not ", Describe(info));
-  }
-  return info.shape[0];
 }
 
 std::string ReadVector(TensorReader& file, const std::string& name, const std::string& dtype,
@@ -44,7 +33,6 @@ ShardHeader ReadHeader(TensorReader& file, const std::string& shard_prefix) {
   return ShardHeader::Decode(AsIntegers(ReadVector(file, shard_prefix + "header", "int64", 1024)));
 }
 
-// A Saver may hold only some of the partitions, so the first need not be number 0.
 std::string FirstShardPrefix(TensorReader& file, const std::string& name) {
   const std::string prefix = TablePrefix(name);
   const std::vector<std::string> names = file.NamesStartingWith(prefix, 1);
@@ -52,10 +40,25 @@ std::string FirstShardPrefix(TensorReader& file, const std::string& name) {
   return first.substr(0, first.find('/', prefix.size())) + "/";
 }
 
+ValueType TypeNamed(const std::string& dtype) {
+  for (unsigned type = 0; type <= static_cast<unsigned>(ValueType::kBool); ++type) {
+    if (dtype == NameOf(ValueType{type})) return ValueType{type};
+  }
+  Fail(ErrorCode::kDataLoss, "a table cannot hold ", dtype);
+}
+
 }  // namespace
 
 bool IsSavedAsTable(TensorReader& file, const std::string& name) {
   return !file.NamesStartingWith(TablePrefix(name), 1).empty();
+}
+
+int64_t LengthOfVector(TensorReader& file, const std::string& name, const std::string& dtype) {
+  const TensorInfo info = Require(file, name);
+  if (info.dtype != dtype || info.shape.size() != 1) {
+    Fail(ErrorCode::kDataLoss, name, " should be a vector of ", dtype, ", not ", Describe(info));
+  }
+  return info.shape[0];
 }
 
 void RefuseWideKeys(const SavedShard& shard) {
@@ -75,26 +78,11 @@ void RefuseUndeclaredKeys(const std::string& name, Keys keys, int64_t declared_r
   }
 }
 
-Shape SavedTable::DeclaredShape(TensorReader& file, const std::string& name) {
-  const ShardHeader header = ReadHeader(file, FirstShardPrefix(file, name));
-  return WithRows(header.geometry.declared_rows(), header.row_shape);
-}
-
-Geometry SavedTable::GeometryOf(TensorReader& file, const std::string& name) {
-  return ReadHeader(file, FirstShardPrefix(file, name)).geometry;
-}
-
-SavedTable::SavedTable(TensorReader& file, std::string name, ValueType type, const Shape& shape)
+SavedTable::SavedTable(TensorReader& file, std::string name)
     : file_(file),
       name_(std::move(name)),
-      type_(type),
-      first_(ReadHeader(file, FirstShardPrefix(file, name_))) {
-  const TensorInfo saved{Require(file, ShardPrefix(name_, first_.shard) + "pool").dtype,
-                         WithRows(geometry().declared_rows(), first_.row_shape)};
-  if (saved.dtype != NameOf(type) || saved.shape != shape) {
-    Fail(ErrorCode::kInvalidArgument, name_, " was saved as ", Describe(saved),
-         ", but the variable is ", Describe({NameOf(type), shape}));
-  }
+      first_(ReadHeader(file, FirstShardPrefix(file, name_))),
+      type_(TypeNamed(Require(file, ShardPrefix(name_, first_.shard) + "pool").dtype)) {
   for (const int64_t size : first_.row_shape) {
     if (size < 1 || __builtin_mul_overflow(width_, size, &width_) || width_ > UINT32_MAX) {
       Fail(ErrorCode::kDataLoss, name_, " has an impossible shape");
@@ -102,11 +90,23 @@ SavedTable::SavedTable(TensorReader& file, std::string name, ValueType type, con
   }
 }
 
+SavedTable::SavedTable(TensorReader& file, std::string name, ValueType type, const Shape& shape)
+    : SavedTable(file, std::move(name)) {
+  if (type == type_ && shape == this->shape()) return;
+  Fail(ErrorCode::kInvalidArgument, name_, " was saved as ",
+       Describe({NameOf(type_), this->shape()}), ", but the variable is ",
+       Describe({NameOf(type), shape}));
+}
+
+std::string SavedTable::KeysFrom(int shard) const {
+  return ReadVector(file_, ShardPrefix(name_, shard) + "keys_from", "uint8", 1 << 16);
+}
+
 const SavedShard& SavedTable::Shard(int number) {
   if (const auto known = shards_.find(number); known != shards_.end()) return known->second;
   const std::string prefix = ShardPrefix(name_, number);
   SavedShard shard{
-      name_, ReadHeader(file_, prefix), ReadVector(file_, prefix + "keys_from", "uint8", 1 << 16),
+      name_, ReadHeader(file_, prefix), KeysFrom(number),
       Pool(type_, ReadVector(file_, prefix + "pool", NameOf(type_), 1 << Pool::kMaxBits)), ""};
   // Without repeating the name, which Python could not show unless it is UTF-8.
   if (!IsSavedAsTable(file_, shard.keys_from)) {
@@ -190,86 +190,96 @@ std::vector<int64_t> SavedTable::ReadKeys(const std::string& name, const ShardHe
 
 void SavedTable::Stream(const std::vector<const SavedShard*>& shards, bool own, const RowSink& sink,
                         bool usage) const {
-  const ShardHeader& header = shards.front()->header;
-  // A run of legacy rows is not initialised first, so each of its rows must come exactly once.
-  const bool is_run = !own && header.HasEveryLegacyRow();
-  std::vector<bool> seen(is_run ? header.legacy.rows : 0);
-  int64_t rows = 0;
-  const RowSink counted = [&](Keys keys, const std::vector<const char*>& values) {
-    for (size_t i = 0; is_run && i < keys.size; ++i) {
-      const int64_t index = geometry().Locate(keys.data[i]).index;
-      if (seen[index]) Fail(ErrorCode::kDataLoss, name_, " holds row ", keys.data[i], " twice");
-      seen[index] = true;
-    }
-    rows += keys.size;
-    sink(keys, values);
-  };
-
-  if (header.has_base) StreamUnchanged(shards, own, counted, usage);
-  std::vector<std::string> value_bytes(shards.size() + usage);
-  for (int64_t chunk = 0; chunk < header.On(own).chunks; ++chunk) {
-    const std::string prefix = ChunkPrefix(shards.front()->keys_from, header.shard, own, chunk);
-    const std::vector<int64_t> keys = ReadKeys(prefix + "keys", header, own);
-    for (size_t c = 0; c < shards.size(); ++c) {
-      file_.Read(ChunkPrefix(shards[c]->name, header.shard, own, chunk) + "values",
-                 &value_bytes[c]);
-    }
-    if (usage) ReadUsage(file_, prefix, keys.size(), &value_bytes.back());
-    std::vector<const char*> values;
-    for (const std::string& bytes : value_bytes) values.push_back(bytes.data());
-    counted({keys.data(), keys.size()}, values);
-  }
-  if (rows != header.On(own).rows) {
-    Fail(ErrorCode::kDataLoss, "shard ", header.shard, " of ", name_, " should have ",
-         header.On(own).rows, " rows, not ", rows);
-  }
+  for (Rows rows(*this, shards, own, usage); rows.Next(sink);) continue;
 }
 
-// The rows of the base that were neither written nor removed since.
-void SavedTable::StreamUnchanged(const std::vector<const SavedShard*>& shards, bool own,
-                                 const RowSink& sink, bool usage) const {
-  const SavedShard& first = *shards.front();
-  const int number = first.header.shard;
-  MemoryBudget budget(PhysicalMemoryBytes());
-  KeyIndex superseded;
+SavedTable::Rows::Rows(const SavedTable& table, std::vector<const SavedShard*> shards, bool own,
+                       bool usage)
+    : table_(table),
+      shards_(std::move(shards)),
+      header_(shards_.front()->header),
+      own_(own),
+      usage_(usage),
+      // A run of legacy rows is not initialised first, so each of its rows must come exactly once.
+      seen_(!own && header_.HasEveryLegacyRow() ? header_.legacy.rows : 0),
+      buffers_(shards_.size() + usage) {
+  if (header_.has_base) OpenBase();
+}
+
+bool SavedTable::Rows::Next(const RowSink& sink) {
+  const RowSink counted = [&](Keys keys, const std::vector<const char*>& values) {
+    for (size_t i = 0; !seen_.empty() && i < keys.size; ++i) {
+      const int64_t index = table_.geometry().Locate(keys.data[i]).index;
+      if (seen_[index])
+        Fail(ErrorCode::kDataLoss, table_.name_, " holds row ", keys.data[i], " twice");
+      seen_[index] = true;
+    }
+    rows_ += keys.size;
+    sink(keys, values);
+  };
+  if (base_rows_ && NextUnchanged(counted)) return true;
+  if (chunk_ == header_.On(own_).chunks) {
+    if (rows_ == header_.On(own_).rows) return false;
+    Fail(ErrorCode::kDataLoss, "shard ", header_.shard, " of ", table_.name_, " should have ",
+         header_.On(own_).rows, " rows, not ", rows_);
+  }
+  const std::string prefix = ChunkPrefix(shards_.front()->keys_from, header_.shard, own_, chunk_);
+  const std::vector<int64_t> keys = table_.ReadKeys(prefix + "keys", header_, own_);
+  for (size_t c = 0; c < shards_.size(); ++c) {
+    table_.file_.Read(ChunkPrefix(shards_[c]->name, header_.shard, own_, chunk_) + "values",
+                      &buffers_[c]);
+  }
+  if (usage_) ReadUsage(table_.file_, prefix, keys.size(), &buffers_.back());
+  ++chunk_;
+  std::vector<const char*> values;
+  for (const std::string& bytes : buffers_) values.push_back(bytes.data());
+  counted({keys.data(), keys.size()}, values);
+  return true;
+}
+
+void SavedTable::Rows::OpenBase() {
+  const SavedShard& first = *shards_.front();
   const auto supersede = [&](const std::string& name) {
-    const std::vector<int64_t> keys = ReadKeys(name, first.header, own);
-    superseded.Reserve(&budget, superseded.size() + keys.size());
+    const std::vector<int64_t> keys = table_.ReadKeys(name, header_, own_);
+    superseded_.Reserve(&budget_, superseded_.size() + keys.size());
     for (const int64_t key : keys) {
-      if (superseded.Find(key) == kNoRow) superseded.Insert(key, 0);
+      if (superseded_.Find(key) == kNoRow) superseded_.Insert(key, 0);
     }
   };
-  supersede(LevelPrefix(first.keys_from, number, own) + "removed");
-  for (int64_t chunk = 0; chunk < first.header.On(own).chunks; ++chunk) {
-    supersede(ChunkPrefix(first.keys_from, number, own, chunk) + "keys");
+  supersede(LevelPrefix(first.keys_from, header_.shard, own_) + "removed");
+  for (int64_t chunk = 0; chunk < header_.On(own_).chunks; ++chunk) {
+    supersede(ChunkPrefix(first.keys_from, header_.shard, own_, chunk) + "keys");
   }
 
-  // Opened only for as long as it is read, because a model can have thousands of shards.
-  const std::unique_ptr<TensorReader> file = file_.OpenBase(first.base);
-  std::list<SavedTable> tables;
+  base_file_ = table_.file_.OpenBase(first.base);
   std::vector<const SavedShard*> full;
-  for (const SavedShard* shard : shards) {
-    full.push_back(&tables.emplace_back(*file, shard->name, type_, shape()).Shard(number));
+  for (const SavedShard* shard : shards_) {
+    base_tables_.emplace_back(*base_file_, shard->name, table_.type_, table_.shape());
+    full.push_back(&base_tables_.back().Shard(header_.shard));
   }
-  std::vector<size_t> row_bytes(shards.size(), width_ * SizeOf(type_));
-  if (usage) row_bytes.push_back(sizeof(Usage));
-  std::vector<int64_t> kept;
-  std::vector<std::string> buffers(row_bytes.size());
+  base_rows_ = std::make_unique<Rows>(base_tables_.front(), full, own_, usage_);
+}
+
+bool SavedTable::Rows::NextUnchanged(const RowSink& sink) {
+  std::vector<size_t> row_bytes(shards_.size(), table_.width_ * SizeOf(table_.type_));
+  if (usage_) row_bytes.push_back(sizeof(Usage));
   const RowSink filter = [&](Keys keys, std::vector<const char*> values) {
-    if (superseded.size() == 0) return sink(keys, values);
-    kept.clear();
-    for (std::string& buffer : buffers) buffer.clear();
+    if (superseded_.size() == 0) return sink(keys, values);
+    std::vector<int64_t> kept;
+    for (std::string& buffer : buffers_) buffer.clear();
     for (size_t i = 0; i < keys.size; ++i) {
-      if (superseded.Find(keys.data[i]) != kNoRow) continue;
+      if (superseded_.Find(keys.data[i]) != kNoRow) continue;
       kept.push_back(keys.data[i]);
-      for (size_t c = 0; c < buffers.size(); ++c) {
-        buffers[c].append(values[c] + i * row_bytes[c], row_bytes[c]);
+      for (size_t c = 0; c < buffers_.size(); ++c) {
+        buffers_[c].append(values[c] + i * row_bytes[c], row_bytes[c]);
       }
     }
-    for (size_t c = 0; c < buffers.size(); ++c) values[c] = buffers[c].data();
+    for (size_t c = 0; c < buffers_.size(); ++c) values[c] = buffers_[c].data();
     sink({kept.data(), kept.size()}, values);
   };
-  tables.front().Stream(full, own, filter, usage);
+  if (base_rows_->Next(filter)) return true;
+  base_rows_.reset();
+  return false;
 }
 
 bool SavedTable::HoldsUndeclaredKeys(int number) {

@@ -4,13 +4,16 @@
 #define KERNELS_CHECKPOINT_SAVED_TABLE_H_
 
 #include <functional>
+#include <list>
 #include <map>
+#include <memory>
 #include <optional>
 #include <string>
 #include <vector>
 
 #include "kernels/checkpoint/format.h"
 #include "kernels/checkpoint/tensor_file.h"
+#include "kernels/table/key_index.h"
 
 namespace tfra_compat {
 
@@ -26,6 +29,7 @@ struct SavedShard {
 };
 
 bool IsSavedAsTable(TensorReader& file, const std::string& name);
+int64_t LengthOfVector(TensorReader& file, const std::string& name, const std::string& dtype);
 
 // For readers that have no place for some keys.
 void RefuseWideKeys(const SavedShard& shard);
@@ -34,14 +38,21 @@ void RefuseUndeclaredKeys(const std::string& name, Keys keys, int64_t declared_r
 
 class SavedTable {
  public:
+  class Rows;
+
+  // Reads only the first header.
+  SavedTable(TensorReader& file, std::string name);
   // Throws unless the variable was declared with this type and shape.
   SavedTable(TensorReader& file, std::string name, ValueType type, const Shape& shape);
 
-  static Shape DeclaredShape(TensorReader& file, const std::string& name);
-  static Geometry GeometryOf(TensorReader& file, const std::string& name);
-
+  ValueType type() const { return type_; }
+  Shape shape() const { return WithRows(geometry().declared_rows(), first_.row_shape); }
   const Geometry& geometry() const { return first_.geometry; }
   bool wide() const { return first_.wide; }
+  // A Saver may hold only some of the partitions, so this need not be 0.
+  int first_shard() const { return first_.shard; }
+  // The variable that holds the keys of a shard. For a slot, the weights.
+  std::string KeysFrom(int shard) const;
 
   // Checks that every chunk of the shard is in the file, without reading the rows.
   const SavedShard& Shard(int shard);
@@ -59,21 +70,46 @@ class SavedTable {
   void StreamAllLevels(const SavedShard& shard, const RowSink& sink) const;
 
  private:
-  Shape shape() const { return WithRows(geometry().declared_rows(), first_.row_shape); }
   std::string BaseOf(const SavedShard& shard) const;
   // Returns how many rows the chunks hold.
   int64_t CheckChunks(const SavedShard& shard, bool own) const;
   void CheckRowCounts(const SavedShard& shard) const;
   std::vector<int64_t> ReadKeys(const std::string& name, const ShardHeader& header, bool own) const;
-  void StreamUnchanged(const std::vector<const SavedShard*>& shards, bool own, const RowSink& sink,
-                       bool usage) const;
 
   TensorReader& file_;
   const std::string name_;
-  const ValueType type_;
   const ShardHeader first_;
+  const ValueType type_;
   size_t width_ = 1;
   std::map<int, SavedShard> shards_;
+};
+
+// What SavedTable::Stream gives, for a caller that asks for one chunk at a time.
+class SavedTable::Rows {
+ public:
+  Rows(const SavedTable& table, std::vector<const SavedShard*> shards, bool own, bool usage);
+
+  // Calls `sink` once, or else returns false. Damage can throw as late as then.
+  bool Next(const RowSink& sink);
+
+ private:
+  void OpenBase();
+  // The rows of the base that were neither written nor removed since.
+  bool NextUnchanged(const RowSink& sink);
+
+  const SavedTable& table_;
+  const std::vector<const SavedShard*> shards_;
+  const ShardHeader& header_;
+  const bool own_, usage_;
+  int64_t chunk_ = 0, rows_ = 0;
+  std::vector<bool> seen_;
+  std::vector<std::string> buffers_;
+  MemoryBudget budget_{PhysicalMemoryBytes()};
+  KeyIndex superseded_;
+  // Opened only for as long as it is read, because a model can have thousands of shards.
+  std::unique_ptr<TensorReader> base_file_;
+  std::list<SavedTable> base_tables_;
+  std::unique_ptr<Rows> base_rows_;
 };
 
 }  // namespace tfra_compat

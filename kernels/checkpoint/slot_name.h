@@ -42,6 +42,11 @@ class SlotName {
            name.find("/" + Partition(weights, shard)) != std::string::npos;
   }
 
+  // Likewise, where the name of the weights is not known.
+  static bool NamesPartition(const std::string& name, int shard) {
+    return name.find(Partition("", shard)) != std::string::npos;
+  }
+
   std::string Of(int shard) const {
     const std::string part = Partition(weights, shard);
     return head + part.substr(part.size() - std::min(left_over, part.size())) + kind;

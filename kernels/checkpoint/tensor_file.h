@@ -39,6 +39,8 @@ class TensorReader {
 
   // The partitions that the tensor was saved from, in order. Without any, one range of all rows.
   virtual std::vector<RowRange> StoredRanges(const std::string& name) = 0;
+  // Each of them as SaveV2 would be given it, in `shape_and_slices`. None if it was saved whole.
+  virtual std::vector<std::string> SliceSpecs(const std::string&) { return {}; }
   // Streams one of those ranges. Its checksum is known, and may throw, only after the last visit.
   virtual void Stream(const std::string& name, RowRange range, int64_t rows_per_chunk,
                       const std::function<void(RowRange, const char*)>& visit) = 0;

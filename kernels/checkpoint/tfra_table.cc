@@ -51,30 +51,10 @@ std::vector<std::string> FlatNamesFor(const std::string& name) {
   return names;
 }
 
-struct ShardName {
-  std::string table;  // With its scope.
-  std::string stem;
-  long long shard = 0, shards = 0, rank = 0, ranks = 1;
-
-  std::string flat() const { return table.substr(table.rfind('/') + 1); }
-
-  static std::optional<ShardName> Parse(const std::string& keys_name) {
-    const size_t at = keys_name.rfind("_mht_"), end = keys_name.rfind("-keys");
-    if (at == std::string::npos || end == std::string::npos || end < at ||
-        keys_name.substr(end) != "-keys") {
-      return std::nullopt;
-    }
-    ShardName name{keys_name.substr(0, at), keys_name.substr(0, end)};
-    const int fields = std::sscanf(keys_name.c_str() + at, "_mht_%9lldof%9lld_rank%9lld_size%9lld",
-                                   &name.shard, &name.shards, &name.rank, &name.ranks);
-    return fields == 2 || fields == 4 ? std::optional(name) : std::nullopt;
-  }
-};
-
-void CheckComplete(const std::vector<ShardName>& shards) {
-  const ShardName& first = shards.front();
+void CheckComplete(const std::vector<TfraShardName>& shards) {
+  const TfraShardName& first = shards.front();
   std::set<std::pair<long long, long long>> seen;
-  for (const ShardName& name : shards) {
+  for (const TfraShardName& name : shards) {
     if (name.table != first.table) {
       Fail(ErrorCode::kInvalidArgument, "TFRA saved both ", first.table, " and ", name.table,
            ". Map the variable to one of these names");
@@ -92,8 +72,8 @@ void CheckComplete(const std::vector<ShardName>& shards) {
 }
 
 // With table_store_mode 1, a table in Redis is saved as one row of uninitialised memory per shard.
-bool AreStandIns(TensorReader& file, const std::vector<ShardName>& shards) {
-  return std::all_of(shards.begin(), shards.end(), [&](const ShardName& shard) {
+bool AreStandIns(TensorReader& file, const std::vector<TfraShardName>& shards) {
+  return std::all_of(shards.begin(), shards.end(), [&](const TfraShardName& shard) {
     const std::optional<TensorInfo> keys = file.Find(shard.stem + "-keys");
     return keys && keys->shape == Shape{1};
   });
@@ -106,20 +86,31 @@ bool AreStandIns(TensorReader& file, const std::vector<ShardName>& shards) {
        "its real rows, move them with save_to_file_system");
 }
 
-std::vector<ShardName> ShardsFor(TensorReader& file, const std::string& name) {
-  std::vector<ShardName> all, found;
+std::vector<TfraShardName> AllShards(TensorReader& file) {
+  std::vector<TfraShardName> all;
   for (const std::string& tensor : file.NamesStartingWith("", SIZE_MAX)) {
-    if (const auto parsed = ShardName::Parse(tensor)) all.push_back(*parsed);
+    if (const auto parsed = TfraShardName::Parse(tensor)) all.push_back(*parsed);
   }
+  return all;
+}
+
+std::vector<TfraShardName> Matching(const std::vector<TfraShardName>& all,
+                                    const std::string& name) {
+  std::vector<TfraShardName> found;
   const auto select = [&](const auto& matches) {
     if (found.empty()) std::copy_if(all.begin(), all.end(), std::back_inserter(found), matches);
   };
   if (name.find('/') != std::string::npos) {
-    select([&](const ShardName& shard) { return shard.table == name; });
+    select([&](const TfraShardName& shard) { return shard.table == name; });
   }
   for (const std::string& flat : FlatNamesFor(name)) {
-    select([&](const ShardName& shard) { return shard.flat() == flat; });
+    select([&](const TfraShardName& shard) { return shard.flat() == flat; });
   }
+  return found;
+}
+
+std::vector<TfraShardName> ShardsFor(TensorReader& file, const std::string& name) {
+  const std::vector<TfraShardName> all = AllShards(file), found = Matching(all, name);
   if (found.empty()) return found;
   CheckComplete(found);
   // Not `found`: among many tables, one may well have a single key.
@@ -129,27 +120,45 @@ std::vector<ShardName> ShardsFor(TensorReader& file, const std::string& name) {
 
 }  // namespace
 
+std::optional<TfraShardName> TfraShardName::Parse(const std::string& keys_name) {
+  const size_t at = keys_name.rfind("_mht_"), end = keys_name.rfind("-keys");
+  if (at == std::string::npos || end == std::string::npos || end < at ||
+      keys_name.substr(end) != "-keys") {
+    return std::nullopt;
+  }
+  TfraShardName name{keys_name.substr(0, at), keys_name.substr(0, end)};
+  int length = 0;
+  const int fields = std::sscanf(keys_name.c_str() + at, "_mht_%9lldof%9lld_rank%9lld_size%9lld%n",
+                                 &name.shard, &name.shards, &name.rank, &name.ranks, &length);
+  name.is_raw_file = at + length == end;
+  return fields == 2 || fields == 4 ? std::optional(name) : std::nullopt;
+}
+
+bool TfraTable::IsIn(TensorReader& file, const std::string& name) {
+  return !Matching(AllShards(file), name).empty();
+}
+
 std::unique_ptr<TfraTable> TfraTable::Find(TensorReader& file, const std::string& name,
                                            ValueType type, size_t width, size_t raw_key_bytes) {
-  std::vector<ShardName> shards = ShardsFor(file, name);
+  std::vector<TfraShardName> shards = ShardsFor(file, name);
   std::unique_ptr<TensorReader> raw_files = shards.empty() ? file.OpenRawFiles() : nullptr;
   if (raw_files) shards = ShardsFor(*raw_files, name);
   if (shards.empty()) return nullptr;
   std::unique_ptr<TfraTable> table(
       new TfraTable(raw_files ? *raw_files : file, width * SizeOf(type)));
   table->raw_files_ = std::move(raw_files);
-  for (const ShardName& shard : shards) table->AddShard(shard.stem, type, width, raw_key_bytes);
+  for (const TfraShardName& shard : shards) table->AddShard(shard.stem, type, width, raw_key_bytes);
   return table;
 }
 
 std::vector<std::string> TfraTable::StemsIn(TensorReader& file, const std::string& name) {
   std::vector<std::string> stems;
-  for (const ShardName& shard : ShardsFor(file, name)) stems.push_back(shard.stem);
+  for (const TfraShardName& shard : ShardsFor(file, name)) stems.push_back(shard.stem);
   return stems;
 }
 
 void TfraTable::CheckIsNoStandIn(TensorReader& file, const std::string& name) {
-  const std::vector<ShardName> shards = ShardsFor(file, name);
+  const std::vector<TfraShardName> shards = ShardsFor(file, name);
   if (!shards.empty() && AreStandIns(file, shards)) RefuseStandIn();
 }
 

@@ -15,8 +15,21 @@
 
 namespace tfra_compat {
 
+struct TfraShardName {
+  // Nothing, unless it is the name of a shard's keys.
+  static std::optional<TfraShardName> Parse(const std::string& keys_name);
+  std::string flat() const { return table.substr(table.rfind('/') + 1); }
+
+  std::string table;  // With its scope.
+  std::string stem;
+  long long shard = 0, shards = 0, rank = 0, ranks = 1;
+  bool is_raw_file = false;  // The stem ends in `_rank<r>_size<s>`.
+};
+
 class TfraTable {
  public:
+  // Whether `file` itself has any shard of the variable or slot that TensorFlow calls `name`.
+  static bool IsIn(TensorReader& file, const std::string& name);
   // Null if TFRA saved nothing for the variable or slot that TensorFlow calls `name`. Throws if
   // shards are missing, or if their rows are of another type or width. Raw files do not say how
   // large their keys are.

@@ -71,7 +71,7 @@ void CheckIndex(const std::string& path) {
   Fail(ErrorCode::kDataLoss, path, " is damaged: ", entry->status().message());
 }
 
-// BundleReader can only read a tensor in one piece, so this takes the index from it and reads the
+// BundleReader can only read a tensor whole, so this takes the index from it and reads the
 // data files itself.
 class BundleFile final : public TensorReader {
  public:
@@ -96,7 +96,8 @@ class BundleFile final : public TensorReader {
     std::vector<std::string> names;
     for (bundle_.Seek(prefix); bundle_.Valid() && names.size() < limit; bundle_.Next()) {
       if (bundle_.key().substr(0, prefix.size()) != prefix) break;
-      names.emplace_back(bundle_.key());
+      // Not the header, nor the entries that hold the partitions of another.
+      if (!bundle_.key().empty() && bundle_.key()[0] != '\0') names.emplace_back(bundle_.key());
     }
     return names;
   }
@@ -156,22 +157,19 @@ class BundleFile final : public TensorReader {
     return std::make_unique<BundleFile>(base);
   }
 
-  std::unique_ptr<TensorReader> OpenRawFiles() override { return OpenRawFilesBeside(prefix_); }
+  std::unique_ptr<TensorReader> OpenRawFiles() override {
+    const std::string folder = RawFolderBeside(prefix_);
+    return folder.empty() ? nullptr : OpenRawFilesIn(folder);
+  }
 
-  std::vector<StoredPiece> Pieces() {
-    std::vector<StoredPiece> pieces;
-    for (const std::string& name : NamesStartingWith("", SIZE_MAX)) {
-      // The header, and the entries that hold the partitions of another.
-      if (name.empty() || name.front() == '\0') continue;
-      std::string shape;
-      const TensorInfo info = Find(name).value();
-      for (const int64_t size : info.shape) shape += std::to_string(size) + " ";
-      const std::vector<tf::TensorSlice> slices = SlicesOf(Entry(name));
-      for (const tf::TensorSlice& slice : slices)
-        pieces.push_back({name, shape + slice.DebugString()});
-      if (slices.empty()) pieces.push_back({name, ""});
-    }
-    return pieces;
+  std::vector<std::string> SliceSpecs(const std::string& name) override {
+    const tf::BundleEntryProto entry = Entry(name);
+    std::string shape;
+    for (const int64_t size : DimsOf(ShapeIn(entry))) shape += std::to_string(size) + " ";
+    std::vector<std::string> specs;
+    for (const tf::TensorSlice& slice : SlicesOf(entry))
+      specs.push_back(shape + slice.DebugString());
+    return specs;
   }
 
  private:
@@ -275,7 +273,15 @@ class SliceFile final : public TensorReader {
     return TensorInfo{tf::DataTypeString(dtype), DimsOf(shape)};
   }
 
-  std::vector<std::string> NamesStartingWith(const std::string&, size_t) override { return {}; }
+  std::vector<std::string> NamesStartingWith(const std::string& prefix, size_t limit) override {
+    std::vector<std::string> names;
+    for (const auto& [name, unused] : reader_.Tensors()) {
+      if (name.rfind(prefix, 0) == 0) names.push_back(name);
+    }
+    std::sort(names.begin(), names.end());
+    names.resize(std::min(limit, names.size()));
+    return names;
+  }
 
   std::vector<RowRange> StoredRanges(const std::string& name) override {
     const tf::checkpoint::TensorSliceSet& stored = *reader_.Tensors().at(name);
@@ -326,10 +332,6 @@ std::unique_ptr<TensorReader> OpenCheckpoint(const std::string& prefix) {
   if (IsBundle(prefix)) return std::make_unique<BundleFile>(prefix);
   if (tf::Env::Default()->IsDirectory(prefix).ok()) return OpenRawFilesIn(prefix);
   return std::make_unique<SliceFile>(prefix);
-}
-
-std::vector<StoredPiece> ListPieces(const std::string& prefix) {
-  return BundleFile(prefix).Pieces();
 }
 
 BundleTensorWriter::BundleTensorWriter(const std::string& prefix)

@@ -5,7 +5,6 @@
 
 #include <memory>
 #include <string>
-#include <vector>
 
 #include "kernels/checkpoint/tensor_file.h"
 #include "tensorflow/core/util/tensor_bundle/tensor_bundle.h"
@@ -16,15 +15,6 @@ bool IsBundle(const std::string& prefix);
 
 // Opens a tensor bundle, a checkpoint in the older V1 format, or a folder of TFRA's raw files.
 std::unique_ptr<TensorReader> OpenCheckpoint(const std::string& prefix);
-
-// A tensor or one partition of it, as SaveV2 would be given it.
-struct StoredPiece {
-  std::string name;
-  std::string shape_and_slice;
-};
-
-// Throws if the index of the bundle is damaged, or if a data file is too short for it.
-std::vector<StoredPiece> ListPieces(const std::string& prefix);
 
 // Leaves no file behind unless Finish succeeds.
 class BundleTensorWriter final : public TensorWriter {

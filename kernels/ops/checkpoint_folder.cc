@@ -110,13 +110,13 @@ std::unique_ptr<TensorReader> OpenRawFilesIn(const std::string& folder) {
   return std::make_unique<RawFiles>(folder);
 }
 
-std::unique_ptr<TensorReader> OpenRawFilesBeside(const std::string& checkpoint) {
+std::string RawFolderBeside(const std::string& checkpoint) {
   const std::string name(tf::io::Basename(checkpoint)), step = name.substr(name.rfind('-') + 1);
   for (const std::string& suffix : {"-" + step, std::string()}) {
     const std::string folder = Beside(checkpoint, "TFRADynamicEmbedding" + suffix);
-    if (Files().IsDirectory(folder).ok()) return OpenRawFilesIn(folder);
+    if (Files().IsDirectory(folder).ok()) return folder;
   }
-  return nullptr;
+  return "";
 }
 
 }  // namespace tfra_compat

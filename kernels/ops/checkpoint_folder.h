@@ -22,8 +22,8 @@ bool IsPartOfExport(const std::string& prefix);
 std::string BasePath(const std::string& checkpoint, const std::string& id);
 
 std::unique_ptr<TensorReader> OpenRawFilesIn(const std::string& folder);
-// Looks where TFRA's Saver would. Null if there is no such folder.
-std::unique_ptr<TensorReader> OpenRawFilesBeside(const std::string& checkpoint);
+// Looks where TFRA's Saver would. Empty if there is no such folder.
+std::string RawFolderBeside(const std::string& checkpoint);
 
 }  // namespace tfra_compat
 

@@ -189,7 +189,7 @@ class RestoreKernel : public Kernel {
     for (const auto& [name, columns] : followers) {
       const ColumnRef& first = columns.front();
       subject.table = first.shard->table_name;
-      modes[name] = ModeAfterRestore(*file, name, first.spec().type, first.range().usual());
+      modes[name] = ModeAfterRestore(*file, name, first.range().usual());
     }
     const std::string folder = FullFolderOf(prefix);
     for (auto& [table, restore] : restores) subject.table = table, restore.Run(folder);
@@ -255,7 +255,7 @@ class RestoreTensorsKernel : public tf::OpKernel {
 
   void ReadTable(tf::OpKernelContext* context, int i, TensorReader& file, const std::string& name,
                  const std::string& slice) const {
-    Shape whole = SavedTable::DeclaredShape(file, name), part = whole;
+    Shape whole = SavedTable(file, name).shape(), part = whole;
     int64_t start = 0;
     if (!slice.empty()) {
       const SliceSpec spec(slice);
@@ -345,7 +345,7 @@ class LoadAndRemapMatrixKernel : public tf::OpKernel {
     if (!info && !IsSavedAsTable(file, name)) {
       Fail(ErrorCode::kNotFound, "Key ", name, " not found in checkpoint");
     }
-    const Shape shape = info ? info->shape : SavedTable::DeclaredShape(file, name);
+    const Shape shape = info ? info->shape : SavedTable(file, name).shape();
     if (shape.size() != 2) Fail(ErrorCode::kInvalidArgument, "only a matrix can be remapped");
     return shape;
   }
@@ -395,49 +395,6 @@ class LoadAndRemapMatrixKernel : public tf::OpKernel {
   const std::unique_ptr<tf::OpKernel> stock_;
 };
 
-class ListPiecesKernel : public Kernel {
-  using Kernel::Kernel;
-  void Run(tf::OpKernelContext* context, Subject& subject) override {
-    const std::vector<StoredPiece> pieces = ListPieces(subject.checkpoint = PrefixInput(context));
-    auto out = Output(context, 0, WithRows(pieces.size(), {2}))->matrix<tf::tstring>();
-    for (size_t i = 0; i < pieces.size(); ++i) {
-      out(i, 0) = pieces[i].name;
-      out(i, 1) = pieces[i].shape_and_slice;
-    }
-  }
-};
-
-class SavedPartitionsKernel : public Kernel {
-  using Kernel::Kernel;
-  void Run(tf::OpKernelContext* context, Subject& subject) override {
-    const auto file = OpenCheckpoint(subject.checkpoint = PrefixInput(context));
-    const int64_t count = context->input(1).NumElements();
-    auto partitions = Output(context, 0, {count})->flat<int64_t>();
-    auto strategies = Output(context, 1, {count})->flat<tf::tstring>();
-    for (int64_t i = 0; i < count; ++i) {
-      const std::string name = StringAt(context, 1, i);
-      if (!IsSavedAsTable(*file, name)) {
-        partitions(i) = PartitionsOfTensor(*file, name);
-        continue;
-      }
-      const Geometry geometry = SavedTable::GeometryOf(*file, name);
-      partitions(i) = geometry.shards();
-      strategies(i) = geometry.strategy() == Strategy::kMod ? "mod" : "div";
-    }
-  }
-
-  static int64_t PartitionsOfTensor(TensorReader& file, const std::string& name) {
-    const std::optional<TensorInfo> info = file.Find(name);
-    if (!info || info->shape.empty()) return 0;
-    const std::vector<RowRange> ranges = file.StoredRanges(name);
-    int64_t rows = 0;
-    for (const RowRange range : ranges) rows += range.count;
-    return rows == info->shape[0] ? ranges.size() : 0;
-  }
-};
-
-TFRA_COMPAT_REGISTER(ListPieces);
-TFRA_COMPAT_REGISTER(SavedPartitions);
 TFRA_COMPAT_REGISTER(Save);
 TFRA_COMPAT_REGISTER(Restore);
 TFRA_COMPAT_REGISTER(RestoreTensors);

@@ -260,23 +260,6 @@ REGISTER_OP("TfraCompatRestoreTensors")
     .SetIsStateful()
     .SetShapeFn(UnknownShape);
 
-// The name and the `shape_and_slice` of all that a bundle holds. Python's reader hides partitions.
-REGISTER_OP("TfraCompatListPieces")
-    .Input("prefix: string")
-    .Output("pieces: string")
-    .SetIsStateful()
-    .SetShapeFn(UnknownShape);
-
-// How many partitions each variable was saved from, or 0 if some or all are absent. Only a table
-// records its strategy.
-REGISTER_OP("TfraCompatSavedPartitions")
-    .Input("prefix: string")
-    .Input("names: string")
-    .Output("partitions: int64")
-    .Output("strategies: string")
-    .SetIsStateful()
-    .SetShapeFn(UnknownShape);
-
 // LoadAndRemapMatrix that also reads tables. `by_id` says whether it took `row_remapping` for ids.
 // Otherwise that counts the rows of the tensor that a static variable would have saved.
 REGISTER_OP("TfraCompatLoadAndRemapMatrix")

@@ -3,7 +3,6 @@
 // These ops are stored in users' graphs, so their signatures are permanent.
 
 #include <algorithm>
-#include <cstdio>
 #include <cstring>
 #include <memory>
 #include <set>
@@ -12,6 +11,7 @@
 #include <vector>
 
 #include "kernels/checkpoint/format.h"
+#include "kernels/checkpoint/tfra_table.h"
 #include "kernels/ops/explicit_resource.h"
 #include "kernels/ops/signatures.h"
 #include "kernels/ops/tensorflow_versions.h"
@@ -158,21 +158,17 @@ class WriteRawFilesKernel : public Kernel {
 // The stems of all shards and ranks of the table that `stem` is a part of.
 std::vector<std::string> AllParts(tf::Env* env, const std::string& stem) {
   const std::string folder(tf::io::Dirname(stem)), name(tf::io::Basename(stem));
-  const std::string table = name.substr(0, name.rfind("_mht_")) + "_mht_";
+  const std::string table = name.substr(0, name.rfind("_mht_"));
   std::vector<std::string> children, stems;
   Check(env->GetChildren(folder, &children));
   std::set<std::pair<long long, long long>> layouts;
   for (const std::string& child : children) {
-    long long shards, ranks;
-    int end = 0;
-    if (child.compare(0, table.size(), table) != 0) continue;
-    std::sscanf(child.c_str() + table.size(), "%*9dof%9lld_rank%*9d_size%9lld-keys%n", &shards,
-                &ranks, &end);
-    if (end == 0 || table.size() + end != child.size()) continue;
-    layouts.emplace(shards, ranks);
-    stems.push_back(tf::io::JoinPath(folder, child.substr(0, child.size() - strlen("-keys"))));
+    const auto part = TfraShardName::Parse(child);
+    if (!part || !part->is_raw_file || part->table != table) continue;
+    layouts.emplace(part->shards, part->ranks);
+    stems.push_back(tf::io::JoinPath(folder, part->stem));
   }
-  const std::string what = tf::io::JoinPath(folder, table) + "*";
+  const std::string what = tf::io::JoinPath(folder, table) + "_mht_*";
   if (stems.empty()) Fail(ErrorCode::kNotFound, "there are no files ", what);
   if (layouts.size() > 1) Fail(ErrorCode::kDataLoss, what, " are not all from the same save");
   const auto [shards, ranks] = *layouts.begin();

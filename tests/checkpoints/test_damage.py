@@ -165,7 +165,7 @@ def made_up(tensors, random):
     return {**edited, name: value}
 
 
-def test_both_readers_refuse_made_up_files_or_agree_on_them(tmp_path, tensors, live):
+def test_a_restore_and_a_whole_read_refuse_made_up_files_or_agree_on_them(tmp_path, tensors, live):
     random, refused = np.random.default_rng(0), 0
     in_id_order = np.argsort(np.argsort(np.arange(ROWS) % 3, kind="stable"))
     for _ in range(150):

@@ -1,5 +1,7 @@
 """Python's view of a dynamic checkpoint."""
 
+from concurrent.futures import ThreadPoolExecutor
+
 import numpy as np
 import pytest
 import tensorflow.compat.v1 as tf
@@ -7,6 +9,8 @@ from checkpoints.jobs import BEYOND, DECLARED, WORDS, stock, swapped, trained_ch
 from harness import DIM, assert_close, fresh_graph, loss_of, make_table, minimize
 
 from tfra_compat.checkpoints import Checkpoint, Level, draw_rows
+from tfra_compat.lowering.core import outlook
+from tfra_compat.patches import forking
 
 
 @pytest.mark.parametrize("strategy", ["mod", "div"])
@@ -85,3 +89,52 @@ def test_an_estimator_gives_its_variables_by_name(tmp_path):
             names = estimator.get_variable_names()
             values.append({name: estimator.get_variable_value(name) for name in names})
     assert_close(*values)
+
+
+def rows_in(checkpoint):
+    shards = checkpoint.table("table").shards
+    chunks = [chunk for shard in shards for chunk in shard.chunks(Level.OWN)]
+    return {key: row for keys, rows in chunks for key, row in zip(keys.tolist(), rows.tolist())}
+
+
+def test_rows_are_read_in_any_mode_thread_or_fork_and_with_no_op(tmp_path):
+    with swapped() as job:
+        prefix = job.initialize().train(BEYOND).save(tmp_path / "dåta 100%")
+        expected = dict(zip(BEYOND, job.read(BEYOND).tolist()))
+    checkpoint = Checkpoint(prefix)
+    assert rows_in(checkpoint) == expected
+    with tf.Graph().as_default() as graph:
+        assert rows_in(Checkpoint(prefix)) == expected and not graph.get_operations()
+    assert forking.call(lambda: rows_in(Checkpoint(prefix)), 60) == expected
+    with ThreadPoolExecutor(4) as pool:
+        assert list(pool.map(rows_in, [checkpoint] * 40)) == [expected] * 40
+
+
+def test_a_stream_is_bounded_and_outlives_its_checkpoint_object(tmp_path):
+    ids = np.arange(20_000)
+    with swapped(shape=(len(ids), 64), parts=None, optimizer=sgd) as job:
+        prefix = job.initialize().train(ids).save(tmp_path)
+        chunks = list(Checkpoint(prefix).table("table").shards[0].chunks(Level.OWN))
+        assert len(chunks) == 3 and all(rows.nbytes <= 2 << 20 for _, rows in chunks)
+        keys, rows = map(np.concatenate, zip(*chunks))
+        np.testing.assert_array_equal(rows[np.argsort(keys)], job.read(ids))
+
+
+def test_a_lowering_opens_a_checkpoint_once_for_all_its_tables(tmp_path, monkeypatch):
+    opened = []
+    monkeypatch.setattr(outlook, "Checkpoint", lambda path: opened.append(path) or Checkpoint(path))
+    prefix = str(tmp_path / "model")
+    for resumes in (False, True):
+        with fresh_graph({}), tf.Session() as session:
+            for name in "abc":
+                ids = tf.strings.to_hash_bucket_fast(["ann"], 9)
+                table = make_table(name, shape=(9, DIM), parts=None)
+                # A sum over distinct ids keeps the buckets, unless the checkpoint has lost them.
+                rows = tf.nn.embedding_lookup(table, tf.unique(ids).y if resumes else ids)
+                minimize(loss_of(rows))
+            if resumes:
+                tf.train.Saver().restore(session, prefix)
+            else:
+                session.run(tf.global_variables_initializer())
+                tf.train.Saver().save(session, prefix)
+    assert opened == [prefix]

@@ -3,9 +3,8 @@
 Training never comes through here: the ops save and restore tables themselves.
 """
 
-from tfra_compat.checkpoints.format import Level
 from tfra_compat.checkpoints.geometry import Geometry
 from tfra_compat.checkpoints.pool import draw_rows
-from tfra_compat.checkpoints.saved_table import Checkpoint, SavedShard, SavedTable
+from tfra_compat.checkpoints.saved_table import Checkpoint, Level, SavedShard, SavedTable
 
 __all__ = ["Checkpoint", "Geometry", "Level", "SavedShard", "SavedTable", "draw_rows"]

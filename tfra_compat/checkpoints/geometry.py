@@ -6,6 +6,10 @@ import dataclasses
 
 import numpy as np
 
+# What a table that a program holds directly declares, unless all its keys start from one row.
+# It is a prime below the 2^27 rows that its pool can tell apart.
+EXPLICIT_ROWS = (1 << 27) - 39
+
 
 @dataclasses.dataclass(frozen=True)
 class Geometry:
@@ -36,12 +40,6 @@ class Geometry:
         """Where the legacy rows of the shard's keys are in its static partition."""
         rows = keys % self.declared_rows
         return rows // self.shards if self.strategy == "mod" else rows - self.offset_of(shard)
-
-    def holds(self, shard: int, keys: np.ndarray) -> np.ndarray:
-        if self.strategy == "mod":
-            return keys % self.declared_rows % self.shards == shard
-        positions = self.positions(shard, keys)
-        return (positions >= 0) & (positions < self.rows_in(shard))
 
     def declares(self, keys: np.ndarray) -> np.ndarray:
         return (keys >= 0) & (keys < self.declared_rows)

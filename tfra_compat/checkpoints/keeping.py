@@ -19,9 +19,7 @@ from typing import NamedTuple
 
 import tensorflow.compat.v1 as tf
 
-from tfra_compat.checkpoints import tfra_names
-from tfra_compat.checkpoints.format import BASES_FOLDER
-from tfra_compat.checkpoints.saved_table import Checkpoint
+from tfra_compat.checkpoints.saved_table import BASES_FOLDER, Checkpoint
 from tfra_compat.checkpoints.state_file import STATE_FILE, write_state
 
 FOLDER = "tfra_compat_kept"
@@ -87,11 +85,10 @@ def advice(model_dirs: list[str]) -> str:
 
 
 def _kind(checkpoint: Checkpoint, tables: Mapping[str, bool]) -> str | None:
-    bundle, saved = checkpoint.bundle, set(checkpoint.table_names)
-    if any(name in bundle.shapes for name in tables):
+    saved = set(checkpoint.table_names)
+    if not tables.keys().isdisjoint(checkpoint.static_names):
         return "stock"
-    tfra = tfra_names.in_checkpoint(bundle.prefix, bundle.shapes)
-    if any(name in tfra for name in tables if name not in saved):
+    if any(checkpoint.has_from_tfra(name) for name in tables if name not in saved):
         return "tfra"
     wide = (name for name in saved if tables.get(name))
     return None if all(checkpoint.table(name).wide for name in wide) else "buckets"
@@ -134,7 +131,7 @@ def _is_whole(place: str, name: str, digest: bytes) -> bool:
 
 def _fill(place: str, checkpoint: Checkpoint, digest: bytes) -> bool:
     """False if another task has replaced the checkpoint, which it does only after keeping it."""
-    prefix = checkpoint.bundle.prefix
+    prefix = checkpoint.prefix
     source, name = os.path.split(prefix)
     partial = _partial_stem(place) + uuid.uuid4().hex
     try:
@@ -155,18 +152,16 @@ def _fill(place: str, checkpoint: Checkpoint, digest: bytes) -> bool:
 
 def _files(checkpoint: Checkpoint) -> list[str]:
     """All that the checkpoint consists of, relative to its folder, and its index last."""
-    bundle = checkpoint.bundle
-    folder, name = os.path.split(bundle.prefix)
+    folder, name = os.path.split(checkpoint.prefix)
     meta = re.sub(r"-[\d?]+-of-\d+$", "", name) + ".meta"
     own = re.compile(re.escape(name) + r"\.data-\d{5}-of-\d{5}|" + re.escape(meta))
     files = list(filter(own.fullmatch, _entries(folder or ".")))
-    bases = {each.rpartition("/base/")[2] for each in bundle.shapes if "/base/" in each}
     for entry in _entries(os.path.join(folder, BASES_FOLDER)):
-        if entry.partition(".")[0] in bases:
+        if entry.partition(".")[0] in checkpoint.base_ids:
             files.append(os.path.join(BASES_FOLDER, entry))
-    if raw := tfra_names.raw_folder(bundle.prefix, bundle.shapes):
+    if raw := checkpoint.raw_folder:
         files += [os.path.join(os.path.basename(raw), entry) for entry in _entries(raw)]
-    return [*files, *map(os.path.basename, _defining_files(bundle.prefix))]
+    return [*files, *map(os.path.basename, _defining_files(checkpoint.prefix))]
 
 
 def _link_or_copy(source: str, target: str) -> None:

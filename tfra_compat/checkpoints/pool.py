@@ -7,7 +7,6 @@ from collections.abc import Sequence
 
 import numpy as np
 
-MAX_POOL_SIZE = 1 << 24
 MULTIPLIERS = (0x1E3779B97F4A7C15, 0x3F58476D1CE4E5B9)
 _SMALL_ELEMENTS = 1 << 16
 _FRESH_ROWS = 2_038_074_743

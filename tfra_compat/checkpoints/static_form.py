@@ -9,10 +9,10 @@ import numpy as np
 import tensorflow.compat.v1 as tf
 
 from tfra_compat.checkpoints import keeping
-from tfra_compat.checkpoints.format import Level, rows_per_chunk
 from tfra_compat.checkpoints.pool import draw_rows
-from tfra_compat.checkpoints.saved_table import SavedShard, SavedTable
+from tfra_compat.checkpoints.saved_table import Level, SavedShard, SavedTable
 
+_DRAWN_BYTES = 2 << 20
 _WAYS_OUT = (
     "`tfra-compat convert --to npz` gives every key and row, and `--to static --merge mean` "
     "folds them into the declared rows"
@@ -60,9 +60,9 @@ def fill_partition(table: SavedTable, shard: SavedShard, out: np.ndarray, merge:
     Returns:
       How many keys have no row of their own in the result.
     """
-    geometry, number = table.geometry, shard.header.shard
-    pool, step = shard.pool(), rows_per_chunk(table.row_bytes)
-    for start in range(0, 0 if shard.header.has_every_legacy_row else len(out), step):
+    geometry, number = table.geometry, shard.number
+    pool, step = shard.pool(), max(_DRAWN_BYTES // (table.row_bytes + 8), 1)
+    for start in range(0, 0 if shard.has_every_legacy_row else len(out), step):
         ids = geometry.legacy_rows(number, np.arange(start, min(start + step, len(out))))
         out[start : start + step] = draw_rows(pool, ids, table.row_shape)
 
@@ -70,7 +70,7 @@ def fill_partition(table: SavedTable, shard: SavedShard, out: np.ndarray, merge:
     for keys, rows in shard.chunks(Level.LEGACY):
         positions = geometry.positions(number, keys)
         out[positions], seen[positions] = rows, True
-    if np.count_nonzero(seen) != shard.header.rows[Level.LEGACY]:
+    if np.count_nonzero(seen) != shard.rows[Level.LEGACY]:
         raise table.error(tf.errors.DataLossError, "it holds a legacy row twice")
     return (_place_hashes if table.wide else _place_ids)(table, shard, out, merge)
 
@@ -86,14 +86,14 @@ def _place_ids(table: SavedTable, shard: SavedShard, out: np.ndarray, merge: str
                 "static variable has no place for that row. `tfra-compat convert --to npz` gives "
                 "every key and row, and `--to static --merge drop` leaves such ids out",
             )
-        out[table.geometry.positions(shard.header.shard, keys[fits])] = rows[fits]
+        out[table.geometry.positions(shard.number, keys[fits])] = rows[fits]
         dropped += np.count_nonzero(~fits)
     return dropped
 
 
 def _place_hashes(table: SavedTable, shard: SavedShard, out: np.ndarray, merge: str | None) -> int:
     """A bucket with one key takes that key's row, which is what static training would give it."""
-    number = shard.header.shard
+    number = shard.number
     counts = _keys_per_bucket(table, shard)
     shared = np.flatnonzero(counts > 1)
     parted = int(counts[shared].sum())
@@ -115,7 +115,7 @@ def _place_hashes(table: SavedTable, shard: SavedShard, out: np.ndarray, merge: 
 
 
 def _keys_per_bucket(table: SavedTable, shard: SavedShard) -> np.ndarray:
-    number = shard.header.shard
+    number = shard.number
     counts = np.zeros(table.geometry.rows_in(number), np.uint32)
     for keys, _ in shard.chunks(Level.OWN):
         np.add.at(counts, table.geometry.positions(number, keys), 1)
@@ -129,5 +129,5 @@ def _refusal_to_merge(table: SavedTable) -> Exception:
         tf.errors.FailedPreconditionError,
         f"it was trained without hash buckets, and {shared.sum():,} keys that have rows of their "
         f"own would have to share {len(shared):,}. {_WAYS_OUT}"
-        + keeping.advice([os.path.dirname(table.bundle.prefix)]),
+        + keeping.advice([os.path.dirname(table.prefix)]),
     )

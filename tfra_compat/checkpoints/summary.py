@@ -8,9 +8,8 @@ from collections.abc import Callable
 import numpy as np
 import tensorflow.compat.v1 as tf
 
-from tfra_compat.checkpoints import pieces
-from tfra_compat.checkpoints.format import TEXT_PARTS, Level
-from tfra_compat.checkpoints.saved_table import Checkpoint, SavedTable
+from tfra_compat.checkpoints import partitions
+from tfra_compat.checkpoints.saved_table import TEXT_PARTS, Checkpoint, Level, SavedTable
 
 # Takes how many steps are done, how many there are, and the variable that is next.
 Progress = Callable[[int, int, str], None]
@@ -41,7 +40,7 @@ def summarize(checkpoint: Checkpoint, progress: Progress) -> list[TableSummary]:
         progress(done, len(variables) + 1, variable.name)
         sizes[variable.name] = _read_through(variable)
     progress(len(variables), len(variables) + 1, "static variables")
-    for _ in pieces.static_pieces(checkpoint.bundle):
+    for _ in partitions.read_static(checkpoint):
         pass
     return [
         _summary(table, [each.name for each in variables if each.keys_from == table.name], sizes)
@@ -55,10 +54,9 @@ def _read_through(variable: SavedTable) -> int:
     holds_keys = variable.keys_from == variable.name
     for shard in variable.shards:
         size += shard.pool().nbytes
-        shard.check_the_rest()
         legacy = [np.empty(0, np.int64)]
         for level in Level:
-            for keys, rows in shard.chunks(level):
+            for keys, rows in shard.chunks(level, check_policy=True):
                 size += rows.nbytes + (keys.nbytes if holds_keys else 0)
                 if holds_keys and level is Level.LEGACY:
                     legacy.append(keys)
@@ -68,13 +66,12 @@ def _read_through(variable: SavedTable) -> int:
 
 
 def _summary(table: SavedTable, variables: list[str], sizes: dict[str, int]) -> TableSummary:
-    headers = [shard.header for shard in table.shards]
-    own = sum(header.rows[Level.OWN] for header in headers)
-    legacy = sum(header.rows[Level.LEGACY] for header in headers if not header.legacy_is_initial)
-    key_mode = "strings" if table.text_chunks("key_bytes") else "hashes" if table.wide else "ids"
+    own = sum(shard.rows[Level.OWN] for shard in table.shards)
+    legacy = sum(shard.rows[Level.LEGACY] for shard in table.shards if not shard.legacy_is_initial)
+    key_mode = "strings" if "key_bytes" in table.texts else "hashes" if table.wide else "ids"
     return TableSummary(
         name=table.name,
-        dtype="string" if table.text_chunks("value_bytes") else table.dtype.name,
+        dtype="string" if "value_bytes" in table.texts else table.dtype.name,
         shape=table.shape,
         key_mode=key_mode,
         shards=table.geometry.shards,
@@ -83,5 +80,5 @@ def _summary(table: SavedTable, variables: list[str], sizes: dict[str, int]) -> 
         bucket_rows=legacy if table.wide else 0,
         bytes=sum(sizes[name] for name in variables),
         slots=[name for name in variables if name != table.name],
-        bases=[shard.base for shard in table.shards if shard.base is not None],
+        bases=[shard.base for shard in table.shards if shard.base],
     )

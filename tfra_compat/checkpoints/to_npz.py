@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import io
-import math
 import os
 import uuid
 import zipfile
@@ -13,9 +12,7 @@ from typing import IO, Any, cast
 import numpy as np
 import tensorflow.compat.v1 as tf
 
-from tfra_compat.checkpoints import pieces
-from tfra_compat.checkpoints.format import TEXT_PARTS, Level
-from tfra_compat.checkpoints.saved_table import Checkpoint, SavedTable
+from tfra_compat.checkpoints.saved_table import TEXT_PARTS, Checkpoint, Level, SavedTable
 from tfra_compat.checkpoints.summary import Progress
 
 
@@ -29,7 +26,6 @@ def convert(checkpoint: Checkpoint, path: str, progress: Progress) -> None:
                 for done, name in enumerate(checkpoint.table_names):
                     progress(done, len(checkpoint.table_names), name)
                     _add_table(archive, checkpoint.table(name))
-        pieces.check_index(checkpoint.bundle)
         tf.io.gfile.rename(unfinished, path)
     finally:
         if tf.io.gfile.exists(unfinished):
@@ -38,20 +34,20 @@ def convert(checkpoint: Checkpoint, path: str, progress: Progress) -> None:
 
 def _add_table(archive: zipfile.ZipFile, table: SavedTable) -> None:
     own = [(shard, Level.OWN) for shard in table.shards]
-    legacy = [(shard, Level.LEGACY) for shard in table.shards if not shard.header.legacy_is_initial]
+    legacy = [(shard, Level.LEGACY) for shard in table.shards if not shard.legacy_is_initial]
     # Under widened hashes the legacy rows are where keys start from, and not keys themselves.
     groups = {"": own, "bucket_": legacy} if table.wide else {"": legacy + own}
     # The .npy format has no bfloat16, and float32 holds it exactly.
     dtype = np.float32 if table.dtype == tf.bfloat16 else table.dtype.as_numpy_dtype
     for prefix, sources in groups.items():
-        count = sum(shard.header.rows[level] for shard, level in sources)
+        count = sum(shard.rows[level] for shard, level in sources)
         keys = (keys for shard, level in sources for keys, _ in shard.chunks(level))
         rows = (rows for shard, level in sources for _, rows in shard.chunks(level))
         _add_array(archive, f"{table.name}/{prefix}keys", np.int64, [count], keys)
         _add_array(archive, f"{table.name}/{prefix}rows", dtype, [count, *table.row_shape], rows)
     for part, dtype in TEXT_PARTS.items():
-        if names := table.text_chunks(part):
-            count = sum(math.prod(table.bundle.shapes[name]) for name in names)
+        if part in table.texts:
+            count = sum(table.texts[part].values())
             _add_array(archive, f"{table.name}/{part}", dtype, [count], table.read_texts(part))
 
 

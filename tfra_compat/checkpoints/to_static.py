@@ -6,9 +6,8 @@ import os
 
 import tensorflow.compat.v1 as tf
 
-from tfra_compat.checkpoints import pieces, static_form
-from tfra_compat.checkpoints.format import EXPLICIT_ROWS
-from tfra_compat.checkpoints.pieces import Piece
+from tfra_compat.checkpoints import partitions, static_form
+from tfra_compat.checkpoints.geometry import EXPLICIT_ROWS
 from tfra_compat.checkpoints.saved_table import Checkpoint, SavedTable
 from tfra_compat.checkpoints.state_file import STATE_FILE, write_state
 from tfra_compat.checkpoints.summary import Progress
@@ -24,10 +23,10 @@ def convert(
     Returns:
       Per table, how many keys `merge` left without a row of their own.
     """
-    source = checkpoint.bundle.prefix
+    source = checkpoint.prefix
     name = os.path.basename(source)
     tables = [checkpoint.table(each) for each in checkpoint.table_names]
-    output = pieces.Writer(os.path.join(folder, name), _BYTES_PER_FILE)
+    output = partitions.Writer(os.path.join(folder, name), _BYTES_PER_FILE)
     merged = {}
     try:
         for done, table in enumerate(tables):
@@ -36,8 +35,8 @@ def convert(
             if keys and table.keys_from == table.name:
                 merged[table.name] = keys
         progress(len(tables), len(tables) + 1, "static variables")
-        for piece, value in pieces.static_pieces(checkpoint.bundle):
-            output.add(piece, value)
+        for partition, value in partitions.read_static(checkpoint):
+            output.add(partition, value)
         output.finish()
         if tf.io.gfile.exists(source + ".meta"):
             tf.io.gfile.copy(source + ".meta", output.prefix + ".meta")
@@ -49,22 +48,26 @@ def convert(
     return merged
 
 
-def add_table(table: SavedTable, merge: str | None, output: pieces.Writer) -> int:
+def add_table(table: SavedTable, merge: str | None, output: partitions.Writer) -> int:
     """Keeps the partitions, because they are the only record of where `mod` put each id."""
-    if table.geometry.declared_rows == EXPLICIT_ROWS or table.text_chunks("_bytes"):
+    if table.geometry.declared_rows == EXPLICIT_ROWS or table.texts:
         cause = "a program held it directly, so it has no static form. Convert it to npz"
         raise table.error(tf.errors.FailedPreconditionError, cause)
     merged = 0
     for shard in table.shards:
-        number = shard.header.shard
-        rows = table.geometry.rows_in(number)
+        rows = table.geometry.rows_in(shard.number)
         output.make_room(rows * table.row_bytes)
         partition = static_form.allocate(table, rows)
         merged += static_form.fill_partition(table, shard, partition, merge)
-        spans = [f"{table.geometry.offset_of(number)},{rows}", *("-" for _ in table.row_shape)]
+        spans = [
+            f"{table.geometry.offset_of(shard.number)},{rows}",
+            *("-" for _ in table.row_shape),
+        ]
         spec = " ".join([*map(str, table.shape), ":".join(spans)])
         is_slice = table.geometry.shards > 1 and not table.is_own_variable
-        output.add(Piece(table.name, spec if is_slice else "", table.dtype), partition)
+        output.add(
+            partitions.Partition(table.name, spec if is_slice else "", table.dtype), partition
+        )
         del partition
     return merged
 

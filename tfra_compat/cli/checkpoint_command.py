@@ -30,7 +30,8 @@ def opened(source: str) -> Iterator[Checkpoint]:
         try:
             checkpoint = Checkpoint(prefix)
         except tf.errors.OpError as error:
-            raise CommandError(f"cannot read {prefix}.index: {_cause(error.message)}") from None
+            cause = _cause(error.message).removeprefix(f"checkpoint '{prefix}': ")
+            raise CommandError(f"cannot read {prefix}.index: {cause}") from None
         yield checkpoint
     except tf.errors.OpError as error:
         raise CommandError(_cause(error.message)) from None

@@ -33,7 +33,7 @@ def execute(arguments: argparse.Namespace) -> int:
         raise UsageError("--merge goes with --to static; npz keeps every key")
     with checkpoint_command.opened(arguments.source) as checkpoint:
         if not checkpoint.table_names:
-            raise UsageError(f"{checkpoint.bundle.prefix!r} holds no table; it is static already")
+            raise UsageError(f"{checkpoint.prefix!r} holds no table; it is static already")
         if arguments.to == "static":
             _to_static(checkpoint, arguments.target, arguments.merge)
         else:

@@ -30,7 +30,7 @@ def execute(arguments: argparse.Namespace) -> int:
         from tfra_compat.checkpoints import summary
 
         tables = summary.summarize(checkpoint, checkpoint_command.show_progress)
-    prefix, static = checkpoint.bundle.prefix, checkpoint.static_names
+    prefix, static = checkpoint.prefix, checkpoint.static_names
     if arguments.json:
         records = [dataclasses.asdict(table) for table in tables]
         print(json.dumps({"checkpoint": prefix, "tables": records, "static": static}, indent=2))

@@ -8,7 +8,7 @@ from typing import Any
 
 import tensorflow.compat.v1 as tf
 
-from tfra_compat.checkpoints import Checkpoint, tfra_names
+from tfra_compat.checkpoints import Checkpoint
 from tfra_compat.dynamic_embedding.base_variable import BaseVariable
 from tfra_compat.dynamic_embedding.trainable import TrainableWrapper
 
@@ -22,10 +22,8 @@ def prefix_of(checkpoint: Any) -> str:
 
 def holds(prefix: str, name: str) -> bool:
     """Whether a checkpoint of ours or of TFRA, or a folder of raw files, has that table or slot."""
-    if tf.io.gfile.isdir(prefix):
-        return name in tfra_names.in_folder(prefix)
     saved = Checkpoint(prefix)
-    return name in saved.table_names or name in tfra_names.in_checkpoint(prefix, saved.static_names)
+    return name in saved.table_names or saved.has_from_tfra(name)
 
 
 class FirstRows:

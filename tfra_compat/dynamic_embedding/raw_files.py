@@ -8,7 +8,6 @@ from typing import Any
 
 import tensorflow.compat.v1 as tf
 
-from tfra_compat.checkpoints import tfra_names
 from tfra_compat.dynamic_embedding.base_variable import BaseVariable
 from tfra_compat.explicit import Table
 from tfra_compat.native import ops
@@ -39,7 +38,8 @@ class Files:
             raise ValueError(f"proc_rank must be from 0 to proc_size - 1, not {rank} of {ranks}")
         shards = table.shard_num
         if names is None:
-            names = tfra_names.raw_file_stems(table.name, shards, rank, ranks)
+            flat = table.name.replace("/", "_")
+            names = [f"{flat}_mht_{i + 1}of{shards}_rank{rank}_size{ranks}" for i in range(shards)]
         elif isinstance(names, str) or len(names) != shards or len(set(names)) != shards:
             raise ValueError(f"file_name_list must hold {shards} different names, not {names!r}")
         folder = os.environ.get(folder_variable or "") or folder

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import tensorflow.compat.v1 as tf
 
-from tfra_compat.checkpoints.format import EXPLICIT_ROWS
+from tfra_compat.checkpoints.geometry import EXPLICIT_ROWS
 from tfra_compat.explicit.inputs import check_fit
 
 POOL_SIZE = 1 << 14

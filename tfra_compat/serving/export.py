@@ -8,8 +8,8 @@ from collections.abc import Iterator, Sequence
 
 import tensorflow.compat.v1 as tf
 
-from tfra_compat.checkpoints import Checkpoint, Level, SavedTable, pieces, to_static
-from tfra_compat.checkpoints.format import BASES_FOLDER
+from tfra_compat.checkpoints import Checkpoint, Level, SavedTable, partitions, to_static
+from tfra_compat.checkpoints.saved_table import BASES_FOLDER
 from tfra_compat.options import Options
 from tfra_compat.serving.errors import ExportError
 from tfra_compat.serving.serving_graph import ServingGraph
@@ -39,14 +39,14 @@ def make_servable(
 
     staging = os.path.join(folder, "serving_temp")
     tf.io.gfile.makedirs(staging)
-    file_bytes = max(_LEAST_FILE_BYTES, checkpoint.bundle.data_bytes // _MOST_FILES)
-    output = pieces.Writer(os.path.join(staging, tf.saved_model.VARIABLES_FILENAME), file_bytes)
-    layouts, partitions = {}, {}
+    file_bytes = max(_LEAST_FILE_BYTES, _data_bytes(folder) // _MOST_FILES)
+    output = partitions.Writer(os.path.join(staging, tf.saved_model.VARIABLES_FILENAME), file_bytes)
+    layouts, declared = {}, {}
     for number, (name, table) in enumerate(saved.items()):
         writer = TableWriter(output, table, number)
         if any(name in graph.read_whole for graph in graphs):
             with _as_one_tensor(table):
-                partitions[name] = writer.write_partitions()
+                declared[name] = writer.write_partitions()
         if any(name in graph.static for graph in graphs):
             with _as_one_tensor(table):
                 to_static.add_table(table, None, output)
@@ -57,13 +57,18 @@ def make_servable(
 
     unused = {name for graph in graphs for name in graph.left_out}
     unused -= {name for graph in graphs for name in graph.static}
-    for piece, value in pieces.static_pieces(checkpoint.bundle, held):
-        if piece.name not in unused:
-            output.add(piece, value)
+    for partition, value in partitions.read_static(checkpoint, held):
+        if partition.name not in unused:
+            output.add(partition, value)
     output.finish()
-    results = [graph.finish(layouts, partitions) for graph in graphs]
+    results = [graph.finish(layouts, declared) for graph in graphs]
     _replace_checkpoint(folder, staging)
     return results
+
+
+def _data_bytes(folder: str) -> int:
+    files = [each for each in tf.io.gfile.listdir(folder) if ".data-" in each]
+    return sum(tf.io.gfile.stat(os.path.join(folder, each)).length for each in files)
 
 
 def _held_directly(meta_graphs: Sequence[tf.MetaGraphDef]) -> set[str]:
@@ -81,14 +86,14 @@ def _held_directly(meta_graphs: Sequence[tf.MetaGraphDef]) -> set[str]:
 def _as_one_tensor(table: SavedTable) -> Iterator[None]:
     need = f"a meta graph needs all rows of '{table.name}' as one tensor, but"
     # Even a key that is alone in its bucket would lend its row to the unseen keys there.
-    if table.wide and any(shard.header.rows[Level.OWN] for shard in table.shards):
+    if table.wide and any(shard.rows[Level.OWN] for shard in table.shards):
         raise ExportError(
             f"{need} it was trained without hash buckets. keep_buckets=True keeps them"
         )
     try:
         yield
     except (tf.errors.FailedPreconditionError, tf.errors.ResourceExhaustedError) as error:
-        cause = error.message.rpartition(f"'{table.bundle.prefix}': ")[2]
+        cause = error.message.rpartition(f"'{table.prefix}': ")[2]
         raise ExportError(f"{need} {cause}") from None
 
 

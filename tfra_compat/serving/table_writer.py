@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np
 import tensorflow.compat.v1 as tf
 
-from tfra_compat.checkpoints import Level, SavedTable, pieces, static_form
+from tfra_compat.checkpoints import Level, SavedTable, partitions, static_form
 from tfra_compat.serving.errors import ExportError
 from tfra_compat.serving.index_builder import IndexBuilder
 from tfra_compat.serving.layout import NO_ROW, WORD_BYTES, Array, Index, Layout, Pools, Run
@@ -29,7 +29,7 @@ _MOST_SLICES = 1024
 class _ArrayWriter:
     """Takes the rows of an array in order, and writes them as slices of one tensor."""
 
-    def __init__(self, output: pieces.Writer, array: Array) -> None:
+    def __init__(self, output: partitions.Writer, array: Array) -> None:
         self.array, self._output = array, output
         least = _LEAST_SLICE_BYTES // (array.row_words * WORD_BYTES)
         self._slice_rows = max(least, array.shape[0] // _MOST_SLICES, 1)
@@ -57,14 +57,14 @@ class _ArrayWriter:
         shape = self.array.stored_shape
         spans = ":".join([f"{self._start},{self._filled}", *("-" for _ in shape[1:])])
         spec = "" if self._filled == shape[0] else " ".join([*map(str, shape), spans])
-        self._output.add(pieces.Piece(self.array.name, spec, tf.int32), self._slice)
+        self._output.add(partitions.Partition(self.array.name, spec, tf.int32), self._slice)
         self._start, self._filled = self._start + self._filled, 0
 
 
 class TableWriter:
     """Writes the arrays of one table."""
 
-    def __init__(self, output: pieces.Writer, table: SavedTable, number: int) -> None:
+    def __init__(self, output: partitions.Writer, table: SavedTable, number: int) -> None:
         """`number` tells apart the tables whose names are not valid in a graph."""
         self._output, self._table = output, table
         is_valid = re.fullmatch(r"[A-Za-z0-9.][\w./-]*", table.name, re.ASCII)
@@ -108,7 +108,7 @@ class TableWriter:
 
     def _write_rows(self, dtype: Any) -> Layout:
         table = self._table
-        counts = {level: sum(each.header.rows[level] for each in table.shards) for level in Level}
+        counts = {level: sum(each.rows[level] for each in table.shards) for level in Level}
         total = 1 + sum(counts.values())
         rows = self._open("rows", dtype, (total, *table.row_shape))
         scales = self._open("scales", tf.float32, (total, *(1 for _ in table.row_shape)))
@@ -161,7 +161,7 @@ class TableWriter:
         distinct: dict[bytes, tuple[int, np.ndarray]] = {}
         by_shard: list[tuple[int, np.ndarray] | None] = []
         for shard in self._table.shards:
-            if self._table.wide and shard.header.has_every_legacy_row:
+            if self._table.wide and shard.has_every_legacy_row:
                 by_shard.append(None)
                 continue
             pool, start = shard.pool(), sum(each.size for _, each in distinct.values())

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import functools
 from collections.abc import Callable, Container, Iterator, Mapping
 from typing import Any, NamedTuple
 
@@ -61,12 +62,17 @@ class Outlook:
         for prefix, name in self._sources(graph, table):
             # The restore will say what is wrong with a damaged checkpoint.
             with contextlib.suppress(tf.errors.OpError, ValueError):
-                checkpoint = Checkpoint(prefix)
+                checkpoint = self._open(prefix)
                 if name in checkpoint.table_names:
                     return checkpoint.table(name)
                 if name in checkpoint.static_names:
                     return None
         return None
+
+    @functools.cached_property
+    def _open(self) -> Callable[[str], Checkpoint]:
+        """Reads each index once. Every lowering has an Outlook of its own, so none goes stale."""
+        return functools.cache(Checkpoint)
 
     def _sources(self, graph: Graph, table: Table) -> Iterator[tuple[str, str]]:
         """Checkpoints and the table's name in each. A resumed job ignores its warm start."""

@@ -5,7 +5,7 @@ from __future__ import annotations
 import collections
 from collections.abc import Iterator
 
-from tfra_compat.checkpoints.format import is_own_variable
+from tfra_compat.checkpoints.saved_table import is_own_variable
 from tfra_compat.graph import constants
 from tfra_compat.graph.devices import host_of, task_of
 from tfra_compat.graph.graph import Graph, derived_name
