@@ -9,7 +9,7 @@ namespace tfra_compat::gpu {
 namespace {
 
 static_assert(TFRA_GPU_INITIAL == static_cast<int>(Level::kInitial) &&
-              TFRA_GPU_LEGACY == static_cast<int>(Level::kLegacy) &&
+              TFRA_GPU_BASE == static_cast<int>(Level::kBase) &&
               TFRA_GPU_OWN == static_cast<int>(Level::kOwn));
 static_assert(sizeof(tfra_gpu_request::scalars) == sizeof(RuleSettings::scalars));
 
@@ -58,10 +58,10 @@ class GpuLoader final : public Loader {
     for (const LoadPlan::Column& column : plan.columns) {
       const std::string* pool = column.pool ? &column.pool->samples() : nullptr;
       columns.push_back({column.id, pool ? pool->data() : nullptr, pool ? pool->size() : 0,
-                         column.every_legacy_row, column.initial_only});
+                         column.every_base_row, column.initial_only});
     }
-    const tfra_gpu_plan whole{columns.data(), columns.size(), plan.has_legacy_data, plan.own_rows,
-                              plan.sparse_legacy_rows};
+    const tfra_gpu_plan whole{columns.data(), columns.size(), plan.has_base_data, plan.own_rows,
+                              plan.sparse_base_rows};
     Check(tfra_gpu_begin_load(table, stream, &whole, &load_));
   }
   GpuLoader(const GpuLoader&) = delete;
@@ -160,7 +160,7 @@ GpuStorage::GpuStorage(const ShardSpec& spec, const Placement& placement)
 ShardStats GpuStorage::Stats() const {
   tfra_gpu_stats own;
   Check(tfra_gpu_get_stats(table(), &own));
-  ShardStats stats{own.own_rows, own.legacy_rows, own.undeclared_rows, own.bytes};
+  ShardStats stats{own.own_rows, own.base_rows, own.undeclared_rows, own.bytes};
   stats.new_keys = own.new_keys;
   stats.evicted_rows = own.evicted_rows;
   return stats;

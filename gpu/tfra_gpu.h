@@ -67,7 +67,7 @@ tfra_gpu_status tfra_gpu_create(const tfra_gpu_config* config, tfra_gpu_table** 
 void tfra_gpu_destroy(tfra_gpu_table* table);
 
 typedef struct {
-  size_t own_rows, legacy_rows, undeclared_rows;
+  size_t own_rows, base_rows, undeclared_rows;
   size_t bytes, spilled_bytes;
   uint64_t new_keys, evicted_rows;
 } tfra_gpu_stats;
@@ -122,7 +122,7 @@ tfra_gpu_status tfra_gpu_clear(tfra_gpu_table* table, void* stream);
 
 // Whole columns. Everything here is in host memory.
 
-typedef enum { TFRA_GPU_INITIAL, TFRA_GPU_LEGACY, TFRA_GPU_OWN } tfra_gpu_level;
+typedef enum { TFRA_GPU_INITIAL, TFRA_GPU_BASE, TFRA_GPU_OWN } tfra_gpu_level;
 
 // As Usage in kernels/table/policy.h.
 typedef struct {
@@ -160,14 +160,14 @@ typedef struct {
   int column;
   const char* pool;  // Null keeps the pool that it has.
   size_t pool_bytes;
-  int every_legacy_row, initial_only;
+  int every_base_row, initial_only;
 } tfra_gpu_column_plan;
 
 typedef struct {
   const tfra_gpu_column_plan* columns;
   size_t column_count;
-  int has_legacy_data;
-  size_t own_rows, sparse_legacy_rows;
+  int has_base_data;
+  size_t own_rows, sparse_base_rows;
 } tfra_gpu_plan;
 
 // Drops the old values of the columns, and holds the table until the same thread ends the load.

@@ -7,7 +7,7 @@
 
 namespace tfra_compat::gpu {
 
-// What each key reads: its own row, its legacy row, or the pool.
+// What each key reads: its own row, its base row, or the pool.
 struct FindRows : PerGroup {
   TableView table;
   ColumnView column;
@@ -18,7 +18,7 @@ struct FindRows : PerGroup {
     const int64_t key = keys[i];
     table.CheckKey(group, key, i);
     Row row = table.WritableRowOf(group, key);
-    if (row == kNoRow) row = table.LegacyRowOf(group, key);
+    if (row == kNoRow) row = table.BaseRowOf(group, key);
     table.Read(group, column, key, row, out + i * column.row_bytes);
   }
 };
@@ -34,13 +34,13 @@ struct ResetCells : PerGroup {
     const Row row = rows[i];
     if (table.states[row] != level) return;
     const int64_t key = table.index.keys[row];
-    const Row base = level == RowState::kOwn ? table.LegacyRowOf(group, key) : kNoRow;
+    const Row base = level == RowState::kOwn ? table.BaseRowOf(group, key) : kNoRow;
     table.Read(group, column, key, base, column.Cell(row));
   }
 };
 
-// Copies the own rows `first + positions[i]` over the legacy rows of their keys.
-struct CopyToLegacyRows : PerGroup {
+// Copies the own rows `first + positions[i]` over the base rows of their keys.
+struct CopyToBaseRows : PerGroup {
   TableView table;
   ColumnView column;
   Row first;
@@ -48,7 +48,7 @@ struct CopyToLegacyRows : PerGroup {
 
   IN_KERNEL void operator()(const Group& group, size_t i) const {
     const Row row = first + positions[i];
-    const Row base = table.LegacyRowOf(group, table.index.keys[row]);
+    const Row base = table.BaseRowOf(group, table.index.keys[row]);
     CopyRow(group, column.Cell(base), column.Cell(row), column.row_bytes);
   }
 };

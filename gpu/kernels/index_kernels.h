@@ -13,17 +13,17 @@ struct Iota : PerThread {
   IN_KERNEL void operator()(size_t i) const { out[i] = i; }
 };
 
-// The row of each key on the legacy level, or else the one that an update would change.
+// The row of each key on the base level, or else the one that an update would change.
 struct Probe : PerGroup {
   TableView table;
   const int64_t* keys;
-  bool legacy_level;
+  bool base_level;
   Row* rows;
 
   IN_KERNEL void operator()(const Group& group, size_t i) const {
     const int64_t key = keys[i];
     table.CheckKey(group, key, i);
-    const Row row = legacy_level ? table.LegacyRowOf(group, key) : table.WritableRowOf(group, key);
+    const Row row = base_level ? table.BaseRowOf(group, key) : table.WritableRowOf(group, key);
     group.Once([&] {
       rows[i] = row;
       // Read first, because a million stores to one word would queue up.
@@ -88,7 +88,7 @@ struct SelectByState : PerThread {
   }
 };
 
-// Selects the own rows from `first` on whose keys are now updated in their legacy rows.
+// Selects the own rows from `first` on whose keys are now updated in their base rows.
 struct SelectSuperseded : PerGroup {
   TableView table;
   Row first;

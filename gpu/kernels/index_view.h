@@ -22,7 +22,7 @@ using Row = uint32_t;
 constexpr Row kNoRow = UINT32_MAX;
 
 // What a row number holds. kFreed is kUnused, except to a scan that began before it was freed.
-enum class RowState : uint8_t { kOwn, kLegacy, kFreed, kUnused };
+enum class RowState : uint8_t { kOwn, kBase, kFreed, kUnused };
 
 // The finaliser of SplitMix64.
 HOST_DEVICE inline uint64_t HashOf(int64_t key) {

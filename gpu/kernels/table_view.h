@@ -48,7 +48,7 @@ struct ColumnView {
 
 // What kernels tell the host.
 struct Counters {
-  uint32_t own_rows, legacy_rows, undeclared_rows;
+  uint32_t own_rows, base_rows, undeclared_rows;
   // The rest is reset before a launch that sets it, to all bits set.
   uint32_t first_bad_key;
   uint32_t all_present;
@@ -67,31 +67,29 @@ struct TableView {
   ValueType type;
   size_t width;
   bool wide;
-  bool has_own_rows, has_legacy_rows;
-  bool updates_legacy_rows;
+  bool has_own_rows, has_base_rows;
+  bool updates_base_rows;
   bool fresh_ids;
   // For a find: a key beyond the declared rows or below `least_key` reads zeros, and is no error.
   bool zeros_out_of_range = false;
 
   IN_KERNEL bool IsDeclared(int64_t key) const { return key >= 0 && key < declared_rows; }
   IN_KERNEL bool IsInUse(Row row) const { return states[row] < RowState::kFreed; }
-  IN_KERNEL bool UpdatesLegacyRow(int64_t key) const {
-    return updates_legacy_rows && IsDeclared(key);
-  }
+  IN_KERNEL bool UpdatesBaseRow(int64_t key) const { return updates_base_rows && IsDeclared(key); }
 
   IN_KERNEL void CheckKey(const Group& group, int64_t key, size_t position) const {
     if (zeros_out_of_range || (key >= least_key && key <= greatest_key)) return;
     group.Once([&] { AtomicMin(&counters->first_bad_key, position); });
   }
 
-  IN_KERNEL Row LegacyRowOf(const Group& group, int64_t key) const {
-    if (!has_legacy_rows || (fresh_ids && !IsDeclared(key))) return kNoRow;
-    return index.Find(group, FloorMod(key, declared_rows), RowState::kLegacy);
+  IN_KERNEL Row BaseRowOf(const Group& group, int64_t key) const {
+    if (!has_base_rows || (fresh_ids && !IsDeclared(key))) return kNoRow;
+    return index.Find(group, FloorMod(key, declared_rows), RowState::kBase);
   }
 
   // The row that an update of `key` changes, if it exists.
   IN_KERNEL Row WritableRowOf(const Group& group, int64_t key) const {
-    const Row row = UpdatesLegacyRow(key) ? LegacyRowOf(group, key) : kNoRow;
+    const Row row = UpdatesBaseRow(key) ? BaseRowOf(group, key) : kNoRow;
     return row == kNoRow && has_own_rows ? index.Find(group, key, RowState::kOwn) : row;
   }
 
@@ -111,7 +109,7 @@ struct TableView {
 
   // `change` is 1 or -1.
   IN_KERNEL void Count(int64_t key, RowState level, int change) const {
-    if (level == RowState::kLegacy) return AtomicAdd(&counters->legacy_rows, change);
+    if (level == RowState::kBase) return AtomicAdd(&counters->base_rows, change);
     AtomicAdd(&counters->own_rows, change);
     if (wide || !IsDeclared(key)) AtomicAdd(&counters->undeclared_rows, change);
   }

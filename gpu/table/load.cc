@@ -21,7 +21,7 @@ Table::Load::Load(Table& table, Stream stream, const tfra_gpu_plan& plan)
   bool dense = false;
   for (const tfra_gpu_column_plan& each : columns) {
     Column& column = *loading_.emplace_back(&table.Attached(each.column));
-    dense |= each.every_legacy_row != 0;
+    dense |= each.every_base_row != 0;
     pools.push_back(each.pool ? DevicePool(device_, Pool(type, {each.pool, each.pool_bytes}))
                     : column.pool.samples.data() ? DevicePool()
                                                  : DevicePool(device_, Pool(type)));
@@ -41,13 +41,13 @@ Table::Load::Load(Table& table, Stream stream, const tfra_gpu_plan& plan)
     Column& column = *loading_[c];
     column.initialized = false;
     if (pools[c].samples.data()) column.pool = std::move(pools[c]);
-    column.content = !columns[c].initial_only      ? Content::kData
-                     : columns[c].every_legacy_row ? Content::kInitialRows
-                                                   : Content::kPool;
-    ResetLevel(column, RowState::kLegacy);
+    column.content = !columns[c].initial_only    ? Content::kData
+                     : columns[c].every_base_row ? Content::kInitialRows
+                                                 : Content::kPool;
+    ResetLevel(column, RowState::kBase);
   }
-  if (dense && !table.has_every_legacy_row_) AddEveryLegacyRow();
-  rows_.has_legacy_data |= plan.has_legacy_data != 0;
+  if (dense && !table.has_every_base_row_) AddEveryBaseRow();
+  rows_.has_base_data |= plan.has_base_data != 0;
 }
 
 Table::Load::~Load() {
@@ -65,15 +65,15 @@ void Table::Load::Resume() { device_.Enter(stream_); }
 
 void Table::Load::Reserve(const tfra_gpu_plan& plan, bool dense, Content others_hold) {
   const bool keeps_rows = others_hold != Content::kPool;
-  const bool has_run = keeps_rows && table_.has_every_legacy_row_;
+  const bool has_run = keeps_rows && table_.has_every_base_row_;
   const auto bounded = [](size_t rows) { return std::min<size_t>(rows, kNoRow); };
-  const size_t legacy_rows = has_run ? 0 : dense ? table_.spec_.rows() : plan.sparse_legacy_rows;
-  const size_t end = (keeps_rows ? rows_.end() : 0) + bounded(legacy_rows) + bounded(plan.own_rows);
+  const size_t base_rows = has_run ? 0 : dense ? table_.spec_.rows() : plan.sparse_base_rows;
+  const size_t end = (keeps_rows ? rows_.end() : 0) + bounded(base_rows) + bounded(plan.own_rows);
   const size_t window = std::min(std::max(end, rows_.end()), kWindow);
   work_.Reserve(window);
   if (dense) work_.keys.ReserveScratch(device_, window);
   // Until the old rows are dropped, the index must still hold them.
-  const size_t keys = size_t{rows_.counts().own_rows} + rows_.counts().legacy_rows;
+  const size_t keys = size_t{rows_.counts().own_rows} + rows_.counts().base_rows;
   table_.Reserve(end, std::max(end, keys), all_);
 }
 
@@ -82,27 +82,27 @@ void Table::Load::DropRowsThatNobodyNeeds(Content others_hold) {
   rows_.clock = {};
   if (others_hold == Content::kPool) return table_.DropAllRows();
   rows_.DropOwn();
-  rows_.has_legacy_data = !table_.has_every_legacy_row_;
+  rows_.has_base_data = !table_.has_every_base_row_;
 }
 
-void Table::Load::AddEveryLegacyRow() {
+void Table::Load::AddEveryBaseRow() {
   const size_t rows = table_.spec_.rows();
   std::vector<int64_t> keys;
   for (size_t first = 0; first < rows; first += keys.size()) {
     keys.resize(std::min(kWindow, rows - first));
     std::iota(keys.begin(), keys.end(), first);
     const DeviceKeys window = table_.OnDevice({keys.data(), keys.size(), TFRA_GPU_ON_HOST});
-    table_.Claim(window, RowState::kLegacy, all_, std::nullopt);
+    table_.Claim(window, RowState::kBase, all_, std::nullopt);
   }
-  table_.has_every_legacy_row_ = true;
+  table_.has_every_base_row_ = true;
 }
 
 void Table::Load::ResetLevel(const Column& column, RowState level) {
   device_.Launch(rows_.end(), ResetCells{{}, rows_.view(), column.view(), {nullptr, 0}, level});
 }
 
-// Once the legacy level is complete, the own rows that other columns keep alive take their cells
-// in the loaded columns from it. A declared id whose legacy row now holds data moves there.
+// Once the base level is complete, the own rows that other columns keep alive take their cells
+// in the loaded columns from it. A declared id whose base row now holds data moves there.
 void Table::Load::RebaseOwnRows() {
   if (std::exchange(rebased_, true) || rows_.counts().own_rows == 0) return;
   for (size_t next = 0; next < rows_.end(); next += work_.capacity()) {
@@ -111,7 +111,7 @@ void Table::Load::RebaseOwnRows() {
                                       SelectSuperseded{{}, rows_.view(), first, {}});
     for (const Column* column : others_) {
       device_.Launch(
-          count, CopyToLegacyRows{{}, rows_.view(), column->view(), first, work_.positions.data()});
+          count, CopyToBaseRows{{}, rows_.view(), column->view(), first, work_.positions.data()});
     }
     rows_.Free({nullptr, first}, count);
   }
@@ -142,11 +142,10 @@ void Table::Load::Put(const std::vector<int>& ids, const tfra_gpu_chunk& chunk) 
   if (own) {
     RebaseOwnRows();
   } else if (rebased_ || !std::all_of(chunk.keys, chunk.keys + chunk.count, is_declared)) {
-    Fail(ErrorCode::kInvalidArgument, "legacy rows must be in range, and come before own rows");
+    Fail(ErrorCode::kInvalidArgument, "base rows must be in range, and come before own rows");
   }
   const DeviceKeys keys = table_.OnDevice({chunk.keys, chunk.count, TFRA_GPU_ON_HOST});
-  const Runs runs =
-      table_.Claim(keys, own ? RowState::kOwn : RowState::kLegacy, all_, std::nullopt);
+  const Runs runs = table_.Claim(keys, own ? RowState::kOwn : RowState::kBase, all_, std::nullopt);
   const size_t bytes = chunk.count * table_.spec_.row_bytes();
   for (size_t c = 0; c < given.size(); ++c) {
     const char* values = work_.OnDevice(chunk.values[c], bytes, TFRA_GPU_ON_HOST, work_.values);

@@ -22,7 +22,7 @@ class Table::Load {
  private:
   void Reserve(const tfra_gpu_plan& plan, bool dense, Column::Content others_hold);
   void DropRowsThatNobodyNeeds(Column::Content others_hold);
-  void AddEveryLegacyRow();
+  void AddEveryBaseRow();
   void ResetLevel(const Column& column, RowState level);
   void RebaseOwnRows();
   void Resume();

@@ -47,8 +47,8 @@ TableView Rows::view() const {
           spec_.width,
           spec_.wide,
           counts_.own_rows > 0,
-          counts_.legacy_rows > 0,
-          has_legacy_data && !spec_.wide,
+          counts_.base_rows > 0,
+          has_base_data && !spec_.wide,
           spec_.fresh_ids};
 }
 
@@ -74,7 +74,7 @@ size_t Rows::ReadSelectedCount() {
 bool Rows::Probe(DeviceKeys keys, RowState level) {
   ResetFlags();
   device_.Launch(keys.size,
-                 gpu::Probe{{}, view(), keys.data, level == RowState::kLegacy, work_.rows.data()});
+                 gpu::Probe{{}, view(), keys.data, level == RowState::kBase, work_.rows.data()});
   ReadCounters(keys.data);
   return counts_.all_present != 0;
 }
@@ -108,7 +108,7 @@ void Rows::Reserve(size_t end, size_t keys) {
 
 // A rebuild leaves the index at most half full, so it pays for a quarter of its size in new keys.
 void Rows::ReserveIndex(size_t keys) {
-  const size_t tombstones = used_entries_ - counts_.own_rows - counts_.legacy_rows;
+  const size_t tombstones = used_entries_ - counts_.own_rows - counts_.base_rows;
   if ((keys + tombstones) * 4 <= buckets_ * kLanes * 3) return;
   entries_.Reserve(device_, (keys * 2 / kLanes + 1) * kLanes, 0);
   buckets_ = entries_.capacity() / kLanes;
@@ -118,7 +118,7 @@ void Rows::ReserveIndex(size_t keys) {
 void Rows::RebuildIndex() {
   device_.Fill(entries_.data(), 0xFF, buckets_ * kLanes * sizeof(Word));
   device_.Launch(end_, IndexRows{{}, view(), {nullptr, 0}});
-  used_entries_ = size_t{counts_.own_rows} + counts_.legacy_rows;
+  used_entries_ = size_t{counts_.own_rows} + counts_.base_rows;
 }
 
 void Rows::Add(const int64_t* keys, size_t count, RowState level) {
@@ -138,7 +138,7 @@ void Rows::Add(const int64_t* keys, size_t count, RowState level) {
   if (is_ranked()) device_.Launch(count, WriteUsage{{}, usage(), {added, nullptr, count}, nullptr});
   end_ += count - reused;
   used_entries_ += count;
-  if (level == RowState::kLegacy) legacy_end_ = end_;
+  if (level == RowState::kBase) base_end_ = end_;
   ReadCounters();
 }
 
@@ -157,9 +157,9 @@ void Rows::DropOwn() {
                             {}};
     Free({nullptr, own.first}, Select(std::min(work_.capacity(), end_ - first), own));
   }
-  // If the legacy rows are one run, new rows follow it in order, as in a table that is new.
-  if (counts_.legacy_rows == legacy_end_) {
-    end_ = legacy_end_;
+  // If the base rows are one run, new rows follow it in order, as in a table that is new.
+  if (counts_.base_rows == base_end_) {
+    end_ = base_end_;
     free_count_ = 0;
   }
   RebuildIndex();
@@ -168,8 +168,8 @@ void Rows::DropOwn() {
 void Rows::DropAll() {
   device_.Fill(counters_.data(), 0, sizeof(Counters));
   counts_ = {};
-  end_ = legacy_end_ = free_count_ = 0;
-  has_legacy_data = false;
+  end_ = base_end_ = free_count_ = 0;
+  has_base_data = false;
   RebuildIndex();
 }
 

@@ -77,8 +77,8 @@ class Rows {
   void EvictDownTo(size_t limit);
   uint64_t evicted() const { return evicted_; }
 
-  // Legacy rows hold data, and not the initial value of a small table.
-  bool has_legacy_data = false;
+  // Base rows hold data, and not the initial value of a small table.
+  bool has_base_data = false;
   tfra_gpu_clock clock{};
 
  private:
@@ -104,7 +104,7 @@ class Rows {
   Buffer<Row> free_;  // A stack.
   size_t free_count_ = 0;
   size_t end_ = 0;
-  size_t legacy_end_ = 0;  // No legacy row is at or past it.
+  size_t base_end_ = 0;  // No base row is at or past it.
   bool is_scanned_ = false;
 
   uint64_t last_step_ = 0, evicted_ = 0;

@@ -30,7 +30,7 @@ void Rows::NoteUse(const Runs& runs, uint64_t step) {
 size_t Rows::SampleSize(size_t limit, size_t added) const {
   const size_t own = counts_.own_rows + added, rows = EndAfter(added);
   if (own <= limit) return 0;
-  // Legacy rows and free ones are drawn too, in vain.
+  // Base rows and free ones are drawn too, in vain.
   const double wanted =
       1.0 * std::max((own - limit) * kSampledPerVictim, kLeastSample) * rows / own;
   return std::min<double>(wanted, std::min(rows, Workspace::kMaxItems));

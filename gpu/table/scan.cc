@@ -16,8 +16,8 @@ class Table::Scanner {
     capacity_ = std::max<size_t>(std::min(rows_per_chunk, end_), 1);
     values_.resize(ids.size());
     table.rows_.BeginScan();
-    has_legacy_rows_ = table.rows_.counts().legacy_rows > 0;
-    are_initial_ = table.has_every_legacy_row_ && !table.rows_.has_legacy_data;
+    has_base_rows_ = table.rows_.counts().base_rows > 0;
+    are_initial_ = table.has_every_base_row_ && !table.rows_.has_base_data;
   }
 
   ~Scanner() {
@@ -26,7 +26,7 @@ class Table::Scanner {
   }
 
   void Run() {
-    if (has_legacy_rows_ && !VisitLevel(are_initial_ ? TFRA_GPU_INITIAL : TFRA_GPU_LEGACY)) return;
+    if (has_base_rows_ && !VisitLevel(are_initial_ ? TFRA_GPU_INITIAL : TFRA_GPU_BASE)) return;
     if (!VisitLevel(TFRA_GPU_OWN)) return;
     for (const std::string& samples : Pools()) {
       if (visitor_.pool(visitor_.context, samples.data(), samples.size())) return;
@@ -65,7 +65,7 @@ class Table::Scanner {
     const size_t window = std::min({end_ - first, std::max<size_t>(2 * capacity_, 1024), kWindow});
     work.Reserve(window);
     // Only an eviction can have freed a row since the scan began.
-    const RowState state = own ? RowState::kOwn : RowState::kLegacy;
+    const RowState state = own ? RowState::kOwn : RowState::kBase;
     const size_t found = rows.Select(
         window, SelectByState{{}, rows.view(), first, state, own ? RowState::kFreed : state, {}});
     const size_t count = std::min(found, capacity_ - keys_.size());
@@ -118,7 +118,7 @@ class Table::Scanner {
   const std::lock_guard<std::mutex> removal_;
   Columns columns_;
   size_t end_, capacity_;
-  bool has_legacy_rows_, are_initial_;
+  bool has_base_rows_, are_initial_;
   std::vector<int64_t> keys_, orders_, levels_;
   std::vector<std::vector<char>> values_;
 };

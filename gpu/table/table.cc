@@ -55,7 +55,7 @@ tfra_gpu_stats Table::Stats() {
   const std::lock_guard lock(mutex_);
   device_.CheckUnbroken();
   const Counters& counts = rows_.counts();
-  return {counts.own_rows,         rows_.has_legacy_data ? counts.legacy_rows : 0,
+  return {counts.own_rows,         rows_.has_base_data ? counts.base_rows : 0,
           counts.undeclared_rows,  device_.bytes(),
           device_.spilled_bytes(), new_keys_,
           rows_.evicted()};
@@ -152,7 +152,7 @@ Runs Table::Claim(DeviceKeys keys, RowState level, const Columns& columns,
     return Claim(keys, level, columns, limit);
   }
   const Counters& counts = rows_.counts();
-  Reserve(rows_.EndAfter(count), count + counts.own_rows + counts.legacy_rows, columns);
+  Reserve(rows_.EndAfter(count), count + counts.own_rows + counts.base_rows, columns);
   rows_.Add(keys.data, count, level);
   for (const Column* column : columns) {
     device_.Launch(count,
@@ -169,18 +169,18 @@ void Table::Remove(Stream stream, tfra_gpu_keys given) {
   work_.Reserve(keys.size);
   rows_.Probe(keys, RowState::kOwn);
   rows_.Free({work_.rows.data(), 0}, rows_.ListDistinct(keys, true));
-  has_every_legacy_row_ &= rows_.counts().legacy_rows == spec_.rows();
+  has_every_base_row_ &= rows_.counts().base_rows == spec_.rows();
 }
 
 void Table::DropAllRows() {
   rows_.DropAll();
-  has_every_legacy_row_ = false;
+  has_every_base_row_ = false;
 }
 
 void Table::Clear(Stream stream) {
   const std::lock_guard removal(removal_);
   const auto lock = Enter(stream);
-  const bool keeps_initial_rows = has_every_legacy_row_ && !rows_.has_legacy_data;
+  const bool keeps_initial_rows = has_every_base_row_ && !rows_.has_base_data;
   if (keeps_initial_rows) {
     work_.Reserve(std::min(rows_.end(), kWindow));
     rows_.DropOwn();

@@ -1,6 +1,6 @@
 // A shard in GPU memory, behind tfra_gpu.h. This is host code: it owns memory and launches kernels.
 //
-// Layout. A row is a number, with a key and a level. One index finds own and legacy rows, and each
+// Layout. A row is a number, with a key and a level. One index finds own and base rows, and each
 // column has a cell for every number. Only cells can be in pinned host memory.
 //
 // Phases. One call runs at a time, on one stream, as a series of launches. Each launch does one
@@ -94,7 +94,7 @@ class Table {
   Device device_;
   Workspace work_;
   Rows rows_;
-  bool has_every_legacy_row_ = false;
+  bool has_every_base_row_ = false;
   uint64_t new_keys_ = 0;
 
   std::mutex attaching_;

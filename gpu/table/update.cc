@@ -49,7 +49,7 @@ void Table::Update(Stream stream, const tfra_gpu_request& request) {
   for (size_t c = 0; c < request.column_count; ++c)
     columns.push_back(&Initialized(request.columns[c]));
   const bool moves_absent_rows = MovesAbsentRows(settings.rule);
-  if (moves_absent_rows && !has_every_legacy_row_ && !columns[1]->pool.is_zero) {
+  if (moves_absent_rows && !has_every_base_row_ && !columns[1]->pool.is_zero) {
     RefuseMovingPool(columns[1]->name);
   }
   const DeviceKeys keys = OnDevice(request.keys);

@@ -56,7 +56,7 @@ auto Contents(const Storage& table, const std::vector<ColumnId>& columns, size_t
   });
   for (const Pool& pool : pools) samples.push_back(pool.samples());
   const ShardStats stats = table.Stats();
-  return std::tuple(rows, samples, stats.own_rows, stats.legacy_rows, stats.undeclared_rows);
+  return std::tuple(rows, samples, stats.own_rows, stats.base_rows, stats.undeclared_rows);
 }
 
 struct Pair {
@@ -123,25 +123,25 @@ void RandomLoad(Random& random, Pair& pair) {
   const ShardSpec& spec = pair.spec;
   const int kind = random() % 4;
   const bool dense = kind < 2, initial = kind == 0;
-  const Ids legacy =
+  const Ids base =
       dense ? Range(spec.rows()) : RandomIds(random, kind == 2 ? 9 : 0, 0, spec.rows());
   const Ids own = RandomIds(random, random() % 2 * 30, -40, 90);
-  LoadPlan plan{{}, !initial && !legacy.empty(), own.size(), legacy.size()};
+  LoadPlan plan{{}, !initial && !base.empty(), own.size(), base.size()};
   std::vector<ColumnId> columns;
   std::vector<std::string> values;
   for (const ColumnId id : kColumns) {
     if (random() % 4 == 0) continue;
     const Pool pool(spec.type, RandomValues(random, spec.type, 1 << random() % 5));
-    plan.columns.push_back({id, pool, dense, own.empty() && !plan.has_legacy_data});
+    plan.columns.push_back({id, pool, dense, own.empty() && !plan.has_base_data});
     columns.push_back(id);
-    values.push_back(RandomValues(random, spec.type, (legacy.size() + own.size()) * spec.width));
+    values.push_back(RandomValues(random, spec.type, (base.size() + own.size()) * spec.width));
   }
   pair.Both([&](Storage& table) {
     const auto loader = table.BeginLoad(plan);
-    RowChunk chunk{initial ? Level::kInitial : Level::kLegacy, KeysOf(legacy), {}};
+    RowChunk chunk{initial ? Level::kInitial : Level::kBase, KeysOf(base), {}};
     for (const std::string& each : values) chunk.values.push_back(each.data());
     loader->Put(columns, chunk);
-    for (const char*& each : chunk.values) each += legacy.size() * spec.row_bytes();
+    for (const char*& each : chunk.values) each += base.size() * spec.row_bytes();
     loader->Put(columns, {Level::kOwn, KeysOf(own), chunk.values});
     loader->Commit();
   });

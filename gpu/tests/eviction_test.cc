@@ -124,7 +124,7 @@ TEST(GpuKeepsHotKeysAndItsSizeInAStreamOfNewOnes) {
       if (step == 100) settled_bytes = table->Stats().bytes;
     }
     const ShardStats stats = table->Stats();
-    EXPECT(stats.bytes == settled_bytes && stats.legacy_rows == 5000);
+    EXPECT(stats.bytes == settled_bytes && stats.base_rows == 5000);
     EXPECT(stats.new_keys == kHot + kSteps * kNew && stats.evicted_rows == stats.new_keys - kLimit);
     EXPECT(Find(*table, 0, Range(kHot)) == Floats(kHot, kSteps));
     // A sample spares the newer half of the rows.

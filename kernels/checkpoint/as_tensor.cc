@@ -46,7 +46,7 @@ void GatherSavedRows(TensorReader& file, const std::string& name, ValueType type
     }
     if (table && reshard == Reshard::kNever) {
       const Geometry::Location at = table->geometry().AtOffset(id);
-      id = table->geometry().LegacyRow(at.shard, at.index);
+      id = table->geometry().BaseRow(at.shard, at.index);
     }
     wanted.emplace_back(id, i);
   }

@@ -113,7 +113,7 @@ void StreamShard(TensorReader& file, const ExplicitShard& target, const SavedTab
 void CheckKinds(TensorReader& file, const ExplicitShard& target, const SavedShard& saved) {
   const ShardHeader& header = saved.header;
   const std::string chunk = ChunkPrefix(saved.keys_from, header.shard, true, 0);
-  if (header.own.rows == 0 && (header.legacy.rows == 0 || header.legacy_is_initial)) return;
+  if (header.own.rows == 0 && (header.base.rows == 0 || header.base_rows_are_initial)) return;
   const bool text_keys = file.Find(chunk + "key_bytes").has_value();
   if (header.wide && !text_keys) {
     Fail(ErrorCode::kInvalidArgument, saved.name, " is keyed by hashes, so its keys are unknown");
@@ -187,7 +187,7 @@ void ExplicitRestore::PlanOurs(const SavedColumn& saved) {
     CheckKinds(file_, shard_, *source);
     const auto stream = [this, table, source](const Sink& sink) {
       // The ids of a swapped table that still have the rows of a static checkpoint.
-      if (!source->header.legacy_is_initial) {
+      if (!source->header.base_rows_are_initial) {
         table->Stream({source}, false, [&](Keys keys, const std::vector<const char*>& values) {
           sink({keys.data, nullptr, keys.size}, {values[0]});
         });

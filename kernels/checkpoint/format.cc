@@ -12,10 +12,10 @@ enum Field {
   kShard,
   kStrategy,
   kWide,
-  kLegacyIsInitial,
-  kHasBase,
-  kLegacyRows,
-  kLegacyChunks,
+  kBaseRowsAreInitial,
+  kIsIncremental,
+  kBaseRows,
+  kBaseChunks,
   kOwnRows,
   kOwnChunks,
   kRowShape,
@@ -85,10 +85,10 @@ std::vector<int64_t> ShardHeader::Encode() const {
   fields[kShard] = shard;
   fields[kStrategy] = static_cast<int64_t>(geometry.strategy());
   fields[kWide] = wide;
-  fields[kLegacyIsInitial] = legacy_is_initial;
-  fields[kHasBase] = has_base;
-  fields[kLegacyRows] = legacy.rows;
-  fields[kLegacyChunks] = legacy.chunks;
+  fields[kBaseRowsAreInitial] = base_rows_are_initial;
+  fields[kIsIncremental] = is_incremental;
+  fields[kBaseRows] = base.rows;
+  fields[kBaseChunks] = base.chunks;
   fields[kOwnRows] = own.rows;
   fields[kOwnChunks] = own.chunks;
   fields.insert(fields.end(), row_shape.begin(), row_shape.end());
@@ -112,15 +112,15 @@ ShardHeader ShardHeader::Decode(const std::vector<int64_t>& fields) {
                           get(kShards, 1, std::min(declared_rows, Geometry::kMaxShards)),
                           static_cast<Strategy>(get(kStrategy, 0, 1)));
   const int shard = static_cast<int>(get(kShard, 0, geometry.shards() - 1));
-  const bool initial = get(kLegacyIsInitial, 0, 1);
-  const int64_t all_legacy_rows = geometry.RowsIn(shard);
-  const int64_t legacy_rows = get(kLegacyRows, initial ? all_legacy_rows : 0, all_legacy_rows);
+  const bool initial = get(kBaseRowsAreInitial, 0, 1);
+  const int64_t all_base_rows = geometry.RowsIn(shard);
+  const int64_t base_rows = get(kBaseRows, initial ? all_base_rows : 0, all_base_rows);
   const int64_t own_rows = get(kOwnRows, 0, UINT32_MAX);
-  const Extent legacy{legacy_rows, get(kLegacyChunks, 0, legacy_rows)};
+  const Extent base{base_rows, get(kBaseChunks, 0, base_rows)};
   const Extent own{own_rows, get(kOwnChunks, 0, own_rows)};
   const Shape row_shape(fields.begin() + kRowShape, fields.end());
-  const bool wide = get(kWide, 0, 1), has_base = get(kHasBase, 0, 1);
-  return {geometry, shard, wide, initial, has_base, legacy, own, row_shape};
+  const bool wide = get(kWide, 0, 1), is_incremental = get(kIsIncremental, 0, 1);
+  return {geometry, shard, wide, initial, is_incremental, base, own, row_shape};
 }
 
 }  // namespace tfra_compat

@@ -45,14 +45,14 @@ struct ShardHeader {
   Geometry geometry;
   int shard;
   bool wide;
-  bool legacy_is_initial;
-  bool has_base;
-  Extent legacy;
+  bool base_rows_are_initial;
+  bool is_incremental;
+  Extent base;
   Extent own;
   Shape row_shape;
 
-  const Extent& On(bool own_level) const { return own_level ? own : legacy; }
-  bool HasEveryLegacyRow() const { return legacy.rows == geometry.RowsIn(shard); }
+  const Extent& On(bool own_level) const { return own_level ? own : base; }
+  bool HasEveryBaseRow() const { return base.rows == geometry.RowsIn(shard); }
 
   std::vector<int64_t> Encode() const;
   // Throws kDataLoss, or kFailedPrecondition for a newer version.

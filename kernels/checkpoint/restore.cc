@@ -97,15 +97,15 @@ bool TableRestore::PlanOwnVariable(const std::string& name, std::vector<RestoreT
                           Reshard::kNever);
   if (saved.ranges().size() != 1 || saved.ranges().front().count != shape[0]) return false;
   RequireRowsToStay(target.reshard, name, spec_.geometry);
-  AddColumn(target, {target.column, std::move(target.pool), true, false}).has_legacy_data = true;
+  AddColumn(target, {target.column, std::move(target.pool), true, false}).has_base_data = true;
   const auto stream = [this, saved, shard](const RowSink& sink) {
     saved.Stream(saved.ranges().front(), [&](Keys rows, const std::vector<const char*>& values) {
       std::vector<int64_t> keys;
-      for (const int64_t row : rows) keys.push_back(spec_.geometry.LegacyRow(shard, row));
+      for (const int64_t row : rows) keys.push_back(spec_.geometry.BaseRow(shard, row));
       sink({keys.data(), keys.size()}, values);
     });
   };
-  pieces_.push_back({Level::kLegacy, {name}, stream});
+  pieces_.push_back({Level::kBase, {name}, stream});
   return true;
 }
 
@@ -130,7 +130,7 @@ void TableRestore::PlanStatic(const std::string& name, std::vector<RestoreTarget
       if (overlap > 0) needed[i] = true, found += overlap;
     }
     if (found != wanted.count) Fail(ErrorCode::kDataLoss, "partitions of ", name, " are missing");
-    AddColumn(target, {target.column, std::move(target.pool), true, false}).has_legacy_data = true;
+    AddColumn(target, {target.column, std::move(target.pool), true, false}).has_base_data = true;
   }
 
   for (size_t i = 0; i < ranges.size(); ++i) {
@@ -138,7 +138,7 @@ void TableRestore::PlanStatic(const std::string& name, std::vector<RestoreTarget
     const auto stream = [saved, range = ranges[i]](const RowSink& sink) {
       saved.Stream(range, sink);
     };
-    pieces_.push_back({Level::kLegacy, {name}, stream});
+    pieces_.push_back({Level::kBase, {name}, stream});
   }
 }
 
@@ -151,9 +151,9 @@ void TableRestore::PlanTfra(const std::string& name, std::shared_ptr<TfraTable> 
            "save it, and start from that checkpoint");
     }
     LoadPlan& plan = AddColumn(target, {target.column, std::move(target.pool), false, false});
-    size_t& rows = spec_.wide ? plan.sparse_legacy_rows : plan.own_rows;
+    size_t& rows = spec_.wide ? plan.sparse_base_rows : plan.own_rows;
     rows = std::max<size_t>(rows, table->rows() / spec_.geometry.shards());
-    plan.has_legacy_data |= spec_.wide;
+    plan.has_base_data |= spec_.wide;
   }
   AddIdRows({name}, spec_.wide, [table](const RowSink& sink) { table->Stream(sink); });
 }
@@ -165,7 +165,7 @@ void TableRestore::PlanDynamic(const std::string& name, const std::vector<Restor
     return PlanByPosition(name, targets);
   }
   const bool resharded = !table.geometry().RoutesLike(spec_.geometry);
-  const bool own_becomes_legacy = spec_.wide && !table.wide();
+  const bool own_becomes_base = spec_.wide && !table.wide();
   const auto sources_of = [&](const RestoreTarget& target) {
     std::vector<const SavedShard*> sources;
     for (int shard = 0; shard < table.geometry().shards(); ++shard) {
@@ -177,25 +177,25 @@ void TableRestore::PlanDynamic(const std::string& name, const std::vector<Restor
 
   for (const RestoreTarget& target : targets) {
     const std::vector<const SavedShard*> sources = sources_of(target);
-    size_t own_rows = 0, legacy_rows = 0;
+    size_t own_rows = 0, base_rows = 0;
     bool dense = true, initial = true, one_pool = true;
     for (const SavedShard* source : sources) {
       if (!spec_.wide) RefuseWideKeys(*source);
-      (own_becomes_legacy ? legacy_rows : own_rows) += source->header.own.rows;
-      legacy_rows += source->header.legacy.rows;
-      dense &= source->header.HasEveryLegacyRow();
-      initial &= source->header.legacy_is_initial;
-      initial &= !own_becomes_legacy || source->header.own.rows == 0;
+      (own_becomes_base ? base_rows : own_rows) += source->header.own.rows;
+      base_rows += source->header.base.rows;
+      dense &= source->header.HasEveryBaseRow();
+      initial &= source->header.base_rows_are_initial;
+      initial &= !own_becomes_base || source->header.own.rows == 0;
       one_pool &= source->pool.samples() == sources.front()->pool.samples();
     }
 
-    const bool legacy_data = (legacy_rows > 0 || !one_pool) && !initial;
+    const bool base_data = (base_rows > 0 || !one_pool) && !initial;
     LoadPlan& plan = AddColumn(target, {target.column, sources.front()->pool, dense || !one_pool,
-                                        own_rows == 0 && !legacy_data});
+                                        own_rows == 0 && !base_data});
     const size_t sharers = resharded ? spec_.geometry.shards() : 1;
-    plan.has_legacy_data |= legacy_data;
+    plan.has_base_data |= base_data;
     plan.own_rows = std::max(plan.own_rows, own_rows / sharers);
-    plan.sparse_legacy_rows = std::max(plan.sparse_legacy_rows, legacy_rows / sharers);
+    plan.sparse_base_rows = std::max(plan.sparse_base_rows, base_rows / sharers);
 
     for (const SavedShard* source : sources) {
       KeyGroup& group = groups_[{source->keys_from, source->header.shard}];
@@ -204,11 +204,11 @@ void TableRestore::PlanDynamic(const std::string& name, const std::vector<Restor
       group.table = &table;
       group.shards.push_back(source);
       // Shards that were initialised apart have different pools, and a new shard can hold only one.
-      if (one_pool || source->header.HasEveryLegacyRow()) continue;
+      if (one_pool || source->header.HasEveryBaseRow()) continue;
       const auto stream = [&table, source](const RowSink& sink) {
         table.StreamPool(*source, sink);
       };
-      pieces_.push_back({Level::kLegacy, {name}, stream});
+      pieces_.push_back({Level::kBase, {name}, stream});
     }
   }
 }
@@ -233,15 +233,15 @@ void TableRestore::PlanByPosition(const std::string& name,
           const Geometry::Location from = table.geometry().Locate(key);
           const Geometry::Location to =
               spec_.geometry.AtOffset(table.geometry().OffsetOf(from.shard) + from.index);
-          moved.push_back(spec_.geometry.LegacyRow(to.shard, to.index));
+          moved.push_back(spec_.geometry.BaseRow(to.shard, to.index));
         }
         sink({moved.data(), moved.size()}, values);
       });
     };
-    pieces_.push_back({Level::kLegacy, {name}, stream});
+    pieces_.push_back({Level::kBase, {name}, stream});
   }
   for (const RestoreTarget& target : targets) {
-    AddColumn(target, {target.column, ShardOf(name, 0).pool, true, false}).has_legacy_data = true;
+    AddColumn(target, {target.column, ShardOf(name, 0).pool, true, false}).has_base_data = true;
   }
 }
 
@@ -259,10 +259,10 @@ void TableRestore::PlanRows(const KeyGroup& group) {
   std::vector<std::string> names;
   for (const SavedShard* shard : group.shards) names.push_back(goes_by_.at(shard->name));
   const ShardHeader& header = group.shards.front()->header;
-  const auto legacy = [&group](const RowSink& sink) {
+  const auto base = [&group](const RowSink& sink) {
     group.table->Stream(group.shards, false, sink);
   };
-  pieces_.push_back({header.legacy_is_initial ? Level::kInitial : Level::kLegacy, names, legacy});
+  pieces_.push_back({header.base_rows_are_initial ? Level::kInitial : Level::kBase, names, base});
 
   const bool usage = spec_.policy.RanksRows() && group.policy && group.policy->has_usage();
   AddIdRows(names, spec_.wide && !header.wide, [&group, usage](const RowSink& sink) {
@@ -281,7 +281,7 @@ void TableRestore::AddIdRows(const std::vector<std::string>& names, bool are_buc
     });
   };
   // The rows of buckets are what a widened hash starts from.
-  pieces_.push_back({are_buckets ? Level::kLegacy : Level::kOwn, names, checked});
+  pieces_.push_back({are_buckets ? Level::kBase : Level::kOwn, names, checked});
 }
 
 bool TableRestore::ReplacesValues() const {
@@ -291,7 +291,7 @@ bool TableRestore::ReplacesValues() const {
     }
     // Last, because a storage that has lost its rows cannot count them.
     const ShardStats stats = shard.storage->Stats();
-    if (stats.own_rows + stats.legacy_rows > 0) return true;
+    if (stats.own_rows + stats.base_rows > 0) return true;
   }
   return false;
 }

@@ -36,13 +36,13 @@ class ShardWriter {
                            [this](const RowChunk& chunk) { WriteChunk(chunk); });
   }
 
-  void ReferToBase(const std::string& id, bool legacy_is_initial, const Changes& changes) {
-    header_.has_base = true;
-    header_.legacy_is_initial = legacy_is_initial;
+  void ReferToBase(const std::string& id, bool base_rows_are_initial, const Changes& changes) {
+    header_.is_incremental = true;
+    header_.base_rows_are_initial = base_rows_are_initial;
     file_.Write(BasePrefix(key_holder_, spec_.shard) + id, {"uint8", {0}}, "");
     for (const bool own : {false, true}) {
-      const Changes::OnLevel& level = own ? changes.own : changes.legacy;
-      (own ? header_.own : header_.legacy).rows += level.unchanged_rows;
+      const Changes::OnLevel& level = own ? changes.own : changes.base;
+      (own ? header_.own : header_.base).rows += level.unchanged_rows;
       WriteKeys(LevelPrefix(key_holder_, spec_.shard, own) + "removed",
                 {level.removed.data(), level.removed.size()});
     }
@@ -86,8 +86,8 @@ class ShardWriter {
 
   void WriteChunk(const RowChunk& chunk) {
     const bool own = chunk.level == Level::kOwn;
-    ShardHeader::Extent& extent = own ? header_.own : header_.legacy;
-    header_.legacy_is_initial |= chunk.level == Level::kInitial;
+    ShardHeader::Extent& extent = own ? header_.own : header_.base;
+    header_.base_rows_are_initial |= chunk.level == Level::kInitial;
     const std::string prefix = ChunkPrefix(key_holder_, spec_.shard, own, extent.chunks);
     WriteKeys(prefix + "keys", chunk.keys);
     if (chunk.usage) WriteUsage(file_, prefix, chunk);
@@ -129,7 +129,7 @@ void IncrementalSaver::Save(Storage& storage, const Shape& row_shape,
                             BaseStore& bases) {
   const std::lock_guard lock(mutex_);
   const ShardStats stats = storage.Stats();
-  const size_t rows = stats.own_rows + stats.legacy_rows;
+  const size_t rows = stats.own_rows + stats.base_rows;
   if (rows * columns.size() * storage.spec().row_bytes() < kLeastBytes) {
     base_.reset();
     SaveShard(storage, row_shape, columns, file);
@@ -145,24 +145,24 @@ void IncrementalSaver::Save(Storage& storage, const Shape& row_shape,
   if (!changes) {
     // First, because the storage forgets the old base even if the new one fails.
     base_.reset();
-    bool legacy_is_initial = false;
+    bool base_rows_are_initial = false;
     const std::string id = bases.Create([&](TensorWriter& base_file) {
       ShardWriter full(storage.spec(), row_shape, columns, base_file);
       const std::vector<Pool> pools = full.WriteRows(storage, &Storage::ScanAndTrack);
       full.Finish(pools);
-      legacy_is_initial = full.header().legacy_is_initial;
-      const size_t legacy_rows = full.header().legacy.rows, own_rows = full.header().own.rows;
-      changes = Changes{{legacy_rows, {}}, {own_rows, {}}, pools};
+      base_rows_are_initial = full.header().base_rows_are_initial;
+      const size_t base_rows = full.header().base.rows, own_rows = full.header().own.rows;
+      changes = Changes{{base_rows, {}}, {own_rows, {}}, pools};
     });
-    base_ = Base{id, columns, legacy_is_initial};
+    base_ = Base{id, columns, base_rows_are_initial};
   }
-  const size_t written = writer.header().legacy.rows + writer.header().own.rows;
-  writer.ReferToBase(base_->id, base_->legacy_is_initial, *changes);
+  const size_t written = writer.header().base.rows + writer.header().own.rows;
+  writer.ReferToBase(base_->id, base_->base_rows_are_initial, *changes);
   writer.Finish(changes->pools);
   writer.WritePosition(storage);
   bases.Sweep(base_->id);
   // Changes only add up. From half of the rows on, a new base pays for itself.
-  if (written + changes->legacy.removed.size() + changes->own.removed.size() > rows / 2) {
+  if (written + changes->base.removed.size() + changes->own.removed.size() > rows / 2) {
     base_.reset();
   }
 }

@@ -54,7 +54,7 @@ class IncrementalSaver {
   struct Base {
     std::string id;
     std::vector<NamedColumn> columns;
-    bool legacy_is_initial;
+    bool base_rows_are_initial;
   };
 
   std::mutex mutex_;

@@ -118,7 +118,7 @@ const SavedShard& SavedTable::Shard(int number) {
       header.Encode() != ReadHeader(file_, ShardPrefix(shard.keys_from, number)).Encode()) {
     Fail(ErrorCode::kDataLoss, prefix, "header contradicts the other headers");
   }
-  if (header.has_base) shard.base = BaseOf(shard);
+  if (header.is_incremental) shard.base = BaseOf(shard);
   CheckRowCounts(shard);
   return shards_.emplace(number, std::move(shard)).first->second;
 }
@@ -154,9 +154,9 @@ int64_t SavedTable::CheckChunks(const SavedShard& shard, bool own) const {
 void SavedTable::CheckRowCounts(const SavedShard& shard) const {
   const ShardHeader& header = shard.header;
   std::optional<ShardHeader> base;
-  if (header.has_base) {
+  if (header.is_incremental) {
     const std::unique_ptr<TensorReader> file = file_.OpenBase(shard.base);
-    if (ReadHeader(*file, ShardPrefix(name_, header.shard)).has_base) {
+    if (ReadHeader(*file, ShardPrefix(name_, header.shard)).is_incremental) {
       Fail(ErrorCode::kDataLoss, "its base ", shard.base, " is not a full save");
     }
     SavedTable table(*file, name_, type_, shape());
@@ -200,10 +200,10 @@ SavedTable::Rows::Rows(const SavedTable& table, std::vector<const SavedShard*> s
       header_(shards_.front()->header),
       own_(own),
       usage_(usage),
-      // A run of legacy rows is not initialised first, so each of its rows must come exactly once.
-      seen_(!own && header_.HasEveryLegacyRow() ? header_.legacy.rows : 0),
+      // A run of base rows is not initialised first, so each of its rows must come exactly once.
+      seen_(!own && header_.HasEveryBaseRow() ? header_.base.rows : 0),
       buffers_(shards_.size() + usage) {
-  if (header_.has_base) OpenBase();
+  if (header_.is_incremental) OpenBase();
 }
 
 bool SavedTable::Rows::Next(const RowSink& sink) {
@@ -217,7 +217,7 @@ bool SavedTable::Rows::Next(const RowSink& sink) {
     rows_ += keys.size;
     sink(keys, values);
   };
-  if (base_rows_ && NextUnchanged(counted)) return true;
+  if (unchanged_ && NextUnchanged(counted)) return true;
   if (chunk_ == header_.On(own_).chunks) {
     if (rows_ == header_.On(own_).rows) return false;
     Fail(ErrorCode::kDataLoss, "shard ", header_.shard, " of ", table_.name_, " should have ",
@@ -251,13 +251,13 @@ void SavedTable::Rows::OpenBase() {
     supersede(ChunkPrefix(first.keys_from, header_.shard, own_, chunk) + "keys");
   }
 
-  base_file_ = table_.file_.OpenBase(first.base);
+  full_file_ = table_.file_.OpenBase(first.base);
   std::vector<const SavedShard*> full;
   for (const SavedShard* shard : shards_) {
-    base_tables_.emplace_back(*base_file_, shard->name, table_.type_, table_.shape());
-    full.push_back(&base_tables_.back().Shard(header_.shard));
+    full_tables_.emplace_back(*full_file_, shard->name, table_.type_, table_.shape());
+    full.push_back(&full_tables_.back().Shard(header_.shard));
   }
-  base_rows_ = std::make_unique<Rows>(base_tables_.front(), full, own_, usage_);
+  unchanged_ = std::make_unique<Rows>(full_tables_.front(), full, own_, usage_);
 }
 
 bool SavedTable::Rows::NextUnchanged(const RowSink& sink) {
@@ -277,8 +277,8 @@ bool SavedTable::Rows::NextUnchanged(const RowSink& sink) {
     for (size_t c = 0; c < buffers_.size(); ++c) values[c] = buffers_[c].data();
     sink({kept.data(), kept.size()}, values);
   };
-  if (base_rows_->Next(filter)) return true;
-  base_rows_.reset();
+  if (unchanged_->Next(filter)) return true;
+  unchanged_.reset();
   return false;
 }
 
@@ -290,7 +290,7 @@ bool SavedTable::HoldsUndeclaredKeys(int number) {
       if (key < 0 || key >= geometry().declared_rows()) return true;
     }
   }
-  if (!shard.header.has_base) return false;
+  if (!shard.header.is_incremental) return false;
   const std::unique_ptr<TensorReader> base = file_.OpenBase(shard.base);
   return SavedTable(*base, name_, type_, shape()).HoldsUndeclaredKeys(number);
 }
@@ -302,7 +302,7 @@ void SavedTable::StreamPool(const SavedShard& shard, const RowSink& sink) const 
   for (int64_t first = 0; first < rows; first += step) {
     std::vector<int64_t> keys(std::min(step, rows - first));
     for (size_t i = 0; i < keys.size(); ++i) {
-      keys[i] = geometry().LegacyRow(shard.header.shard, first + i);
+      keys[i] = geometry().BaseRow(shard.header.shard, first + i);
       shard.pool.Draw(keys[i], width_, values.data() + i * row_bytes);
     }
     sink({keys.data(), keys.size()}, {values.data()});
@@ -311,7 +311,7 @@ void SavedTable::StreamPool(const SavedShard& shard, const RowSink& sink) const 
 
 void SavedTable::StreamAllLevels(const SavedShard& shard, const RowSink& sink) const {
   RefuseWideKeys(shard);
-  if (!shard.header.HasEveryLegacyRow()) StreamPool(shard, sink);
+  if (!shard.header.HasEveryBaseRow()) StreamPool(shard, sink);
   for (const bool own : {false, true}) Stream({&shard}, own, sink);
 }
 

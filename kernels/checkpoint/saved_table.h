@@ -58,13 +58,13 @@ class SavedTable {
   const SavedShard& Shard(int shard);
   const SavedShard& FirstShard() { return Shard(first_.shard); }
 
-  // The own or the legacy rows of shards that have the same keys_from and number. With
+  // The own or the base rows of shards that have the same keys_from and number. With
   // `usage`, the sink gets the Usage of the rows as one more of its values.
   void Stream(const std::vector<const SavedShard*>& shards, bool own, const RowSink& sink,
               bool usage = false) const;
   // Reads only keys. A base counts whole, also with the keys that were removed since.
   bool HoldsUndeclaredKeys(int shard);
-  // Every legacy row of the shard, as its pool has it.
+  // Every base row of the shard, as its pool has it.
   void StreamPool(const SavedShard& shard, const RowSink& sink) const;
   // Every row that the shard's ids read. An id may come several times, and its last row counts.
   void StreamAllLevels(const SavedShard& shard, const RowSink& sink) const;
@@ -107,9 +107,9 @@ class SavedTable::Rows {
   MemoryBudget budget_{PhysicalMemoryBytes()};
   KeyIndex superseded_;
   // Opened only for as long as it is read, because a model can have thousands of shards.
-  std::unique_ptr<TensorReader> base_file_;
-  std::list<SavedTable> base_tables_;
-  std::unique_ptr<Rows> base_rows_;
+  std::unique_ptr<TensorReader> full_file_;
+  std::list<SavedTable> full_tables_;
+  std::unique_ptr<Rows> unchanged_;
 };
 
 }  // namespace tfra_compat

@@ -39,7 +39,7 @@ void StaticTable::Stream(RowRange range, const RowSink& sink) const {
     Geometry::Location at = layout_.AtOffset(chunk.start);
     for (int64_t& key : keys) {
       if (at.index == layout_.RowsIn(at.shard)) at = {at.shard + 1, 0};
-      key = layout_.LegacyRow(at.shard, at.index++);
+      key = layout_.BaseRow(at.shard, at.index++);
     }
     sink({keys.data(), keys.size()}, {values});
   });

@@ -286,15 +286,15 @@ class UnpackKernel : public Kernel {
     const OutOfRange mode = reader.Next().empty() ? OutOfRange::kKey : OutOfRange::kZeros;
     const std::optional<PolicyState> policy = reader.NextPolicy();
     std::vector<RowChunk> chunks;
-    size_t legacy_rows = 0;
+    size_t base_rows = 0;
     while (!reader.AtEnd()) {
       const RowChunk& chunk = chunks.emplace_back(reader.NextChunk(spec.row_bytes()));
-      (chunk.level == Level::kOwn ? plan.own_rows : legacy_rows) += chunk.keys.size;
-      plan.has_legacy_data |= chunk.level == Level::kLegacy;
+      (chunk.level == Level::kOwn ? plan.own_rows : base_rows) += chunk.keys.size;
+      plan.has_base_data |= chunk.level == Level::kBase;
       plan.columns[0].initial_only &= chunk.level == Level::kInitial;
     }
-    plan.columns[0].every_legacy_row = legacy_rows == static_cast<size_t>(spec.rows());
-    if (!plan.columns[0].every_legacy_row) plan.sparse_legacy_rows = legacy_rows;
+    plan.columns[0].every_base_row = base_rows == static_cast<size_t>(spec.rows());
+    if (!plan.columns[0].every_base_row) plan.sparse_base_rows = base_rows;
 
     const auto loader = column.storage().BeginLoad(std::move(plan));
     if (policy) loader->PutPolicyState(*policy);

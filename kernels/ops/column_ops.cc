@@ -59,7 +59,7 @@ void Initialize(tf::OpKernelContext* context, const ColumnRef& column) {
   Pool pool = column.PoolFrom(context->input(1));
   const tf::Tensor& fed_rows = context->input(2);
   if (fed_rows.NumElements() > 0) {
-    LoadRows(column, std::move(pool), fed_rows, Level::kLegacy);
+    LoadRows(column, std::move(pool), fed_rows, Level::kBase);
   } else if (context->num_inputs() > 3) {
     LoadRows(column, std::move(pool), context->input(3), Level::kInitial);
   } else {
@@ -68,7 +68,7 @@ void Initialize(tf::OpKernelContext* context, const ColumnRef& column) {
 }
 
 void Assign(tf::OpKernelContext* context, const ColumnRef& column) {
-  LoadRows(column, std::nullopt, context->input(1), Level::kLegacy);
+  LoadRows(column, std::nullopt, context->input(1), Level::kBase);
 }
 
 void OutputFirstRows(tf::OpKernelContext* context, const ColumnRef& column, int64_t rows) {
@@ -102,14 +102,13 @@ struct Rows {
   std::string values;
 };
 
-Rows Collect(const ColumnRef& column, bool with_legacy_data) {
+Rows Collect(const ColumnRef& column, bool with_base_data) {
   const size_t row_bytes = column.spec().row_bytes();
   const ShardStats stats = column.storage().Stats();
   Rows rows;
-  rows.values.reserve((stats.own_rows + (with_legacy_data ? stats.legacy_rows : 0)) * row_bytes);
+  rows.values.reserve((stats.own_rows + (with_base_data ? stats.base_rows : 0)) * row_bytes);
   column.storage().Scan({column.id}, RowsPerChunk(row_bytes), [&](const RowChunk& chunk) {
-    if (chunk.level == Level::kInitial || (chunk.level == Level::kLegacy && !with_legacy_data))
-      return;
+    if (chunk.level == Level::kInitial || (chunk.level == Level::kBase && !with_base_data)) return;
     rows.indices.insert(rows.indices.end(), chunk.keys.begin(), chunk.keys.end());
     rows.values.append(chunk.values[0], chunk.keys.size * row_bytes);
   });
@@ -128,19 +127,19 @@ void ReadWrittenRows(tf::OpKernelContext* context, const ColumnRef& column) {
   std::memcpy(BytesOf(output), rows.values.data(), rows.values.size());
 }
 
-// With wide keys, legacy rows are where keys start from, and not keys themselves.
-bool LegacyRowsAreKeys(const ColumnRef& column) { return !column.spec().wide; }
+// With wide keys, base rows are where keys start from, and not keys themselves.
+bool BaseRowsAreKeys(const ColumnRef& column) { return !column.spec().wide; }
 
 void Size(tf::OpKernelContext* context, const ColumnRef& column) {
   const ShardStats stats = column.storage().Stats();
   Output(context, 0, {})->scalar<int64_t>()() =
-      stats.own_rows + (LegacyRowsAreKeys(column) ? stats.legacy_rows : 0);
+      stats.own_rows + (BaseRowsAreKeys(column) ? stats.base_rows : 0);
 }
 
 void Export(tf::OpKernelContext* context, const ColumnRef& column) {
   column.CheckType(context->expected_output_dtype(1));
   const ShardSpec& spec = column.spec();
-  const Rows rows = Collect(column, LegacyRowsAreKeys(column));
+  const Rows rows = Collect(column, BaseRowsAreKeys(column));
   std::vector<size_t> order(rows.indices.size());
   std::iota(order.begin(), order.end(), 0);
   std::sort(order.begin(), order.end(),

@@ -44,7 +44,7 @@ class CountersKernel : public Kernel {
     const ShardStats stats = column.storage().Stats();
     const HitRate::Counts recent = column.shard->hit_rate->counts();
     const uint64_t counters[kCounters] = {
-        stats.own_rows + (column.spec().wide ? 0 : stats.legacy_rows),
+        stats.own_rows + (column.spec().wide ? 0 : stats.base_rows),
         stats.bytes,
         stats.new_keys,
         stats.refused_keys,

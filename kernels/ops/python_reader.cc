@@ -150,10 +150,11 @@ Reply* TfraCompatReaderShard(const Reply* in, int64_t number) {
   return Answer(in, [&](Reply& out) {
     SavedTable table(*in->file, in->subject.table);
     const SavedShard& shard = table.Shard(number);
-    out.Add("legacy_rows", shard.header.legacy.rows);
+    out.Add("base_rows", shard.header.base.rows);
     out.Add("own_rows", shard.header.own.rows);
-    out.Add("legacy_is_initial", shard.header.legacy_is_initial);
-    out.Add("base", shard.header.has_base ? BasePath(in->subject.checkpoint, shard.base) : "");
+    out.Add("base_rows_are_initial", shard.header.base_rows_are_initial);
+    out.Add("base",
+            shard.header.is_incremental ? BasePath(in->subject.checkpoint, shard.base) : "");
     out.Add("zeros_out_of_range", ReadZerosOutOfRange(*in->file, shard));
     out.Add("pool", shard.pool.samples());
   });

@@ -9,10 +9,10 @@
 namespace tfra_compat::redis {
 
 Builder::Builder(const Head& head, const ShardSpec& spec, Kept kept,
-                 std::vector<Generation::Column> loaded, bool has_legacy_data)
+                 std::vector<Generation::Column> loaded, bool has_base_data)
     : head_(head),
       kept_(std::move(kept)),
-      has_legacy_data_(has_legacy_data),
+      has_base_data_(has_base_data),
       generation_(std::make_shared<Generation>(
           head.client(), GenerationName::New(*head.client(), head.key()), spec)) {
   head.ShareHistory(*generation_);
@@ -51,13 +51,13 @@ void Builder::Begin() {
   }
   if (std::exchange(has_begun_, true)) return;
   generation_->CreatePages();
-  if (kept_content_ != Content::kPool) CopyKept(Reach::kLegacyRows);
+  if (kept_content_ != Content::kPool) CopyKept(Reach::kBaseRows);
   // Rows that no kept column has written are initial rows again, unless some were removed.
   const bool keeps_data =
       kept_content_ == Content::kData
-          ? kept_.from->legacy == Legacy::kData
-          : kept_content_ != Content::kPool && legacy_rows_copied_ < generation_->spec.rows();
-  if (keeps_data || has_legacy_data_) generation_->legacy = Legacy::kData;
+          ? kept_.from->base_rows == BaseRows::kData
+          : kept_content_ != Content::kPool && base_rows_copied_ < generation_->spec.rows();
+  if (keeps_data || has_base_data_) generation_->base_rows = BaseRows::kData;
 }
 
 void Builder::CopyKept(Reach level) {
@@ -65,13 +65,13 @@ void Builder::CopyKept(Reach level) {
   std::iota(places.begin(), places.end(), 0);
   const size_t rows_per_chunk = (4 << 20) / (places.size() * generation_->spec.row_bytes());
   ScanLevel(*kept_.from, level, kept_.columns, rows_per_chunk, [&](const RowChunk& chunk) {
-    if (level == Reach::kLegacyRows) legacy_rows_copied_ += chunk.keys.size;
+    if (level == Reach::kBaseRows) base_rows_copied_ += chunk.keys.size;
     Begin();
     Write(places, chunk);
   });
 }
 
-// Once the legacy level is complete: own rows take their cells in the loaded columns from it.
+// Once the base level is complete: own rows take their cells in the loaded columns from it.
 void Builder::CopyOwnRowsOnce() {
   if (std::exchange(has_own_rows_, true)) return;
   if (kept_content_ == Content::kData) CopyKept(Reach::kOwnRows);
@@ -83,7 +83,7 @@ void Builder::Put(const std::vector<std::string>& names, const RowChunk& chunk) 
   if (chunk.level == Level::kOwn) {
     CopyOwnRowsOnce();
   } else if (has_own_rows_ || !std::all_of(chunk.keys.begin(), chunk.keys.end(), is_declared)) {
-    Fail(ErrorCode::kInvalidArgument, "legacy rows must be in range, and come before own rows");
+    Fail(ErrorCode::kInvalidArgument, "base rows must be in range, and come before own rows");
   }
   std::vector<int> columns;
   for (const std::string& name : names) columns.push_back(generation_->ColumnNamed(name).value());
@@ -93,7 +93,7 @@ void Builder::Put(const std::vector<std::string>& names, const RowChunk& chunk) 
 void Builder::Write(const std::vector<int>& columns, const RowChunk& chunk) {
   const bool own = chunk.level == Level::kOwn;
   if (!own && chunk.keys.size > 0) {
-    generation_->legacy = std::max(generation_->legacy, Legacy::kInitial);
+    generation_->base_rows = std::max(generation_->base_rows, BaseRows::kInitial);
   }
   const size_t row_bytes = generation_->spec.row_bytes();
   const DistinctKeys distinct(chunk.keys);
@@ -105,7 +105,7 @@ void Builder::Write(const std::vector<int>& columns, const RowChunk& chunk) {
     }
     return true;
   };
-  RowEdit(distinct.keys(), own ? Reach::kAny : Reach::kLegacyRows).Run(*generation_, fill);
+  RowEdit(distinct.keys(), own ? Reach::kAny : Reach::kBaseRows).Run(*generation_, fill);
 }
 
 std::shared_ptr<Generation> Builder::Finish() {

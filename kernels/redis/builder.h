@@ -22,11 +22,11 @@ class Builder {
   };
 
   Builder(const Head& head, const ShardSpec& spec, Kept kept,
-          std::vector<Generation::Column> loaded, bool has_legacy_data);
+          std::vector<Generation::Column> loaded, bool has_base_data);
   ~Builder();
 
   const Generation& generation() const { return *generation_; }
-  // Makes the pages, and copies the kept legacy rows. Put and Finish call it.
+  // Makes the pages, and copies the kept base rows. Put and Finish call it.
   void Begin();
   void Add(Generation::Column column);
   // For rows that are put in kept columns.
@@ -43,10 +43,10 @@ class Builder {
 
   const Head& head_;
   const Kept kept_;
-  const bool has_legacy_data_;
+  const bool has_base_data_;
   std::shared_ptr<Generation> generation_;
   Content kept_content_ = Content::kPool;
-  int64_t legacy_rows_copied_ = 0;
+  int64_t base_rows_copied_ = 0;
   bool has_begun_ = false, has_own_rows_ = false;
   Clock::time_point touched_;
 };

@@ -1,6 +1,6 @@
 // The string keys of a shard in Redis.
 //
-// They are spread over hashes by their legacy row, which a string and its index both give. So one
+// They are spread over hashes by their base row, which a string and its index both give. So one
 // hash has both directions, `t<text>` to index and `i<index>` to text, and one script changes both.
 // Every hash also has the field `ready`. Without it, Redis has lost the hash. And it counts its
 // `claims`, so that a writer notices when Redis goes back to before one of its own. Whatever

@@ -106,7 +106,7 @@ std::shared_ptr<Generation> Generation::Open(std::shared_ptr<Client> client, Gen
   if (!stored.RoutesLike(spec.geometry)) refuse(PartitionsOf(stored), PartitionsOf(spec.geometry));
 
   const auto generation = std::make_shared<Generation>(std::move(client), std::move(name), spec);
-  generation->legacy = static_cast<Legacy>(NumberIn(fields["legacy"]));
+  generation->base_rows = static_cast<BaseRows>(NumberIn(fields["legacy"]));
   for (size_t c = 0; c < kMaxColumns && fields.count(Numbered("name", c)); ++c) {
     generation->columns.push_back({fields[Numbered("name", c)],
                                    Pool(spec.type, std::move(fields[Numbered("pool", c)])),
@@ -122,7 +122,7 @@ void Generation::CreatePages() const {
 
 void Generation::SaveLayout(size_t first_column) const {
   Command command("HSET", name.Key());
-  command.Add("contract").Add(ContractOf(spec)).Add("legacy").Add(static_cast<int>(legacy));
+  command.Add("contract").Add(ContractOf(spec)).Add("legacy").Add(static_cast<int>(base_rows));
   command.Add("shards").Add(spec.geometry.shards());
   command.Add("strategy").Add(static_cast<int>(spec.geometry.strategy()));
   for (size_t c = first_column; c < columns.size(); ++c) {
@@ -161,7 +161,7 @@ ShardStats Generation::Stats() const {
     rows[page / buckets_] += NumberIn(replies[page].Text(2));
   }
   ShardStats stats;
-  stats.legacy_rows = legacy == Legacy::kData ? rows[0] : 0;
+  stats.base_rows = base_rows == BaseRows::kData ? rows[0] : 0;
   stats.own_rows = rows[1] + rows[2];
   stats.undeclared_rows = rows[2];
   stats.bytes = (rows[0] + stats.own_rows) * (16 + columns.size() * spec.row_bytes());

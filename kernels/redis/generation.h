@@ -25,7 +25,7 @@ enum class Stale { kGone, kFrozen, kHasMoreColumns };
 
 // The values of these two are stored.
 enum class Content { kPool = 0, kInitialRows = 1, kData = 2 };  // What dropping rows would lose.
-enum class Legacy { kNone = 0, kInitial = 1, kData = 2 };
+enum class BaseRows { kNone = 0, kInitial = 1, kData = 2 };
 
 // The name in Redis of a generation: its head's key, and what follows it.
 struct GenerationName {
@@ -33,7 +33,7 @@ struct GenerationName {
 
   std::string Key() const { return head + ":" + id; }
   int buckets() const;
-  // Legacy rows, then the own rows of declared ids, then other own rows, `buckets` pages each.
+  // Base rows, then the own rows of declared ids, then other own rows, `buckets` pages each.
   int pages() const { return 3 * buckets(); }
   std::string PageKey(int page) const { return Key() + ":" + std::to_string(page); }
   std::vector<Command> Deletion() const;
@@ -81,18 +81,18 @@ class Generation {
   RowCache::Page& cached(int page) const { return cached_[page]; }
   std::optional<int> ColumnNamed(const std::string& name) const;
 
-  bool UpdatesLegacyRow(int64_t key) const {
-    return legacy == Legacy::kData && !spec.wide && key >= 0 && key < rows_;
+  bool UpdatesBaseRow(int64_t key) const {
+    return base_rows == BaseRows::kData && !spec.wide && key >= 0 && key < rows_;
   }
-  bool HasLegacyRow(int64_t key) const {
-    return legacy != Legacy::kNone && (!spec.fresh_ids || (key >= 0 && key < rows_));
+  bool HasBaseRow(int64_t key) const {
+    return base_rows != BaseRows::kNone && (!spec.fresh_ids || (key >= 0 && key < rows_));
   }
-  int64_t LegacyKeyOf(int64_t key) const { return FloorMod(key, rows_); }
-  int LegacyPageOf(int64_t key) const { return BucketOf(LegacyKeyOf(key)); }
+  int64_t BaseKeyOf(int64_t key) const { return FloorMod(key, rows_); }
+  int BasePageOf(int64_t key) const { return BucketOf(BaseKeyOf(key)); }
   int OwnPageOf(int64_t key) const {
     return (spec.wide || key < 0 || key >= rows_ ? 2 : 1) * buckets_ + BucketOf(key);
   }
-  bool IsLegacyPage(int page) const { return page < buckets_; }
+  bool IsBasePage(int page) const { return page < buckets_; }
 
   // These throw Stale.
   ShardStats Stats() const;
@@ -118,7 +118,7 @@ class Generation {
   const ShardSpec spec;
   // Changed only while one thread has the generation.
   std::vector<Column> columns;
-  Legacy legacy = Legacy::kNone;
+  BaseRows base_rows = BaseRows::kNone;
   std::shared_ptr<History> history;
   // Threads whose rows collided take turns, instead of colliding again.
   mutable std::mutex retrying;

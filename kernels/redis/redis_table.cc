@@ -265,7 +265,7 @@ std::vector<Pool> RedisTable::Scan(const std::vector<ColumnId>& columns, size_t 
     return current;
   });
   try {
-    for (const Reach level : {Reach::kLegacyRows, Reach::kOwnRows}) {
+    for (const Reach level : {Reach::kBaseRows, Reach::kOwnRows}) {
       ScanLevel(*generation, level, places, rows_per_chunk, visit);
     }
     std::vector<Pool> pools = CurrentPools(*generation, places);

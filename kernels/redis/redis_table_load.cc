@@ -115,15 +115,15 @@ class RedisTable::Load final : public Loader {
   }
 
   void Prepare() {
-    bool brings_rows = plan_.has_legacy_data || clears_, replaces = false;
+    bool brings_rows = plan_.has_base_data || clears_, replaces = false;
     for (LoadPlan::Column& column : plan_.columns) {
       const std::string& name = table_.columns_[column.id].name;
       const std::optional<int> place = base_ ? base_->ColumnNamed(name) : std::nullopt;
       if (place && table_.Joins() && !is_assignment_) continue;
       if (!column.pool) column.pool = place ? base_->columns[*place].pool : Pool(table_.spec_.type);
-      const Content content = !column.initial_only      ? Content::kData
-                              : column.every_legacy_row ? Content::kInitialRows
-                                                        : Content::kPool;
+      const Content content = !column.initial_only    ? Content::kData
+                              : column.every_base_row ? Content::kInitialRows
+                                                      : Content::kPool;
       loaded_.push_back({name, std::move(*column.pool), content});
       brings_rows |= content != Content::kPool;
       replaces |= place.has_value();
@@ -146,9 +146,10 @@ class RedisTable::Load final : public Loader {
       kept.from = base_ = ReopenBase();
     }
     if (clears_) {
-      kept.at_most = base_->legacy == Legacy::kInitial ? Content::kInitialRows : Content::kPool;
+      kept.at_most =
+          base_->base_rows == BaseRows::kInitial ? Content::kInitialRows : Content::kPool;
     }
-    builder_.emplace(head_, table_.spec_, std::move(kept), loaded_, plan_.has_legacy_data);
+    builder_.emplace(head_, table_.spec_, std::move(kept), loaded_, plan_.has_base_data);
   }
 
   // What a load keeps must not pass for mended.

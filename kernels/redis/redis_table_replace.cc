@@ -17,7 +17,7 @@ class RedisTable::Refill final : public Replacement {
     WithLive([&](const GenerationRef& live) {
       Builder::Kept kept{live, std::vector<int>(live->columns.size())};
       std::iota(kept.columns.begin(), kept.columns.end(), 0);
-      kept.at_most = live->legacy == Legacy::kInitial ? Content::kInitialRows : Content::kPool;
+      kept.at_most = live->base_rows == BaseRows::kInitial ? Content::kInitialRows : Content::kPool;
       Start(std::move(kept));
     });
     if (!builder_) FailingIfLost(head_, [&] { Start({}); });

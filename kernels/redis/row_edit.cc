@@ -21,8 +21,8 @@ void RowEdit::Run(const Generation& generation, const Change& change, const Look
     for (const size_t number : Left()) {
       const uint32_t known = recent->distinct.NumberOf(keys_.data[number]);
       const Snapshot::Row* row = known == kEndOfChain ? nullptr : &recent->snapshot.rows()[known];
-      // No comparison would notice that a running clock or a legacy row has moved on.
-      const bool base_may_change = generation.legacy == Legacy::kData && !generation.spec.wide;
+      // No comparison would notice that a running clock or a base row has moved on.
+      const bool base_may_change = generation.base_rows == BaseRows::kData && !generation.spec.wide;
       if (!row || !row->page->clocks.empty() || (base_may_change && !row->base.empty())) {
         items.clear();
         break;

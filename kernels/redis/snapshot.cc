@@ -40,24 +40,24 @@ Snapshot::Snapshot(const Generation& generation, Keys keys, Reach reach, RowCach
   std::vector<Row*> all, missing;
   all.reserve(keys.size);
   for (const int64_t key : keys) all.push_back(&rows_.emplace_back(Row{key}));
-  const auto page_of = [&](int64_t key, bool legacy) {
-    return legacy ? generation.LegacyPageOf(key) : generation.OwnPageOf(key);
+  const auto page_of = [&](int64_t key, bool base) {
+    return base ? generation.BasePageOf(key) : generation.OwnPageOf(key);
   };
-  const auto starts_in_legacy = [&](int64_t key) {
-    return reach == Reach::kAny ? generation.UpdatesLegacyRow(key) : reach == Reach::kLegacyRows;
+  const auto starts_in_base = [&](int64_t key) {
+    return reach == Reach::kAny ? generation.UpdatesBaseRow(key) : reach == Reach::kBaseRows;
   };
   Fetch(
-      all, [&](int64_t key) { return page_of(key, starts_in_legacy(key)); },
+      all, [&](int64_t key) { return page_of(key, starts_in_base(key)); },
       [&](Row& row, const PageState* page, std::string_view record) {
         row.page = page, row.record = record;
-        const bool has_other_level = reach == Reach::kAny && generation.HasLegacyRow(row.key);
+        const bool has_other_level = reach == Reach::kAny && generation.HasBaseRow(row.key);
         if (record.empty() && has_other_level) missing.push_back(&row);
       },
       cache);
   Fetch(
-      missing, [&](int64_t key) { return page_of(key, !starts_in_legacy(key)); },
+      missing, [&](int64_t key) { return page_of(key, !starts_in_base(key)); },
       [&](Row& row, const PageState* page, std::string_view record) {
-        if (generation.IsLegacyPage(page->page)) {
+        if (generation.IsBasePage(page->page)) {
           row.base = record;
         } else {
           row.page = page, row.record = record;
@@ -82,7 +82,7 @@ std::vector<Snapshot::Part> Snapshot::Divide(Row* const* rows, size_t count,
       parts.back().keys.reserve(std::min(count - i, kRowsPerRead));
     }
     parts[open].rows.push_back(rows[i]);
-    parts[open].keys.push_back(generation_.IsLegacyPage(page) ? generation_.LegacyKeyOf(key) : key);
+    parts[open].keys.push_back(generation_.IsBasePage(page) ? generation_.BaseKeyOf(key) : key);
   }
   return parts;
 }
@@ -210,15 +210,15 @@ void ContainsIn(const Generation& generation, Keys keys, bool* found) {
 
 void ScanLevel(const Generation& generation, Reach level, const std::vector<int>& columns,
                size_t rows_per_chunk, const ChunkVisitor& visit) {
-  const bool legacy = level == Reach::kLegacyRows;
-  if (legacy && generation.legacy == Legacy::kNone) return;
-  const Level visited = !legacy                              ? Level::kOwn
-                        : generation.legacy == Legacy::kData ? Level::kLegacy
-                                                             : Level::kInitial;
+  const bool base = level == Reach::kBaseRows;
+  if (base && generation.base_rows == BaseRows::kNone) return;
+  const Level visited = !base                                     ? Level::kOwn
+                        : generation.base_rows == BaseRows::kData ? Level::kBase
+                                                                  : Level::kInitial;
   const size_t row_bytes = generation.spec.row_bytes(), step = std::max<size_t>(rows_per_chunk, 1);
   std::vector<std::vector<char>> buffers(columns.size());
   for (int page = 0; page < generation.name.pages(); ++page) {
-    if (generation.IsLegacyPage(page) != legacy) continue;
+    if (generation.IsBasePage(page) != base) continue;
     const std::vector<int64_t> keys = generation.KeysOf(page, page + 1);
     for (size_t first = 0; first < keys.size(); first += step) {
       const Snapshot snapshot(generation, {&keys[first], std::min(step, keys.size() - first)},

@@ -23,7 +23,7 @@ namespace tfra_compat::redis {
 constexpr size_t kHeaderBytes = 8;
 
 // Which rows the keys stand for: those that an update would change, or those of one level.
-enum class Reach { kAny, kLegacyRows, kOwnRows };
+enum class Reach { kAny, kBaseRows, kOwnRows };
 
 class Snapshot {
  public:
@@ -36,7 +36,7 @@ class Snapshot {
     int64_t key;
     const PageState* page = nullptr;  // Where the row is, or would go.
     std::string_view record = {};     // Empty if the row does not exist,
-    std::string_view base = {};       // and then its legacy row, if that does.
+    std::string_view base = {};       // and then its base row, if that does.
   };
 
   // Throws Stale. Only lookups use the cache, so that a pass over all rows does not displace
@@ -97,7 +97,7 @@ struct Lookup {
 
 // Whether each key has a row of its own.
 void ContainsIn(const Generation& generation, Keys keys, bool* found);
-// Calls `visit` on the legacy rows or the own rows, in an order that depends only on the keys.
+// Calls `visit` on the base rows or the own rows, in an order that depends only on the keys.
 void ScanLevel(const Generation& generation, Reach level, const std::vector<int>& columns,
                size_t rows_per_chunk, const ChunkVisitor& visit);
 // As they read now, after all scaling.

@@ -53,18 +53,18 @@ class Arithmetic {
 // Any job may have given a row momentum, so this has to read them all.
 void MoveOtherRows(const Generation& generation, const Arithmetic& arithmetic,
                    const DistinctKeys& batch) {
-  const int legacy_pages = generation.name.buckets();
-  for (const bool legacy : {true, false}) {
-    if (legacy && generation.legacy != Legacy::kData) continue;
-    std::vector<int64_t> keys = legacy ? generation.KeysOf(0, legacy_pages)
-                                       : generation.KeysOf(legacy_pages, generation.name.pages());
+  const int base_pages = generation.name.buckets();
+  for (const bool base : {true, false}) {
+    if (base && generation.base_rows != BaseRows::kData) continue;
+    std::vector<int64_t> keys = base ? generation.KeysOf(0, base_pages)
+                                     : generation.KeysOf(base_pages, generation.name.pages());
     const auto has_moved = [&](int64_t key) {
-      return batch.NumberOf(key) != kEndOfChain && (!legacy || generation.UpdatesLegacyRow(key));
+      return batch.NumberOf(key) != kEndOfChain && (!base || generation.UpdatesBaseRow(key));
     };
     keys.erase(std::remove_if(keys.begin(), keys.end(), has_moved), keys.end());
     for (size_t first = 0; first < keys.size(); first += kRowsPerCommand) {
       RowEdit({&keys[first], std::min(kRowsPerCommand, keys.size() - first)},
-              legacy ? Reach::kLegacyRows : Reach::kOwnRows)
+              base ? Reach::kBaseRows : Reach::kOwnRows)
           .Run(generation,
                [&](size_t, bool exists, char* cells) { return exists && arithmetic.Move(cells); });
     }
@@ -80,7 +80,7 @@ void RemoveRows(const Generation& generation, Keys keys) {
     for (const int64_t key :
          Keys{keys.data + first, std::min(kRowsPerCommand, keys.size - first)}) {
       pages[generation.OwnPageOf(key)].push_back(key);
-      if (generation.UpdatesLegacyRow(key)) pages[generation.LegacyPageOf(key)].push_back(key);
+      if (generation.UpdatesBaseRow(key)) pages[generation.BasePageOf(key)].push_back(key);
     }
     for (const auto& [page, of_page] : pages) {
       Command& command = writer.Begin(scripts::kRemoveRows, page);
@@ -115,7 +115,7 @@ void Updater::Run(const Generation& generation, const std::vector<int>& columns,
   const RuleSettings& settings = request_.settings;
   const bool moves = MovesAbsentRows(settings.rule);
   if (moves && !generation.columns[columns[1]].pool.IsZero() &&
-      static_cast<int64_t>(generation.Stats().legacy_rows) != generation.spec.rows()) {
+      static_cast<int64_t>(generation.Stats().base_rows) != generation.spec.rows()) {
     RefuseMovingPool(generation.columns[columns[1]].name);
   }
   generation.MarkWritten(columns);

@@ -9,7 +9,7 @@
 
 namespace tfra_compat {
 
-Batch::Batch(Keys keys, int64_t legacy_rows, bool will_merge) {
+Batch::Batch(Keys keys, int64_t base_rows, bool will_merge) {
   if (keys.size >= kEndOfChain) {
     Fail(ErrorCode::kInvalidArgument, "a batch holds fewer than 2^32 ids, not ", keys.size);
   }
@@ -18,7 +18,7 @@ Batch::Batch(Keys keys, int64_t legacy_rows, bool will_merge) {
   const std::unique_ptr<uint8_t[]> segments(new uint8_t[keys.size]);
   std::array<uint32_t, kSegments> counts{};
   for (size_t i = 0; i < keys.size; ++i) {
-    const size_t segment = SegmentOf(FloorMod(keys.data[i], legacy_rows));
+    const size_t segment = SegmentOf(FloorMod(keys.data[i], base_rows));
     segments[i] = segment;
     ++counts[segment];
   }

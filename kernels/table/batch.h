@@ -15,9 +15,9 @@ namespace tfra_compat {
 constexpr int kSegmentBits = 4;
 constexpr size_t kSegments = 1 << kSegmentBits;
 
-// A key shares a segment with its legacy row, so one lock covers all that it can read.
-inline size_t SegmentOf(int64_t legacy_row) {
-  return (static_cast<uint64_t>(legacy_row) * 0x9FB21C651E98DF25u) >> (64 - kSegmentBits);
+// A key shares a segment with its base row, so one lock covers all that it can read.
+inline size_t SegmentOf(int64_t base_row) {
+  return (static_cast<uint64_t>(base_row) * 0x9FB21C651E98DF25u) >> (64 - kSegmentBits);
 }
 
 class Batch {
@@ -36,7 +36,7 @@ class Batch {
     size_t size() const { return last - first; }
   };
 
-  Batch(Keys keys, int64_t legacy_rows, bool will_merge = false);
+  Batch(Keys keys, int64_t base_rows, bool will_merge = false);
 
   // In the caller's order.
   Range segment(size_t segment) const { return ranges_[segment]; }

@@ -1,8 +1,8 @@
 // Gives each string key of a shard an index of its own, so that no two ever share a row.
 //
-// A string's hash gives it a home: an index that is at least `stride`, the shard's number of legacy
+// A string's hash gives it a home: an index that is at least `stride`, the shard's number of base
 // rows. It gets the first free one of home, home + stride, and so on. A string that was never
-// inserted gets `home mod stride`, which no string is ever given. All of these have one legacy row,
+// inserted gets `home mod stride`, which no string is ever given. All of these have one base row,
 // so a string's initial value does not depend on what else the dictionary holds.
 //
 // Every method is thread-safe.

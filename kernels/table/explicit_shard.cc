@@ -31,12 +31,12 @@ void ExplicitShard::WithInitialValues(const ColumnSpec& column, Use&& use) const
   if (!column.name.empty() || !spec_.initial_is_row) {
     return use(Pool(shard.type, column.name.empty() ? spec_.initial : column.initial), nullptr);
   }
-  // No pool gives all keys one row, so such a table declares few legacy rows and fills them.
-  std::vector<int64_t> legacy_rows(shard.rows());
-  std::iota(legacy_rows.begin(), legacy_rows.end(), 0);
+  // No pool gives all keys one row, so such a table declares few base rows and fills them.
+  std::vector<int64_t> base_rows(shard.rows());
+  std::iota(base_rows.begin(), base_rows.end(), 0);
   std::string values;
   for (int64_t row = 0; row < shard.rows(); ++row) values += spec_.initial;
-  const RowChunk rows{Level::kInitial, KeysOf(legacy_rows), {values.data()}};
+  const RowChunk rows{Level::kInitial, KeysOf(base_rows), {values.data()}};
   use(Pool(shard.type), &rows);
 }
 

@@ -1,7 +1,7 @@
 // Which shard holds a key, and under which index.
 //
-// The legacy row of a key is `key mod declared_rows`, and its lap is `key div declared_rows`. The
-// key lives on the shard where TensorFlow puts its legacy row, under the index
+// The base row of a key is `key mod declared_rows`, and its lap is `key div declared_rows`. The
+// key lives on the shard where TensorFlow puts its base row, under the index
 // `local_row + lap * rows_in_that_shard`. Declared ids therefore keep the shard and the index that
 // they always had, and every other int64 gets an index of its own.
 
@@ -70,23 +70,23 @@ class Geometry {
     return shard * short_rows_ + std::min<int64_t>(shard, long_shards_);
   }
 
-  HOST_DEVICE int64_t LegacyRow(int shard, int64_t local_row) const {
+  HOST_DEVICE int64_t BaseRow(int shard, int64_t local_row) const {
     return strategy_ == Strategy::kMod ? local_row * shards_ + shard : OffsetOf(shard) + local_row;
   }
 
-  // Which row of the pool the key at `index` draws: that of its legacy row. A small table has too
+  // Which row of the pool the key at `index` draws: that of its base row. A small table has too
   // few of those, so with `fresh_ids` its keys outside the declared rows draw others. Checkpoints
   // depend on this: see docs/checkpoint-format.md.
   HOST_DEVICE int64_t PoolRow(int shard, int64_t index, bool fresh_ids, size_t width) const {
     constexpr size_t kSmallElements = 1 << 16;
     // A prime below the 2^31 rows that a usual pool tells apart, so that high bits count too.
     constexpr int64_t kFreshRows = 2038074743;
-    const int64_t rows = RowsIn(shard), legacy_row = LegacyRow(shard, FloorMod(index, rows));
+    const int64_t rows = RowsIn(shard), base_row = BaseRow(shard, FloorMod(index, rows));
     const size_t declared = declared_rows_;
     const bool is_small = declared <= kSmallElements && declared * width <= kSmallElements;
-    if (!fresh_ids || !is_small) return legacy_row;
+    if (!fresh_ids || !is_small) return base_row;
     const uint64_t lap = FloorDiv(index, rows);
-    return FloorMod(static_cast<int64_t>(lap * declared_rows_ + legacy_row), kFreshRows);
+    return FloorMod(static_cast<int64_t>(lap * declared_rows_ + base_row), kFreshRows);
   }
 
   Location Locate(int64_t key) const {
@@ -113,7 +113,7 @@ class Geometry {
     if (shards_ == 1) return index;
     const int64_t rows = RowsIn(shard);
     const __int128 key = static_cast<__int128>(FloorDiv(index, rows)) * declared_rows_ +
-                         LegacyRow(shard, FloorMod(index, rows));
+                         BaseRow(shard, FloorMod(index, rows));
     using Limits = std::numeric_limits<int64_t>;
     if (key < Limits::min() || key > Limits::max()) return std::nullopt;
     return static_cast<int64_t>(key);

@@ -44,11 +44,11 @@ ShardStats MemoryTable::Stats() const {
   // Between updates, when the limit holds.
   const auto turn = enforcer_ ? enforcer_->Lock() : std::unique_lock<std::mutex>();
   if (enforcer_) enforcer_->AddTo(stats);
-  if (has_legacy_data_ && dense_start_) stats.legacy_rows = rows_;
+  if (has_base_data_ && dense_start_) stats.base_rows = rows_;
   for (const Segment& segment : segments_) {
     const std::shared_lock lock(segment.mutex);
     stats.own_rows += segment.own.size();
-    stats.legacy_rows += segment.legacy.size();
+    stats.base_rows += segment.base.size();
     stats.undeclared_rows += segment.undeclared;
     stats.new_keys += segment.new_keys;
   }
@@ -109,7 +109,7 @@ std::optional<size_t> MemoryTable::FindAndCount(ColumnId id, Keys keys, char* ro
   const size_t row_bytes = row_bytes_;
   constexpr size_t kEnoughToJudge = 16;
   const auto found = [=, &column, drawn = size_t{0}](Prober::Hit& hit) mutable {
-    if (hit.row == kNoRow) hit.row = LegacyRowOf(segments_[hit.segment], keys.data[hit.position]);
+    if (hit.row == kNoRow) hit.row = BaseRowOf(segments_[hit.segment], keys.data[hit.position]);
     if (hit.row != kNoRow) {
       Prefetch(column.cells.At(hit.row), row_bytes);
     } else if (++drawn == kEnoughToJudge) {
@@ -180,18 +180,18 @@ void MemoryTable::Remove(Keys keys) {
   CheckKeys(spec_, keys);
   const std::lock_guard removal(removal_);
   const std::lock_guard structure(structure_);
-  const auto in_legacy_level = [&](int64_t key) { return UpdatesLegacyRow(key); };
+  const auto in_base_level = [&](int64_t key) { return UpdatesBaseRow(key); };
   MakeRoomToLogRemovals(keys.size);
-  if (dense_start_ && std::any_of(keys.begin(), keys.end(), in_legacy_level)) IndexLegacyRows();
+  if (dense_start_ && std::any_of(keys.begin(), keys.end(), in_base_level)) IndexBaseRows();
   for (const int64_t key : keys) {
     Segment& segment = segments_[SegmentOfKey(key)];
     Row row = EraseOwn(segment, key);
     const bool own = row != kNoRow;
-    if (!own && UpdatesLegacyRow(key)) row = segment.legacy.Erase(key);
+    if (!own && UpdatesBaseRow(key)) row = segment.base.Erase(key);
     if (row == kNoRow) continue;
     if (enforcer_ && own) enforcer_->Forget(row);
     FreeRow(row);
-    if (changes_) (own ? changes_->removed_own : changes_->removed_legacy).push_back(key);
+    if (changes_) (own ? changes_->removed_own : changes_->removed_base).push_back(key);
   }
   MarkMovingRowsStale();
 }
@@ -200,20 +200,20 @@ void MemoryTable::MakeRoomToLogRemovals(size_t count) {
   // Keys that come and go would grow the log without bound. A full save is then no larger.
   if (changes_ && changes_->removed_own.size() > RowsWithNumbers()) changes_.reset();
   if (!changes_) return;
-  for (std::vector<int64_t>* keys : {&changes_->removed_own, &changes_->removed_legacy}) {
+  for (std::vector<int64_t>* keys : {&changes_->removed_own, &changes_->removed_base}) {
     if (keys->capacity() < keys->size() + count) keys->reserve(keys->size() * 3 / 2 + count);
   }
 }
 
-// Gives the run of legacy rows an index, so that it can have gaps. No row moves.
-void MemoryTable::IndexLegacyRows() {
+// Gives the run of base rows an index, so that it can have gaps. No row moves.
+void MemoryTable::IndexBaseRows() {
   std::array<size_t, kSegments> counts{};
   for (int64_t row = 0; row < rows_; ++row) ++counts[SegmentOf(row)];
   std::array<KeyIndex, kSegments> indexes;
   for (size_t s = 0; s < kSegments; ++s) indexes[s].Reserve(&budget_, counts[s]);
   for (int64_t row = 0; row < rows_; ++row)
     indexes[SegmentOf(row)].Insert(row, *dense_start_ + row);
-  for (size_t s = 0; s < kSegments; ++s) segments_[s].legacy = std::move(indexes[s]);
+  for (size_t s = 0; s < kSegments; ++s) segments_[s].base = std::move(indexes[s]);
   dense_start_.reset();
 }
 
@@ -221,7 +221,7 @@ void MemoryTable::Clear() {
   const std::lock_guard removal(removal_);
   const std::lock_guard structure(structure_);
   changes_.reset();
-  const bool keeps_initial_rows = dense_start_ && !has_legacy_data_;
+  const bool keeps_initial_rows = dense_start_ && !has_base_data_;
   if (keeps_initial_rows) {
     DropOwnRows();
   } else {
@@ -247,12 +247,12 @@ void MemoryTable::DropAllRows() noexcept {
   if (enforcer_) enforcer_->ForgetAll();
   for (Segment& segment : segments_) {
     segment.own = KeyIndex();
-    segment.legacy = KeyIndex();
+    segment.base = KeyIndex();
     segment.undeclared = 0;
   }
   run_start_ = kNoRow;
   dense_start_.reset();
-  has_legacy_data_ = false;
+  has_base_data_ = false;
   rows_issued_ = free_count_ = 0;
   ForEachColumn([](Column& column) {
     column.cells.DropRun();

@@ -3,10 +3,10 @@
 // Layout. A row is a number. Each column has its Cells by row number, so one probe finds the
 // weights and every slot, a column can join at any time, and growth copies no rows.
 // Keys are split over 16 segments, each with its own lock and its own KeyIndex for own rows.
-// Where all or nearly all legacy rows are present, they are the *run*: the highest row numbers,
-// in the order of their keys. Any other row is issued its number. Unless all legacy rows are
+// Where all or nearly all base rows are present, they are the *run*: the highest row numbers,
+// in the order of their keys. Any other row is issued its number. Unless all base rows are
 // present, a second KeyIndex per segment lists them. Without wide keys, a declared id that has
-// legacy data is updated there, and never has an own row as well.
+// base data is updated there, and never has an own row as well.
 //
 // A column need not store the cells of the run that hold its initial constant: see cells.h. So all
 // rows, in the order of memory, are [0, rows_issued_) and then [run_start_, kNoRow), which is
@@ -109,7 +109,7 @@ class MemoryTable final : public Storage {
   struct alignas(64) Segment {
     mutable SharedMutex mutex;
     KeyIndex own;
-    KeyIndex legacy;
+    KeyIndex base;
     size_t undeclared = 0;
     uint64_t new_keys = 0;
     size_t promised = 0;  // Room in `own` that updates in their first phase count on.
@@ -120,27 +120,27 @@ class MemoryTable final : public Storage {
         : written(budget, sizeof(bool), issued_rows, run_start) {}
 
     RowArray written;  // By row, under the lock of its segment.
-    std::vector<int64_t> removed_legacy, removed_own;
+    std::vector<int64_t> removed_base, removed_own;
     std::atomic<bool> complete{true};  // False once every row has changed.
   };
 
   size_t SegmentOfKey(int64_t key) const { return SegmentOf(FloorMod(key, rows_)); }
   bool IsDeclared(int64_t key) const { return key >= 0 && key < rows_; }
   bool IsUndeclaredWhenOwn(int64_t key) const { return spec_.wide || !IsDeclared(key); }
-  bool UpdatesLegacyRow(int64_t key) const {
-    return has_legacy_data_ && !spec_.wide && IsDeclared(key);
+  bool UpdatesBaseRow(int64_t key) const {
+    return has_base_data_ && !spec_.wide && IsDeclared(key);
   }
 
-  Row LegacyRowOf(const Segment& segment, int64_t key) const {
-    if (!dense_start_ && segment.legacy.size() == 0) return kNoRow;
+  Row BaseRowOf(const Segment& segment, int64_t key) const {
+    if (!dense_start_ && segment.base.size() == 0) return kNoRow;
     if (spec_.fresh_ids && !IsDeclared(key)) return kNoRow;
     const int64_t local_row = FloorMod(key, rows_);
-    return dense_start_ ? *dense_start_ + local_row : segment.legacy.Find(local_row);
+    return dense_start_ ? *dense_start_ + local_row : segment.base.Find(local_row);
   }
 
   // The row that an update of `key` changes, if it exists.
   Row WritableRowOf(const Segment& segment, int64_t key, const KeyIndex::Bucket* home) const {
-    const Row row = UpdatesLegacyRow(key) ? LegacyRowOf(segment, key) : kNoRow;
+    const Row row = UpdatesBaseRow(key) ? BaseRowOf(segment, key) : kNoRow;
     return row != kNoRow ? row : segment.own.Find(key, home);
   }
   Row WritableRowOf(const Segment& segment, int64_t key) const {
@@ -152,10 +152,10 @@ class MemoryTable final : public Storage {
     for (int id = 0, count = column_count_; id < count; ++id) visit(*columns_[id]);
   }
 
-  // Calls `visit(local_row, row)` for the legacy rows of one segment.
+  // Calls `visit(local_row, row)` for the base rows of one segment.
   template <typename Visitor>
-  void ForEachLegacyRow(size_t segment, Visitor&& visit) const {
-    segments_[segment].legacy.ForEach(visit);
+  void ForEachBaseRow(size_t segment, Visitor&& visit) const {
+    segments_[segment].base.ForEach(visit);
     for (int64_t local_row = 0; dense_start_ && local_row < rows_; ++local_row) {
       if (SegmentOf(local_row) == segment) visit(local_row, Row(*dense_start_ + local_row));
     }
@@ -194,7 +194,7 @@ class MemoryTable final : public Storage {
   size_t RowsWithNumbers() const { return rows_issued_ + (kNoRow - run_start_); }
   void DropOwnRows() noexcept;
   void DropAllRows() noexcept;
-  void IndexLegacyRows();
+  void IndexBaseRows();
   void MakeRoomToLogRemovals(size_t count);
 
   const ShardSpec spec_;
@@ -207,8 +207,8 @@ class MemoryTable final : public Storage {
   mutable SharedMutex structure_;
   std::array<Segment, kSegments> segments_;
   Row run_start_ = kNoRow;          // kNoRow if there is no run.
-  std::optional<Row> dense_start_;  // run_start_, if all legacy rows are present.
-  bool has_legacy_data_ = false;
+  std::optional<Row> dense_start_;  // run_start_, if all base rows are present.
+  bool has_base_data_ = false;
   std::unique_ptr<ChangeLog> changes_;  // Replaced only under removal_ and an exclusive structure_.
 
   mutable std::mutex allocation_;

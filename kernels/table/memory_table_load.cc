@@ -16,7 +16,7 @@ class MemoryTable::Load final : public Loader {
     bool dense = false;
     for (const LoadPlan::Column& column : plan.columns) {
       loading_.push_back(table.columns_[column.id].get());
-      dense |= column.every_legacy_row;
+      dense |= column.every_base_row;
     }
     auto others_hold = Column::Content::kPool;
     table.ForEachColumn([&](Column& column) {
@@ -30,7 +30,7 @@ class MemoryTable::Load final : public Loader {
     const bool keeps_run = others_hold != Column::Content::kPool && table.run_start_ != kNoRow;
     // A few gaps cost less than storing every slot.
     const size_t nearly_all = table.rows_ - table.rows_ / 8;
-    const bool has_run = keeps_run || dense || plan.sparse_legacy_rows >= nearly_all;
+    const bool has_run = keeps_run || dense || plan.sparse_base_rows >= nearly_all;
     std::vector<Cells::Run> runs;  // For the first of all_.
     if (has_run) runs = ReserveRuns(plan, keeps_run);
     Indexes fresh = Reserve(plan, dense, has_run, others_hold);
@@ -43,11 +43,11 @@ class MemoryTable::Load final : public Loader {
     for (size_t c = 0; c < loading_.size(); ++c) Reset(*loading_[c], plan.columns[c]);
     for (Column* column : others_) column->moving.reset();
     for (size_t c = 0; c < runs.size(); ++c) BeginRun(*all_[c], std::move(runs[c]));
-    if (dense && !table.dense_start_) MakeLegacyRunDense(!keeps_run);
+    if (dense && !table.dense_start_) MakeBaseRunDense(!keeps_run);
     for (size_t c = 0; c < loading_.size(); ++c) {
-      if (!plan.columns[c].every_legacy_row) RedrawLegacyRows(*loading_[c]);
+      if (!plan.columns[c].every_base_row) RedrawBaseRows(*loading_[c]);
     }
-    table.has_legacy_data_ |= plan.has_legacy_data;
+    table.has_base_data_ |= plan.has_base_data;
   }
 
   ~Load() override {
@@ -67,7 +67,7 @@ class MemoryTable::Load final : public Loader {
       RebaseOwnRows();
     } else if (rebased_ || !std::all_of(chunk.keys.begin(), chunk.keys.end(),
                                         [&](int64_t key) { return table_.IsDeclared(key); })) {
-      Fail(ErrorCode::kInvalidArgument, "legacy rows must be in range, and come before own rows");
+      Fail(ErrorCode::kInvalidArgument, "base rows must be in range, and come before own rows");
     }
     std::vector<Column*> given, rest = all_;
     for (const ColumnId id : ids) {
@@ -86,7 +86,7 @@ class MemoryTable::Load final : public Loader {
       }
       const Usage* usage = chunk.usage ? chunk.usage + i : nullptr;
       const Row row = own ? OwnRow(segment_of(i), chunk.keys.data[i], usage, rest)
-                          : LegacyRow(segment_of(i), chunk.keys.data[i], rest);
+                          : BaseRow(segment_of(i), chunk.keys.data[i], rest);
       for (size_t c = 0; c < given.size(); ++c) {
         given[c]->cells.Put(row, chunk.values[c] + i * bytes);
       }
@@ -110,7 +110,7 @@ class MemoryTable::Load final : public Loader {
 
  private:
   struct Indexes {
-    std::array<KeyIndex, kSegments> own, legacy;
+    std::array<KeyIndex, kSegments> own, base;
   };
 
   std::vector<Cells::Run> ReserveRuns(const LoadPlan& plan, bool others_keep_theirs) {
@@ -123,7 +123,7 @@ class MemoryTable::Load final : public Loader {
           all_[c]->cells.ReserveRun(kNoRow - table_.rows_, pool.bits() == 0, !is_loading));
     }
     // The load may fill gaps in their run, or move own rows into it.
-    if (others_keep_theirs && !(table_.dense_start_ && table_.has_legacy_data_)) {
+    if (others_keep_theirs && !(table_.dense_start_ && table_.has_base_data_)) {
       for (Column* column : others_) column->cells.Reopen();
     }
     return runs;
@@ -131,20 +131,20 @@ class MemoryTable::Load final : public Loader {
 
   // Returns empty indexes to take the place of those that will be dropped.
   Indexes Reserve(const LoadPlan& plan, bool dense, bool has_run, Column::Content others_hold) {
-    const bool keeps_legacy = others_hold != Column::Content::kPool;
+    const bool keeps_base = others_hold != Column::Content::kPool;
     const bool keeps_own = others_hold == Column::Content::kData;
-    const bool has_all = dense || (keeps_legacy && table_.dense_start_);
-    const size_t sparse_legacy_rows = has_all ? 0 : plan.sparse_legacy_rows;
+    const bool has_all = dense || (keeps_base && table_.dense_start_);
+    const size_t sparse_base_rows = has_all ? 0 : plan.sparse_base_rows;
     const auto share = [](size_t rows) { return rows / kSegments + rows / kSegments / 16; };
     Indexes fresh;
     for (size_t s = 0; s < kSegments; ++s) {
       KeyIndex& own = keeps_own ? table_.segments_[s].own : fresh.own[s];
-      KeyIndex& legacy = keeps_legacy ? table_.segments_[s].legacy : fresh.legacy[s];
+      KeyIndex& base = keeps_base ? table_.segments_[s].base : fresh.base[s];
       own.Reserve(&table_.budget_, share(plan.own_rows));
-      legacy.Reserve(&table_.budget_, share(sparse_legacy_rows));
+      base.Reserve(&table_.budget_, share(sparse_base_rows));
     }
-    const size_t rows = (keeps_legacy ? table_.rows_issued_ : 0) + plan.own_rows +
-                        (has_run ? 0 : sparse_legacy_rows);
+    const size_t rows =
+        (keeps_base ? table_.rows_issued_ : 0) + plan.own_rows + (has_run ? 0 : sparse_base_rows);
     CheckRowCount(rows + (has_run ? table_.rows_ : 0));
     table_.ReserveRows(rows, loading_);
     reserved_rows_ = rows;
@@ -164,16 +164,16 @@ class MemoryTable::Load final : public Loader {
 
   void DropRowsThatNobodyNeeds(Column::Content others_hold, Indexes fresh) noexcept {
     if (others_hold == Column::Content::kData) return;
-    const bool keeps_legacy = others_hold == Column::Content::kInitialRows;
-    if (keeps_legacy) {
+    const bool keeps_base = others_hold == Column::Content::kInitialRows;
+    if (keeps_base) {
       table_.DropOwnRows();
-      table_.has_legacy_data_ = !table_.dense_start_;
+      table_.has_base_data_ = !table_.dense_start_;
     } else {
       table_.DropAllRows();
     }
     for (size_t s = 0; s < kSegments; ++s) {
       table_.segments_[s].own = std::move(fresh.own[s]);
-      if (!keeps_legacy) table_.segments_[s].legacy = std::move(fresh.legacy[s]);
+      if (!keeps_base) table_.segments_[s].base = std::move(fresh.base[s]);
     }
   }
 
@@ -182,9 +182,9 @@ class MemoryTable::Load final : public Loader {
     column.cells.DropStamps();
     column.clocks = {};
     column.moving.reset();
-    column.content = !plan.initial_only      ? Column::Content::kData
-                     : plan.every_legacy_row ? Column::Content::kInitialRows
-                                             : Column::Content::kPool;
+    column.content = !plan.initial_only    ? Column::Content::kData
+                     : plan.every_base_row ? Column::Content::kInitialRows
+                                           : Column::Content::kPool;
   }
 
   void BeginRun(Column& column, Cells::Run run) noexcept {
@@ -201,42 +201,42 @@ class MemoryTable::Load final : public Loader {
     column.cells.Put(to, scratch_.get(), column.clocks[segment].now());
   }
 
-  void MakeLegacyRunDense(bool is_new) noexcept {
+  void MakeBaseRunDense(bool is_new) noexcept {
     const Row start = table_.run_start_;
     for (Column* column : others_) {
       const auto copy = [&](int64_t key, Row from) {
         if (from != start + key) CopyCell(*column, key, from, start + key);
       };
       if (is_new && column->cells.is_packed()) {
-        for (const Segment& segment : table_.segments_) segment.legacy.ForEach(copy);
+        for (const Segment& segment : table_.segments_) segment.base.ForEach(copy);
         continue;
       }
       for (int64_t key = 0; key < table_.rows_; ++key) {
-        copy(key, table_.segments_[SegmentOf(key)].legacy.Find(key));
+        copy(key, table_.segments_[SegmentOf(key)].base.Find(key));
       }
     }
     for (Segment& segment : table_.segments_) {
-      segment.legacy.ForEach([&](int64_t, Row row) { table_.FreeRow(row); });
-      segment.legacy = KeyIndex();
+      segment.base.ForEach([&](int64_t, Row row) { table_.FreeRow(row); });
+      segment.base = KeyIndex();
     }
     table_.dense_start_ = start;
   }
 
-  void RedrawLegacyRows(Column& column) noexcept {
+  void RedrawBaseRows(Column& column) noexcept {
     const auto redraw = [&](int64_t key, Row row) { CopyCell(column, key, kNoRow, row); };
-    for (const Segment& segment : table_.segments_) segment.legacy.ForEach(redraw);
+    for (const Segment& segment : table_.segments_) segment.base.ForEach(redraw);
     if (!table_.dense_start_ || column.cells.is_packed()) return;
     for (int64_t key = 0; key < table_.rows_; ++key) redraw(key, *table_.dense_start_ + key);
   }
 
-  // Once the legacy level is complete, the own rows that other columns keep alive take their
-  // cells in the loaded columns from it. A declared id whose legacy row now holds data moves there.
+  // Once the base level is complete, the own rows that other columns keep alive take their
+  // cells in the loaded columns from it. A declared id whose base row now holds data moves there.
   void RebaseOwnRows() noexcept {
     if (std::exchange(rebased_, true)) return;
     for (Segment& segment : table_.segments_) {
       segment.own.ForEach([&](int64_t key, Row row) {
-        const Row base = table_.LegacyRowOf(segment, key);
-        if (base != kNoRow && table_.UpdatesLegacyRow(key)) {
+        const Row base = table_.BaseRowOf(segment, key);
+        if (base != kNoRow && table_.UpdatesBaseRow(key)) {
           for (Column* column : others_) CopyCell(*column, key, row, base);
           if (table_.enforcer_) table_.enforcer_->Forget(row);
           table_.FreeRow(table_.EraseOwn(segment, key));
@@ -259,24 +259,24 @@ class MemoryTable::Load final : public Loader {
     return row;
   }
 
-  Row LegacyRow(Segment& segment, int64_t key, const std::vector<Column*>& rest) {
-    Row row = table_.LegacyRowOf(segment, key);
+  Row BaseRow(Segment& segment, int64_t key, const std::vector<Column*>& rest) {
+    Row row = table_.BaseRowOf(segment, key);
     if (row != kNoRow) return row;
     if (table_.run_start_ == kNoRow) {
-      row = NewRow(segment.legacy, key, kNoRow, rest);
+      row = NewRow(segment.base, key, kNoRow, rest);
     } else {
-      segment.legacy.Reserve(&table_.budget_, segment.legacy.size() + 1);
+      segment.base.Reserve(&table_.budget_, segment.base.size() + 1);
       row = table_.run_start_ + key;
       for (Column* column : rest) CopyCell(*column, key, kNoRow, row);
     }
-    segment.legacy.Insert(key, row);
+    segment.base.Insert(key, row);
     return row;
   }
 
   Row OwnRow(Segment& segment, int64_t key, const Usage* usage, const std::vector<Column*>& rest) {
     Row row = table_.WritableRowOf(segment, key);
     if (row == kNoRow) {
-      row = NewRow(segment.own, key, table_.LegacyRowOf(segment, key), rest);
+      row = NewRow(segment.own, key, table_.BaseRowOf(segment, key), rest);
       table_.InsertOwn(segment, key, row);
     }
     if (table_.enforcer_ && segment.own.Find(key) == row) table_.enforcer_->Adopt(key, row, usage);

@@ -110,10 +110,10 @@ void MemoryTable::PolicyEnforcer::Finish() noexcept {
 }
 
 void MemoryTable::PolicyEnforcer::Rank(size_t s, Batch::Range entries) noexcept {
-  if (table_.has_legacy_data_ && !table_.spec_.wide) {
+  if (table_.has_base_data_ && !table_.spec_.wide) {
     entries.last = std::remove_if(entries.first, entries.last, [&](const Batch::Entry& entry) {
       return table_.IsDeclared(entry.key) &&
-             table_.LegacyRowOf(table_.segments_[s], entry.key) == entry.row;
+             table_.BaseRowOf(table_.segments_[s], entry.key) == entry.row;
     });
   }
   const Batch::Entry* entry = entries.first;

@@ -24,11 +24,10 @@ class MemoryTable::Scanner {
   // Needs removal_.
   Changes Run() {
     Changes rest;
-    rest.legacy.unchanged_rows =
-        table_.dense_start_
-            ? VisitLegacyRun(table_.has_legacy_data_ ? Level::kLegacy : Level::kInitial)
-            : VisitIndexed(Level::kLegacy, &Segment::legacy);
-    if (mode_ == Mode::kChanged) rest.legacy.removed = table_.changes_->removed_legacy;
+    rest.base.unchanged_rows =
+        table_.dense_start_ ? VisitBaseRun(table_.has_base_data_ ? Level::kBase : Level::kInitial)
+                            : VisitIndexed(Level::kBase, &Segment::base);
+    if (mode_ == Mode::kChanged) rest.base.removed = table_.changes_->removed_base;
     if (ranked_) {
       rest.own = ranked_->Run(capacity_, visit_);
     } else {
@@ -47,7 +46,7 @@ class MemoryTable::Scanner {
   }
 
   // These three return how many rows they skipped.
-  size_t VisitLegacyRun(Level level) {
+  size_t VisitBaseRun(Level level) {
     size_t skipped = 0;
     const Row start = *table_.dense_start_;
     VisitRows(level, start, table_.rows_, [&](size_t i) -> std::optional<int64_t> {

@@ -139,7 +139,7 @@ class MemoryTable::Updater {
         }
         moving_->listed.As<bool>(row) = moves;
       };
-      table_.ForEachLegacyRow(s, list_if_moving);
+      table_.ForEachBaseRow(s, list_if_moving);
       table_.segments_[s].own.ForEach(list_if_moving);
       moving_->stale[s] = false;
     }
@@ -156,8 +156,8 @@ class MemoryTable::Updater {
       columns_[1]->clocks[s].Advance(request_.settings.scalars[kBeta1]);
       columns_[2]->clocks[s].Advance(request_.settings.scalars[kBeta2]);
     }
-    // A new key starts from what it read before the batch, which may also update its legacy row.
-    if (shares_[s].promised > 0 && table_.has_legacy_data_ && !table_.spec_.wide) {
+    // A new key starts from what it read before the batch, which may also update its base row.
+    if (shares_[s].promised > 0 && table_.has_base_data_ && !table_.spec_.wide) {
       for (Batch::Entry& entry : entries) {
         if (entry.row == kNoRow) entry.row = FindOrInsert(s, entry.key);
       }
@@ -238,11 +238,11 @@ class MemoryTable::Updater {
     // Rows that were freed lie anywhere.
     if (shares_[s].end_row - shares_[s].next_row > ptrdiff_t{kWriteGroup})
       PrefetchRow(shares_[s].next_row[kWriteGroup]);
-    const Row base = table_.LegacyRowOf(segment, key);
+    const Row base = table_.BaseRowOf(segment, key);
     table_.ForEachColumn([&](Column& column) {
       if (!column.initialized) return;
       table_.CopyCell(column, key, base, row);
-      // The new row inherits the momentum of its legacy row, which only that Adam can list.
+      // The new row inherits the momentum of its base row, which only that Adam can list.
       MovingRows* other = column.moving.get();
       if (other && other != moving_ && base != kNoRow && other->listed.As<bool>(base)) {
         other->stale[s] = true;

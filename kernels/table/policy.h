@@ -12,7 +12,7 @@ namespace tfra_compat {
 
 enum class Eviction { kNone, kLru, kLfu };
 
-// It governs own rows. Legacy rows are the base that keys fall back to, and always stay.
+// It governs own rows. Base rows are what keys fall back to, and always stay.
 struct Policy {
   int64_t admit_after = 1;
   int64_t expire_after_steps = 0;    // 0 is never.

@@ -2,7 +2,7 @@
 //
 // A pool holds 2^b samples of the initializer. Element j of a row is sample
 // `(start + j * stride) mod 2^b`. The start and the odd stride come from a permutation of the
-// legacy row, so the first 2^(2b-1) rows all walk the pool differently. Checkpoints depend on this
+// base row, so the first 2^(2b-1) rows all walk the pool differently. Checkpoints depend on this
 // function: docs/checkpoint-format.md specifies it.
 
 #ifndef KERNELS_TABLE_POOL_H_
@@ -22,13 +22,13 @@ namespace tfra_compat {
 // Which of 2^bits samples each element of one row is.
 class PoolWalk {
  public:
-  HOST_DEVICE PoolWalk(int bits, uint64_t legacy_row) : mask_((uint64_t{1} << bits) - 1) {
+  HOST_DEVICE PoolWalk(int bits, uint64_t base_row) : mask_((uint64_t{1} << bits) - 1) {
     const uint64_t walks = (uint64_t{1} << (2 * bits)) / 2 - 1;
     const auto shuffle = [=](uint64_t row, uint64_t multiplier) {
       row = ((row + 1) * multiplier) & walks;
       return row ^ (row >> bits);
     };
-    start_ = shuffle(shuffle(legacy_row, 0x1E3779B97F4A7C15u), 0x3F58476D1CE4E5B9u);
+    start_ = shuffle(shuffle(base_row, 0x1E3779B97F4A7C15u), 0x3F58476D1CE4E5B9u);
     stride_ = (start_ >> bits) * 2 + 1;
   }
 
@@ -58,11 +58,11 @@ class Pool {
   int bits() const { return bits_; }
   bool IsZero() const { return samples_.find_first_not_of('\0') == std::string::npos; }
 
-  void Draw(int64_t legacy_row, size_t width, char* out) const {
-    if (element_size_ == 4) return DrawAs<4>(legacy_row, width, out);
-    if (element_size_ == 8) return DrawAs<8>(legacy_row, width, out);
-    if (element_size_ == 2) return DrawAs<2>(legacy_row, width, out);
-    DrawAs<1>(legacy_row, width, out);
+  void Draw(int64_t base_row, size_t width, char* out) const {
+    if (element_size_ == 4) return DrawAs<4>(base_row, width, out);
+    if (element_size_ == 8) return DrawAs<8>(base_row, width, out);
+    if (element_size_ == 2) return DrawAs<2>(base_row, width, out);
+    DrawAs<1>(base_row, width, out);
   }
 
  private:

@@ -1,9 +1,9 @@
 // One shard of a table, wherever its rows are kept.
 //
 // A shard has one column for the weights and one for each optimizer slot. Its keys are the indices
-// that Geometry gives. A key reads the first of three levels that has it: its own row, its legacy
+// that Geometry gives. A key reads the first of three levels that has it: its own row, its base
 // row, the pool of the column. Reading never inserts. With `fresh_ids`, a key outside the declared
-// rows has no legacy row.
+// rows has no base row.
 //
 // Every method is thread-safe. An update of a row is atomic over all its columns. A method that
 // throws leaves the shard as it was, except as Loader says.
@@ -32,13 +32,13 @@ struct ShardSpec {
   int shard;
   ValueType type;
   size_t width;  // Elements in a row.
-  // Keys are widened hashes. A key below the declared rows is then no more its legacy row than
+  // Keys are widened hashes. A key below the declared rows is then no more its base row than
   // any other key is.
   bool wide;
   bool negative_keys;
   Policy policy = {};  // A storage refuses, by name, what it cannot honour.
   // Keys are the ids of a model's variable. One outside the declared rows then starts from the
-  // pool, because its legacy row is another id's.
+  // pool, because its base row is another id's.
   bool fresh_ids = false;
 
   int64_t rows() const { return geometry.RowsIn(shard); }
@@ -84,8 +84,8 @@ struct UpdateRequest {
 };
 
 enum class Level {
-  kInitial,  // Legacy rows that only hold the initial value of a small table.
-  kLegacy,   // Legacy rows that hold data: a static checkpoint, or a pretrained value.
+  kInitial,  // Base rows that only hold the initial value of a small table.
+  kBase,     // Base rows that hold data: a static checkpoint, or a pretrained value.
   kOwn,
 };
 
@@ -116,13 +116,13 @@ struct Changes {
     size_t unchanged_rows = 0;
     std::vector<int64_t> removed;  // May repeat keys, and hold some that have come back.
   };
-  OnLevel legacy, own;
+  OnLevel base, own;
   std::vector<Pool> pools;
 };
 
 struct ShardStats {
   size_t own_rows = 0;
-  size_t legacy_rows = 0;      // Of Level::kLegacy.
+  size_t base_rows = 0;        // Of Level::kBase.
   size_t undeclared_rows = 0;  // Own rows that a tensor of the declared shape has no place for.
   size_t bytes = 0;
   // Totals since the storage was opened.
@@ -135,15 +135,15 @@ struct ShardStats {
 struct LoadPlan {
   struct Column {
     ColumnId id;
-    std::optional<Pool> pool;       // Unset keeps the pool that it has, at first zeros.
-    bool every_legacy_row = false;  // Put will bring all of them.
-    bool initial_only = true;       // It will bring nothing but Level::kInitial.
+    std::optional<Pool> pool;     // Unset keeps the pool that it has, at first zeros.
+    bool every_base_row = false;  // Put will bring all of them.
+    bool initial_only = true;     // It will bring nothing but Level::kInitial.
   };
   std::vector<Column> columns;
-  bool has_legacy_data = false;  // Put will bring Level::kLegacy.
+  bool has_base_data = false;  // Put will bring Level::kBase.
   // Upper bounds, where known, so that memory runs out before anything is replaced.
   size_t own_rows = 0;
-  size_t sparse_legacy_rows = 0;
+  size_t sparse_base_rows = 0;
   // For a restore, the folder of the checkpoint. A shared storage knows its owner by it.
   std::string checkpoint_folder = {};
   std::string checkpoint_position = {};  // What Storage::Position gave when it was saved.
@@ -204,7 +204,7 @@ class Storage {
 
   // The keys go back to reading the next level.
   virtual void Remove(Keys keys) = 0;
-  // Removes all own rows and all legacy data.
+  // Removes all own rows and all base data.
   virtual void Clear() = 0;
 
   // Visits every row that is present at the start exactly once, own rows last, with all its

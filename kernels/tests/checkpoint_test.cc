@@ -24,16 +24,16 @@ class ShardedTable {
     }
   }
 
-  // Gives each shard its own pool or a common one, and every, some or no legacy rows.
+  // Gives each shard its own pool or a common one, and every, some or no base rows.
   void Fill(std::mt19937_64& random, const Ids& keys) {
     const Floats common = RandomFloats(random, 16);
-    const int pools = random() % 2, legacy = random() % 4;
+    const int pools = random() % 2, base = random() % 4;
     for (const auto& shard : shards_) {
       Initialize(*shard, "weights", pools ? RandomFloats(random, 16) : common);
       Initialize(*shard, "slot", {0.5});
-      if (legacy == 0 || (legacy == 3 && random() % 2)) continue;
+      if (base == 0 || (base == 3 && random() % 2)) continue;
       Assign(*shard, 0, RandomFloats(random, shard->spec().rows() * kWidth),
-             legacy == 1 ? Level::kInitial : Level::kLegacy);
+             base == 1 ? Level::kInitial : Level::kBase);
     }
     for (const int64_t key : keys) {
       const Geometry::Location at = geometry_.Locate(key);
@@ -77,7 +77,7 @@ class ShardedTable {
     Ids ids;
     for (int64_t position = 0; position < kRows; ++position) {
       const Geometry::Location at = geometry_.AtOffset(position);
-      ids.push_back(geometry_.LegacyRow(at.shard, at.index));
+      ids.push_back(geometry_.BaseRow(at.shard, at.index));
     }
     return ids;
   }
@@ -101,7 +101,7 @@ TEST(AnyShardCountRestoresIntoAnyOther) {
     std::mt19937_64 random(seed);
     const bool wide = seed % 2;
     ShardedTable saved = RandomTable(random, wide), restored = RandomTable(random, wide);
-    // Without wide keys an unseen id reads its legacy row, and which rows count as such can change.
+    // Without wide keys an unseen id reads its base row, and which rows count as such can change.
     const Ids keys = wide ? kAnyKeys : Range(kRows);
     saved.Fill(random, kAnyKeys);
     if (random() % 2) restored.Fill(random, kAnyKeys);
@@ -124,7 +124,7 @@ TEST(WithoutReshardingEachRowKeepsItsPosition) {
   }
 }
 
-TEST(RowsOfBucketsBecomeTheLegacyRowsOfWideKeys) {
+TEST(RowsOfBucketsBecomeTheBaseRowsOfWideKeys) {
   for (uint64_t seed = 0; seed < 100; ++seed) {
     std::mt19937_64 random(seed);
     ShardedTable buckets = RandomTable(random, false), wide = RandomTable(random, true);

@@ -57,7 +57,7 @@ inline ColumnId Initialize(Storage& table, const std::string& name, const Floats
   return id;
 }
 
-inline void Assign(Storage& table, ColumnId id, const Floats& rows, Level level = Level::kLegacy) {
+inline void Assign(Storage& table, ColumnId id, const Floats& rows, Level level = Level::kBase) {
   const bool initial = level == Level::kInitial;
   const auto loader = table.BeginLoad({{{id, std::nullopt, true, initial}}, !initial});
   loader->Put({id}, {level, KeysOf(Range(table.spec().rows())), {BytesOf(rows)}});

@@ -71,7 +71,7 @@ void RandomChange(std::mt19937_64& random, Table& table) {
   if (kind == 37) table.storage.Clear();
   if (kind == 38) {
     Assign(table.storage, 0, RandomFloats(random, kRows * kWidth),
-           random() % 2 ? Level::kInitial : Level::kLegacy);
+           random() % 2 ? Level::kInitial : Level::kBase);
   }
   table.Train(Range(kRows / 2), 1);
 }

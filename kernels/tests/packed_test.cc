@@ -42,7 +42,7 @@ void Migrate(Storage& table, const std::vector<Floats>& columns, const Floats& p
       for (const int64_t key : keys) {
         rows.insert(rows.end(), &columns[c][key * kDim], &columns[c][key * kDim] + kDim);
       }
-      loader->Put({plan.columns[c].id}, {Level::kLegacy, keys, {BytesOf(rows)}});
+      loader->Put({plan.columns[c].id}, {Level::kBase, keys, {BytesOf(rows)}});
     }
   }
   loader->Commit();
@@ -98,7 +98,7 @@ TEST(AMigratedTableCostsItsWeightsAndTheSlotsThatWereTrained) {
 
   // After a key was removed, the rows also need an index.
   Migrate(table, {weights, rare, rare}, {0}, Range(kAll - 1));
-  EXPECT(ShareOfStatic(table, 3) < 0.52 && table.Stats().legacy_rows == kAll - 1);
+  EXPECT(ShareOfStatic(table, 3) < 0.52 && table.Stats().base_rows == kAll - 1);
   Floats expected = weights;
   std::fill(expected.end() - kDim, expected.end(), 0);
   EXPECT(Find(table, 0, Range(kAll)) == expected);

@@ -18,10 +18,10 @@ TEST(GeometryGivesEveryKeyItsOwnPlace) {
       for (int i = 0; i < 1000; ++i) keys.push_back(static_cast<int64_t>(random()) >> (i % 60));
       for (const int64_t key : keys) {
         const Geometry::Location at = geometry.Locate(key),
-                                 legacy = geometry.Locate(FloorMod(key, rows));
+                                 base = geometry.Locate(FloorMod(key, rows));
         EXPECT(geometry.KeyAt(at.shard, at.index) == key);
-        EXPECT(at.shard == legacy.shard &&
-               FloorMod(at.index, geometry.RowsIn(at.shard)) == legacy.index);
+        EXPECT(at.shard == base.shard &&
+               FloorMod(at.index, geometry.RowsIn(at.shard)) == base.index);
       }
     }
   }

@@ -23,39 +23,39 @@ class Model {
   Floats Read(int column, int64_t key) const {
     if (own_.count(key)) return own_.at(key)[column];
     const int64_t row = FloorMod(key, fresh_ids_ ? 2038074743 : kRows);
-    if (legacy_.count(fresh_ids_ ? key : row)) return legacy_.at(row)[column];
+    if (base_.count(fresh_ids_ ? key : row)) return base_.at(row)[column];
     Floats drawn(kWidth);
     PoolOf(pools_[column]).Draw(row, kWidth, reinterpret_cast<char*>(drawn.data()));
     return drawn;
   }
 
   Cells& Write(int64_t key) {
-    if (InPlace(key)) return legacy_[key];
+    if (InPlace(key)) return base_[key];
     return own_.emplace(key, Cells{Read(0, key), Read(1, key)}).first->second;
   }
 
   // `rows` may be empty.
   void Replace(int column, const Floats& pool, const Floats& rows, bool initial) {
-    if (content_[1 - column] != kData) own_.clear(), legacy_data_ &= legacy_.size() < kRows;
-    if (content_[1 - column] == kPool) legacy_.clear(), legacy_data_ = false;
+    if (content_[1 - column] != kData) own_.clear(), base_data_ &= base_.size() < kRows;
+    if (content_[1 - column] == kPool) base_.clear(), base_data_ = false;
     content_[column] = rows.empty() ? kPool : initial ? kInitialRows : kData;
     pools_[column] = pool;
     auto own = std::exchange(own_, {});
-    auto legacy = std::exchange(legacy_, {});
+    auto base = std::exchange(base_, {});
     for (int64_t row = 0; row < kRows; ++row) {
-      if (rows.empty() && !legacy.count(row)) continue;
+      if (rows.empty() && !base.count(row)) continue;
       Cells cells = {Read(0, row), Read(1, row)};
-      if (legacy.count(row)) cells[1 - column] = legacy[row][1 - column];
+      if (base.count(row)) cells[1 - column] = base[row][1 - column];
       if (!rows.empty()) cells[column].assign(&rows[row * kWidth], &rows[row * kWidth] + kWidth);
-      legacy_[row] = cells;
+      base_[row] = cells;
     }
-    legacy_data_ |= !rows.empty() && !initial;
+    base_data_ |= !rows.empty() && !initial;
     for (auto& [key, cells] : own) Write(key)[1 - column] = cells[1 - column];
   }
 
   void Scale(int column, float factor) {
     for (float& value : pools_[column]) value *= factor;
-    for (auto* level : {&own_, &legacy_}) {
+    for (auto* level : {&own_, &base_}) {
       for (auto& [key, cells] : *level) {
         for (float& value : cells[column]) value *= factor;
       }
@@ -63,32 +63,32 @@ class Model {
   }
 
   void Remove(int64_t key) {
-    if (InPlace(key)) legacy_.erase(key);
+    if (InPlace(key)) base_.erase(key);
     own_.erase(key);
   }
 
   void Clear() {
     own_.clear();
-    if (std::exchange(legacy_data_, false)) legacy_.clear();
+    if (std::exchange(base_data_, false)) base_.clear();
     for (Content& content : content_)
-      content = std::min(content, legacy_.empty() ? kPool : kInitialRows);
+      content = std::min(content, base_.empty() ? kPool : kInitialRows);
   }
 
   void MarkWritten(int column) { content_[column] = kData; }
   size_t own_rows() const { return own_.size(); }
-  size_t legacy_rows() const { return legacy_data_ ? legacy_.size() : 0; }
+  size_t base_rows() const { return base_data_ ? base_.size() : 0; }
   const Floats& pool(int column) const { return pools_[column]; }
 
  private:
   enum Content { kPool, kInitialRows, kData };
 
-  bool InPlace(int64_t key) const { return legacy_data_ && !wide_ && legacy_.count(key); }
+  bool InPlace(int64_t key) const { return base_data_ && !wide_ && base_.count(key); }
 
   const bool wide_, fresh_ids_;
   std::array<Floats, 2> pools_ = {Floats{0}, Floats{0}};
   std::array<Content, 2> content_ = {kPool, kPool};
-  std::map<int64_t, Cells> own_, legacy_;
-  bool legacy_data_ = false;
+  std::map<int64_t, Cells> own_, base_;
+  bool base_data_ = false;
 };
 
 Ids RandomKeys(std::mt19937_64& random, size_t count) {
@@ -147,7 +147,7 @@ void RandomOperation(std::mt19937_64& random, Storage& table, Model& model) {
     const bool initial = kind < 38;
     const auto loader =
         table.BeginLoad({{{column, PoolOf(pool), !rows.empty(), initial}}, !initial});
-    const Level level = initial ? Level::kInitial : Level::kLegacy;
+    const Level level = initial ? Level::kInitial : Level::kBase;
     if (!rows.empty()) loader->Put({column}, {level, KeysOf(Range(kRows)), {BytesOf(rows)}});
     loader->Commit();
     model.Replace(column, pool, rows, initial);
@@ -185,7 +185,7 @@ STORAGE_TEST(RandomOperationsMatchPlainMaps) {
         }
       }
       const ShardStats stats = table.Stats();
-      EXPECT(stats.own_rows == model.own_rows() && stats.legacy_rows == model.legacy_rows());
+      EXPECT(stats.own_rows == model.own_rows() && stats.base_rows == model.base_rows());
     }
   }
 }

@@ -120,7 +120,7 @@ def words_of(numbers):
 
 
 def test_all_three_levels_through_every_loader(consumer, tmp_path):
-    """Buckets are trained first, so that the widened table has some legacy rows, but not all."""
+    """Buckets are trained first, so that the widened table has some base rows, but not all."""
     words = words_of(range(900))
     for keep_buckets, trained in ((True, words[:600]), (None, words[:300])):
         with fresh_graph({"keep_buckets": keep_buckets}):

@@ -32,7 +32,7 @@ def by_key(exported):
 )
 def test_seeded_operations_agree_with_a_dict(parts, strategy, ref_variables):
     rng = np.random.default_rng(0)
-    # No two share a legacy row, so that a key without a row of its own reads its initial one.
+    # No two share a base row, so that a key without a row of its own reads its initial one.
     universe = rng.choice(DECLARED, 30, replace=False) + DECLARED * rng.choice([0, 1, 10**9], 30)
     with fresh_graph({}, ref_variables):
         table = make_table(shape=[DECLARED, DIM], parts=parts)

@@ -30,14 +30,14 @@ class Geometry:
         short_rows, long_shards = divmod(self.declared_rows, self.shards)
         return shard * short_rows + min(shard, long_shards)
 
-    def legacy_rows(self, shard: int, positions: np.ndarray) -> np.ndarray:
+    def base_rows(self, shard: int, positions: np.ndarray) -> np.ndarray:
         """The ids at these positions of the shard's static partition."""
         if self.strategy == "mod":
             return positions * self.shards + shard
         return positions + self.offset_of(shard)
 
     def positions(self, shard: int, keys: np.ndarray) -> np.ndarray:
-        """Where the legacy rows of the shard's keys are in its static partition."""
+        """Where the base rows of the shard's keys are in its static partition."""
         rows = keys % self.declared_rows
         return rows // self.shards if self.strategy == "mod" else rows - self.offset_of(shard)
 

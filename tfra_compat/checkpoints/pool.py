@@ -18,13 +18,13 @@ def rows_for_ids(declared_rows: int, row_shape: Sequence[int]) -> int:
     return _FRESH_ROWS if is_small else declared_rows
 
 
-def draw_rows(pool: np.ndarray, legacy_rows: np.ndarray, row_shape: Sequence[int]) -> np.ndarray:
-    """The rows that a pool of 2^b samples gives to a vector of legacy rows."""
-    shape = (len(legacy_rows), *row_shape)
+def draw_rows(pool: np.ndarray, base_rows: np.ndarray, row_shape: Sequence[int]) -> np.ndarray:
+    """The rows that a pool of 2^b samples gives to a vector of base rows."""
+    shape = (len(base_rows), *row_shape)
     bits = pool.size.bit_length() - 1
     if bits == 0:
         return np.full(shape, pool[0], pool.dtype)
-    walk = np.asarray(legacy_rows, np.int64)
+    walk = np.asarray(base_rows, np.int64)
     # The products wrap around, which leaves their low bits right.
     for multiplier in MULTIPLIERS:
         walk = ((walk + 1) * multiplier) & ((1 << (2 * bits - 1)) - 1)

@@ -25,9 +25,9 @@ TEXT_PARTS = {
 
 
 class Level(enum.Enum):
-    """A key reads its own row, or else its legacy row, or else the pool."""
+    """A key reads its own row, or else its base row, or else the pool. Values are as stored."""
 
-    LEGACY = "legacy"
+    BASE = "legacy"
     OWN = "own"
 
 
@@ -73,7 +73,7 @@ class SavedTable:
 
     Attributes:
       keys_from: The variable that it shares its keys with. For a slot, the weights.
-      wide: The keys are widened hashes, and the legacy rows are their former buckets.
+      wide: The keys are widened hashes, and the base rows are their former buckets.
       is_own_variable: It is a Keras optimizer's slot of one partition, and has only that shard.
       texts: For each of the TEXT_PARTS that it has, the sizes of its tensors, by name.
     """
@@ -114,7 +114,7 @@ class SavedShard:
 
     Attributes:
       rows: How many each level has.
-      legacy_is_initial: The legacy rows only hold the initial value of a small table.
+      base_rows_are_initial: The base rows only hold the initial value of a small table.
       base: The prefix of the full save that this one builds on. Empty unless it is incremental.
       zeros_out_of_range: Whether ids outside the declared rows read zeros when it was saved.
     """
@@ -123,9 +123,9 @@ class SavedShard:
         self.number, self._reader = number, table.reader
         self._dtype, self._row_shape = table.dtype.as_numpy_dtype, table.row_shape
         found = Reply("Shard", self._reader, number)
-        self.rows = {Level.LEGACY: found["legacy_rows"], Level.OWN: found["own_rows"]}
-        self.has_every_legacy_row = self.rows[Level.LEGACY] == table.geometry.rows_in(number)
-        self.legacy_is_initial = bool(found["legacy_is_initial"])
+        self.rows = {Level.BASE: found["base_rows"], Level.OWN: found["own_rows"]}
+        self.has_every_base_row = self.rows[Level.BASE] == table.geometry.rows_in(number)
+        self.base_rows_are_initial = bool(found["base_rows_are_initial"])
         (self.base,) = found.texts("base")
         self.zeros_out_of_range = bool(found["zeros_out_of_range"])
 

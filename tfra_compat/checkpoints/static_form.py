@@ -62,16 +62,16 @@ def fill_partition(table: SavedTable, shard: SavedShard, out: np.ndarray, merge:
     """
     geometry, number = table.geometry, shard.number
     pool, step = shard.pool(), max(_DRAWN_BYTES // (table.row_bytes + 8), 1)
-    for start in range(0, 0 if shard.has_every_legacy_row else len(out), step):
-        ids = geometry.legacy_rows(number, np.arange(start, min(start + step, len(out))))
+    for start in range(0, 0 if shard.has_every_base_row else len(out), step):
+        ids = geometry.base_rows(number, np.arange(start, min(start + step, len(out))))
         out[start : start + step] = draw_rows(pool, ids, table.row_shape)
 
     seen = np.zeros(len(out), bool)
-    for keys, rows in shard.chunks(Level.LEGACY):
+    for keys, rows in shard.chunks(Level.BASE):
         positions = geometry.positions(number, keys)
         out[positions], seen[positions] = rows, True
-    if np.count_nonzero(seen) != shard.rows[Level.LEGACY]:
-        raise table.error(tf.errors.DataLossError, "it holds a legacy row twice")
+    if np.count_nonzero(seen) != shard.rows[Level.BASE]:
+        raise table.error(tf.errors.DataLossError, "it holds a base row twice")
     return (_place_hashes if table.wide else _place_ids)(table, shard, out, merge)
 
 

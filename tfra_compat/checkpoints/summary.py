@@ -54,20 +54,20 @@ def _read_through(variable: SavedTable) -> int:
     holds_keys = variable.keys_from == variable.name
     for shard in variable.shards:
         size += shard.pool().nbytes
-        legacy = [np.empty(0, np.int64)]
+        base = [np.empty(0, np.int64)]
         for level in Level:
             for keys, rows in shard.chunks(level, check_policy=True):
                 size += rows.nbytes + (keys.nbytes if holds_keys else 0)
-                if holds_keys and level is Level.LEGACY:
-                    legacy.append(keys)
-        if not np.diff(np.sort(np.concatenate(legacy))).all():
-            raise variable.error(tf.errors.DataLossError, "it holds a legacy row twice")
+                if holds_keys and level is Level.BASE:
+                    base.append(keys)
+        if not np.diff(np.sort(np.concatenate(base))).all():
+            raise variable.error(tf.errors.DataLossError, "it holds a base row twice")
     return size
 
 
 def _summary(table: SavedTable, variables: list[str], sizes: dict[str, int]) -> TableSummary:
     own = sum(shard.rows[Level.OWN] for shard in table.shards)
-    legacy = sum(shard.rows[Level.LEGACY] for shard in table.shards if not shard.legacy_is_initial)
+    base = sum(shard.rows[Level.BASE] for shard in table.shards if not shard.base_rows_are_initial)
     key_mode = "strings" if "key_bytes" in table.texts else "hashes" if table.wide else "ids"
     return TableSummary(
         name=table.name,
@@ -76,8 +76,8 @@ def _summary(table: SavedTable, variables: list[str], sizes: dict[str, int]) -> 
         key_mode=key_mode,
         shards=table.geometry.shards,
         strategy=table.geometry.strategy,
-        rows=own if table.wide else own + legacy,
-        bucket_rows=legacy if table.wide else 0,
+        rows=own if table.wide else own + base,
+        bucket_rows=base if table.wide else 0,
         bytes=sum(sizes[name] for name in variables),
         slots=[name for name in variables if name != table.name],
         bases=[shard.base for shard in table.shards if shard.base],

@@ -34,9 +34,9 @@ def convert(checkpoint: Checkpoint, path: str, progress: Progress) -> None:
 
 def _add_table(archive: zipfile.ZipFile, table: SavedTable) -> None:
     own = [(shard, Level.OWN) for shard in table.shards]
-    legacy = [(shard, Level.LEGACY) for shard in table.shards if not shard.legacy_is_initial]
-    # Under widened hashes the legacy rows are where keys start from, and not keys themselves.
-    groups = {"": own, "bucket_": legacy} if table.wide else {"": legacy + own}
+    base = [(shard, Level.BASE) for shard in table.shards if not shard.base_rows_are_initial]
+    # Under widened hashes the base rows are where keys start from, and not keys themselves.
+    groups = {"": own, "bucket_": base} if table.wide else {"": base + own}
     # The .npy format has no bfloat16, and float32 holds it exactly.
     dtype = np.float32 if table.dtype == tf.bfloat16 else table.dtype.as_numpy_dtype
     for prefix, sources in groups.items():

@@ -66,7 +66,7 @@ class Layout:
     """All shards of a table as one. A level that no key can reach is None.
 
     Attributes:
-      fresh_ids: A key outside the declared rows has no legacy row, and draws from the pool.
+      fresh_ids: A key outside the declared rows has no base row, and draws from the pool.
       zeros_out_of_range: In training, such a key read zeros instead.
     """
 
@@ -75,19 +75,19 @@ class Layout:
     rows: Array
     scales: Array | None
     own: Index | Run | None
-    legacy: Index | Run | None
+    base: Index | Run | None
     pools: Pools | None
     fresh_ids: bool
     zeros_out_of_range: bool
 
     def for_declared_ids(self) -> Layout:
         """Takes fewer ops, and gives any other key some row."""
-        pools = None if isinstance(self.legacy, Run) else self.pools
+        pools = None if isinstance(self.base, Run) else self.pools
         return dataclasses.replace(self, pools=pools, fresh_ids=False)
 
     def arrays(self) -> list[Array]:
         """Those that a lookup reads."""
-        indexes = [each for each in (self.own, self.legacy) if isinstance(each, Index)]
+        indexes = [each for each in (self.own, self.base) if isinstance(each, Index)]
         arrays = [self.rows, self.scales, self.pools.samples if self.pools else None]
         arrays += [array for index in indexes for array in (index.pilots, index.entries)]
         return [array for array in arrays if array]

@@ -58,11 +58,11 @@ class Reader:
         """Each key's position in `rows`, and whether it has none. Then it gets any position."""
         layout = self._layout
         own = layout.own and self._probe(layout.own, keys)
-        legacy = layout.legacy and self._probe_legacy(layout.legacy, keys)
-        if own and legacy:
-            is_missing = None if legacy[1] is None else own[1] & legacy[1]
-            return tf.where(own[1], legacy[0], own[0]), is_missing
-        return own or legacy or (tf.zeros_like(keys), tf.ones_like(keys, tf.bool))
+        base = layout.base and self._probe_base(layout.base, keys)
+        if own and base:
+            is_missing = None if base[1] is None else own[1] & base[1]
+            return tf.where(own[1], base[0], own[0]), is_missing
+        return own or base or (tf.zeros_like(keys), tf.ones_like(keys, tf.bool))
 
     def _gather(self, array: Array, indices: tf.Tensor) -> tf.Tensor:
         data = tf.raw_ops.ResourceGather(
@@ -71,15 +71,15 @@ class Reader:
         data.set_shape(indices.shape.concatenate(array.stored_shape[1:]))
         return decode(array, data)
 
-    def _probe_legacy(
+    def _probe_base(
         self, index: Index | Run, keys: tf.Tensor
     ) -> tuple[tf.Tensor, tf.Tensor | None]:
         fresh_ids = self._layout.fresh_ids
         if fresh_ids and isinstance(index, Index):
             return self._probe(index, keys)
-        legacy_rows = keys % self._layout.geometry.declared_rows
-        positions, is_missing = self._probe(index, legacy_rows)
-        return positions, tf.not_equal(legacy_rows, keys) if fresh_ids else is_missing
+        base_rows = keys % self._layout.geometry.declared_rows
+        positions, is_missing = self._probe(index, base_rows)
+        return positions, tf.not_equal(base_rows, keys) if fresh_ids else is_missing
 
     def _probe(self, index: Index | Run, keys: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor | None]:
         if isinstance(index, Run):
@@ -143,29 +143,29 @@ def _int64(value: Any) -> tf.Tensor:
     return tf.constant(value, tf.int64)
 
 
-def _shard_of(geometry: Geometry, legacy_rows: tf.Tensor) -> tf.Tensor:
+def _shard_of(geometry: Geometry, base_rows: tf.Tensor) -> tf.Tensor:
     if geometry.strategy == "mod":
-        return legacy_rows % geometry.shards
+        return base_rows % geometry.shards
     short, extra = divmod(geometry.declared_rows, geometry.shards)
-    return tf.maximum(legacy_rows // (short + 1), (legacy_rows - extra) // short)
+    return tf.maximum(base_rows // (short + 1), (base_rows - extra) // short)
 
 
-def _offset_of(geometry: Geometry, legacy_rows: tf.Tensor) -> tf.Tensor:
+def _offset_of(geometry: Geometry, base_rows: tf.Tensor) -> tf.Tensor:
     """Where the rows are when the partitions follow one another."""
     if geometry.strategy == "div" or geometry.shards == 1:
-        return legacy_rows
+        return base_rows
     starts = _int64([*map(geometry.offset_of, range(geometry.shards))])
-    return tf.gather(starts, legacy_rows % geometry.shards) + legacy_rows // geometry.shards
+    return tf.gather(starts, base_rows % geometry.shards) + base_rows // geometry.shards
 
 
 def route(geometry: Geometry, keys: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
     """Each key's shard and its index there, as Geometry::Locate gives them."""
-    legacy_rows, numbers = keys % geometry.declared_rows, range(geometry.shards)
-    shards = _shard_of(geometry, legacy_rows)
+    base_rows, numbers = keys % geometry.declared_rows, range(geometry.shards)
+    shards = _shard_of(geometry, base_rows)
     if geometry.strategy == "mod":
-        local = legacy_rows // geometry.shards
+        local = base_rows // geometry.shards
     else:
-        local = legacy_rows - tf.gather(_int64([*map(geometry.offset_of, numbers)]), shards)
+        local = base_rows - tf.gather(_int64([*map(geometry.offset_of, numbers)]), shards)
     sizes = tf.gather(_int64([*map(geometry.rows_in, numbers)]), shards)
     return shards, local + keys // geometry.declared_rows * sizes
 
@@ -175,7 +175,7 @@ def keys_at(geometry: Geometry, shard: int, indices: tf.Tensor) -> tf.Tensor:
     if geometry.shards == 1:
         return indices
     size = geometry.rows_in(shard)
-    return indices // size * geometry.declared_rows + geometry.legacy_rows(shard, indices % size)
+    return indices // size * geometry.declared_rows + geometry.base_rows(shard, indices % size)
 
 
 def route_concatenated(sizes: Sequence[int], ids: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:

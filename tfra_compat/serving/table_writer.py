@@ -121,27 +121,27 @@ class TableWriter:
 
         pools, constant = self._write_pools()
         append(np.full((1, *table.row_shape), constant, table.dtype.as_numpy_dtype))
-        first, legacy, own = NO_ROW + 1, None, None
-        if counts[Level.LEGACY]:
-            legacy = self._write_level(Level.LEGACY, counts[Level.LEGACY], first, append)
+        first, base, own = NO_ROW + 1, None, None
+        if counts[Level.BASE]:
+            base = self._write_level(Level.BASE, counts[Level.BASE], first, append)
         if counts[Level.OWN]:
             own = self._write_level(Level.OWN, counts[Level.OWN], total - counts[Level.OWN], append)
         factors = scales.array if dtype == tf.int8 else None
         layout = self._layout(rows.array)
-        return dataclasses.replace(layout, scales=factors, own=own, legacy=legacy, pools=pools)
+        return dataclasses.replace(layout, scales=factors, own=own, base=base, pools=pools)
 
     def _write_level(
         self, level: Level, count: int, first: int, append: Callable[[np.ndarray], None]
     ) -> Index | Run:
         geometry, position = self._table.geometry, first
-        is_run = level is Level.LEGACY and count == geometry.declared_rows
+        is_run = level is Level.BASE and count == geometry.declared_rows
         with tempfile.TemporaryDirectory(prefix="tfra-compat-export-") as folder:
             builder = IndexBuilder(folder, count)
             for number, shard in enumerate(self._table.shards):
                 for keys, values in shard.chunks(level):
                     if is_run:
                         local = position - first - geometry.offset_of(number) + np.arange(len(keys))
-                        is_run = np.array_equal(keys, geometry.legacy_rows(number, local))
+                        is_run = np.array_equal(keys, geometry.base_rows(number, local))
                     builder.add(keys, position)
                     append(values)
                     position += len(keys)
@@ -161,7 +161,7 @@ class TableWriter:
         distinct: dict[bytes, tuple[int, np.ndarray]] = {}
         by_shard: list[tuple[int, np.ndarray] | None] = []
         for shard in self._table.shards:
-            if self._table.wide and shard.has_every_legacy_row:
+            if self._table.wide and shard.has_every_base_row:
                 by_shard.append(None)
                 continue
             pool, start = shard.pool(), sum(each.size for _, each in distinct.values())

@@ -1,7 +1,7 @@
 """Lowers assignments to a whole variable.
 
 A random or constant value is not computed at the declared shape. Its generator is cloned with a
-small one, the pool, and the table draws rows from that. Any other value fills the legacy rows.
+small one, the pool, and the table draws rows from that. Any other value fills the base rows.
 """
 
 from __future__ import annotations
