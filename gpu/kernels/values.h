@@ -1,4 +1,4 @@
-// Moves the elements of rows. Neighbouring lanes take neighbouring pieces, of 16 bytes where the
+// Moves the elements of rows. Neighbouring lanes take neighbouring units, of 16 bytes where the
 // addresses allow it.
 
 #ifndef GPU_KERNELS_VALUES_H_
@@ -21,20 +21,20 @@ IN_KERNEL bool IsAligned(const void* address, size_t bytes) {
   return reinterpret_cast<uintptr_t>(address) % bytes == 0;
 }
 
-template <typename Piece>
-IN_KERNEL void CopyPieces(const Group& group, char* to, const char* from, size_t bytes) {
+template <typename Unit>
+IN_KERNEL void CopyUnits(const Group& group, char* to, const char* from, size_t bytes) {
   group.ForLanes([&](int lane) {
-    for (size_t i = lane; i < bytes / sizeof(Piece); i += kLanes) {
-      reinterpret_cast<Piece*>(to)[i] = reinterpret_cast<const Piece*>(from)[i];
+    for (size_t i = lane; i < bytes / sizeof(Unit); i += kLanes) {
+      reinterpret_cast<Unit*>(to)[i] = reinterpret_cast<const Unit*>(from)[i];
     }
   });
 }
 
 IN_KERNEL void CopyRow(const Group& group, char* to, const char* from, size_t bytes) {
   const size_t bits = reinterpret_cast<uintptr_t>(to) | reinterpret_cast<uintptr_t>(from) | bytes;
-  if (bits % 16 == 0) return CopyPieces<Vector<uint32_t, 4>>(group, to, from, bytes);
-  if (bits % 4 == 0) return CopyPieces<Vector<uint32_t, 1>>(group, to, from, bytes);
-  CopyPieces<Vector<uint16_t, 1>>(group, to, from, bytes);
+  if (bits % 16 == 0) return CopyUnits<Vector<uint32_t, 4>>(group, to, from, bytes);
+  if (bits % 4 == 0) return CopyUnits<Vector<uint32_t, 1>>(group, to, from, bytes);
+  CopyUnits<Vector<uint16_t, 1>>(group, to, from, bytes);
 }
 
 // What a lane computes on at a time. Elements past the end of a row are 1, and are never stored.

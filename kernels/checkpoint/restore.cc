@@ -41,8 +41,8 @@ TableRestore::TableRestore(TensorReader& file, std::vector<RestoreTarget> target
     }
   }
   for (const auto& [unused, group] : groups_) PlanRows(group);
-  std::stable_partition(pieces_.begin(), pieces_.end(),
-                        [](const Piece& piece) { return piece.level != Level::kOwn; });
+  std::stable_partition(streams_.begin(), streams_.end(),
+                        [](const RowStream& stream) { return stream.level != Level::kOwn; });
 }
 
 void TableRestore::JoinSlotsSavedApart(std::vector<RestoreTarget>& targets) {
@@ -105,7 +105,7 @@ bool TableRestore::PlanOwnVariable(const std::string& name, std::vector<RestoreT
       sink({keys.data(), keys.size()}, values);
     });
   };
-  pieces_.push_back({Level::kBase, {name}, stream});
+  streams_.push_back({Level::kBase, {name}, stream});
   return true;
 }
 
@@ -138,7 +138,7 @@ void TableRestore::PlanStatic(const std::string& name, std::vector<RestoreTarget
     const auto stream = [saved, range = ranges[i]](const RowSink& sink) {
       saved.Stream(range, sink);
     };
-    pieces_.push_back({Level::kBase, {name}, stream});
+    streams_.push_back({Level::kBase, {name}, stream});
   }
 }
 
@@ -208,7 +208,7 @@ void TableRestore::PlanDynamic(const std::string& name, const std::vector<Restor
       const auto stream = [&table, source](const RowSink& sink) {
         table.StreamPool(*source, sink);
       };
-      pieces_.push_back({Level::kBase, {name}, stream});
+      streams_.push_back({Level::kBase, {name}, stream});
     }
   }
 }
@@ -238,7 +238,7 @@ void TableRestore::PlanByPosition(const std::string& name,
         sink({moved.data(), moved.size()}, values);
       });
     };
-    pieces_.push_back({Level::kBase, {name}, stream});
+    streams_.push_back({Level::kBase, {name}, stream});
   }
   for (const RestoreTarget& target : targets) {
     AddColumn(target, {target.column, ShardOf(name, 0).pool, true, false}).has_base_data = true;
@@ -262,13 +262,13 @@ void TableRestore::PlanRows(const KeyGroup& group) {
   const auto base = [&group](const RowSink& sink) {
     group.table->Stream(group.shards, false, sink);
   };
-  pieces_.push_back({header.base_rows_are_initial ? Level::kInitial : Level::kBase, names, base});
+  streams_.push_back({header.base_rows_are_initial ? Level::kInitial : Level::kBase, names, base});
 
   const bool usage = spec_.policy.RanksRows() && group.policy && group.policy->has_usage();
   AddIdRows(names, spec_.wide && !header.wide, [&group, usage](const RowSink& sink) {
     group.table->Stream(group.shards, true, sink, usage);
   });
-  if (usage) pieces_.back().policy = group.policy;
+  if (usage) streams_.back().policy = group.policy;
 }
 
 void TableRestore::AddIdRows(const std::vector<std::string>& names, bool are_buckets,
@@ -281,7 +281,7 @@ void TableRestore::AddIdRows(const std::vector<std::string>& names, bool are_buc
     });
   };
   // The rows of buckets are what a widened hash starts from.
-  pieces_.push_back({are_buckets ? Level::kBase : Level::kOwn, names, checked});
+  streams_.push_back({are_buckets ? Level::kBase : Level::kOwn, names, checked});
 }
 
 bool TableRestore::ReplacesValues() const {
@@ -297,7 +297,8 @@ bool TableRestore::ReplacesValues() const {
 }
 
 void TableRestore::Verify() const {
-  for (const Piece& piece : pieces_) piece.stream([](Keys, const std::vector<const char*>&) {});
+  for (const RowStream& stream : streams_)
+    stream.read([](Keys, const std::vector<const char*>&) {});
   for (const auto& [unused, shard] : shards_)
     SavedPolicy::Merge(shard.policies, shard.storage->spec());
 }
@@ -317,28 +318,29 @@ void TableRestore::Run(const std::string& folder) {
     loaders[number]->PutPolicyState(state);
     shard.now = state.now;
   }
-  for (const Piece& piece : pieces_) {
-    piece.stream([&](Keys keys, const std::vector<const char*>& values) {
+  for (const RowStream& stream : streams_) {
+    stream.read([&](Keys keys, const std::vector<const char*>& values) {
       for (const auto& [number, shard] : shards_) {
-        Deliver(piece, keys, values, shard, *loaders[number]);
+        Deliver(stream, keys, values, shard, *loaders[number]);
       }
     });
   }
   for (const auto& [unused, loader] : loaders) loader->Commit();
 }
 
-void TableRestore::Deliver(const Piece& piece, Keys keys, const std::vector<const char*>& values,
-                           const ShardPlan& shard, Loader& loader) const {
+void TableRestore::Deliver(const RowStream& stream, Keys keys,
+                           const std::vector<const char*>& values, const ShardPlan& shard,
+                           Loader& loader) const {
   std::vector<ColumnId> columns;
-  RowChunk chunk{piece.level, keys, {}};
+  RowChunk chunk{stream.level, keys, {}};
   for (size_t c = 0; c < shard.names.size(); ++c) {
-    const auto name = std::find(piece.names.begin(), piece.names.end(), shard.names[c]);
-    if (name == piece.names.end()) continue;
+    const auto name = std::find(stream.names.begin(), stream.names.end(), shard.names[c]);
+    if (name == stream.names.end()) continue;
     columns.push_back(shard.plan.columns[c].id);
-    chunk.values.push_back(values[name - piece.names.begin()]);
+    chunk.values.push_back(values[name - stream.names.begin()]);
   }
   if (columns.empty()) return;
-  if (spec_.geometry.shards() == 1 && !piece.policy) return loader.Put(columns, chunk);
+  if (spec_.geometry.shards() == 1 && !stream.policy) return loader.Put(columns, chunk);
 
   std::vector<int64_t> indices;
   std::vector<size_t> positions;
@@ -358,12 +360,12 @@ void TableRestore::Deliver(const Piece& piece, Keys keys, const std::vector<cons
       selected[c].append(chunk.values[c] + position * bytes, bytes);
     chunk.values[c] = selected[c].data();
   }
-  std::vector<Usage> usage(piece.policy ? positions.size() : 0);
+  std::vector<Usage> usage(stream.policy ? positions.size() : 0);
   for (size_t i = 0; i < usage.size(); ++i) {
     std::memcpy(&usage[i], values.back() + positions[i] * sizeof(Usage), sizeof(Usage));
-    usage[i] = piece.policy->Shifted(usage[i], shard.now);
+    usage[i] = stream.policy->Shifted(usage[i], shard.now);
   }
-  if (piece.policy) chunk.usage = usage.data();
+  if (stream.policy) chunk.usage = usage.data();
   loader.Put(columns, chunk);
 }
 

@@ -45,10 +45,10 @@ class TableRestore {
 
  private:
   // Rows on one level, of one or more variables that share their keys.
-  struct Piece {
+  struct RowStream {
     Level level;
     std::vector<std::string> names;
-    std::function<void(const RowSink&)> stream;
+    std::function<void(const RowSink&)> read;
     std::optional<SavedPolicy> policy = std::nullopt;  // If the last of the values is a Usage.
   };
 
@@ -79,7 +79,7 @@ class TableRestore {
   void AddIdRows(const std::vector<std::string>& names, bool are_buckets,
                  const std::function<void(const RowSink&)>& stream);
   LoadPlan& AddColumn(const RestoreTarget& target, LoadPlan::Column column);
-  void Deliver(const Piece& piece, Keys keys, const std::vector<const char*>& values,
+  void Deliver(const RowStream& stream, Keys keys, const std::vector<const char*>& values,
                const ShardPlan& shard, Loader& loader) const;
 
   TensorReader& file_;
@@ -91,7 +91,7 @@ class TableRestore {
   std::map<std::string, SlotName> saved_apart_;
   std::map<std::string, std::string> goes_by_;              // By the name in the file.
   std::map<std::pair<std::string, int>, KeyGroup> groups_;  // By keys_from and shard.
-  std::vector<Piece> pieces_;
+  std::vector<RowStream> streams_;
 };
 
 }  // namespace tfra_compat

@@ -187,11 +187,11 @@ class PackKernel : public Kernel {
   using Kernel::Kernel;
   void Run(tf::OpKernelContext* context, Subject& subject) override {
     const ColumnRef column = ColumnInput(context, 0, subject);
-    std::vector<Words> pieces(1);
+    std::vector<Words> blocks(1);
     if (FlagInput(context, 1)) {
       const size_t row_bytes = column.spec().row_bytes();
       const auto append = [&](const RowChunk& chunk) {
-        Words& words = pieces.emplace_back();
+        Words& words = blocks.emplace_back();
         const auto level = static_cast<int64_t>(chunk.level);
         const size_t usage_bytes =
             chunk.usage && !column.is_slot ? chunk.keys.size * sizeof(Usage) : 0;
@@ -202,15 +202,15 @@ class PackKernel : public Kernel {
         AppendBlock(words, chunk.usage, usage_bytes);
       };
       const Pool pool = column.storage().Scan({column.id}, RowsPerChunk(row_bytes), append)[0];
-      AppendBlock(pieces[0], pool.samples().data(), pool.samples().size());
+      AppendBlock(blocks[0], pool.samples().data(), pool.samples().size());
       const char reads_zeros = true;
-      AppendBlock(pieces[0], &reads_zeros, column.range().mode() == OutOfRange::kZeros);
-      AppendPolicy(pieces[0], column.is_slot ? std::nullopt : column.storage().GetPolicyState());
+      AppendBlock(blocks[0], &reads_zeros, column.range().mode() == OutOfRange::kZeros);
+      AppendPolicy(blocks[0], column.is_slot ? std::nullopt : column.storage().GetPolicyState());
     }
     int64_t size = 0;
-    for (const Words& words : pieces) size += words.size();
+    for (const Words& words : blocks) size += words.size();
     int64_t* out = Output(context, 0, {size})->flat<int64_t>().data();
-    for (Words& words : pieces) {
+    for (Words& words : blocks) {
       out = std::copy(words.begin(), words.end(), out);
       words = Words();
     }

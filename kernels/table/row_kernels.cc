@@ -11,7 +11,7 @@
 namespace tfra_compat {
 namespace {
 
-// Rows are handled in pieces of this many elements, so that temporaries fit on the stack.
+// Rows are handled in runs of this many elements, so that temporaries fit on the stack.
 constexpr size_t kTile = 256;
 // The usual widths are whole cache lines of floats, which need no loop and stay in registers.
 constexpr size_t kLine = 16;

@@ -283,9 +283,9 @@ class Table(TrackedShards):
         parts, positions = self._split(flat, tf.range(tf.size(flat)))
         found = self._on_shards(op, parts, **attrs)
         results = []
-        for pieces, row_shape in zip(zip(*found), ([self.dim], [])):
+        for by_shard, row_shape in zip(zip(*found), ([self.dim], [])):
             shape = tf.concat([tf.shape(keys), tf.constant(row_shape, tf.int32)], 0)
-            results.append(tf.reshape(tf.dynamic_stitch(positions, pieces), shape))
+            results.append(tf.reshape(tf.dynamic_stitch(positions, by_shard), shape))
             results[-1].set_shape(keys.shape.concatenate(row_shape))
         return results
 
