@@ -4,7 +4,7 @@
 #include <cstring>
 #include <numeric>
 
-#include "kernels/ops/piece.h"
+#include "kernels/ops/gradient_slice.h"
 #include "kernels/ops/router.h"
 #include "kernels/ops/signatures.h"
 #include "kernels/ops/support.h"
@@ -49,11 +49,11 @@ REGISTER_OP("TfraCompatCollect")
     .Input("places: int32")
     .Input("rows: dtype")
     .Input("indices: N * Tids")
-    .Input("piece: P * int32")
+    .Input("slice: P * int32")
     .Output("parts: N * dtype")
     .Attr("row_shape: shape")
     .Attr("P: int >= 0 = 0")
-    .Attr("piece_index: int = 0")
+    .Attr("slice_index: int = 0")
     .Attr("N: int >= 1")
     .Attr("dtype: {float, double}")
     .Attr(kIdType)
@@ -214,17 +214,17 @@ class SpreadKernel : public Kernel {
 class CollectKernel : public Kernel {
  public:
   explicit CollectKernel(tf::OpKernelConstruction* c)
-      : Kernel(c), row_shape_(Attr<tf::TensorShape>(c, "row_shape")), piece_(c) {}
+      : Kernel(c), row_shape_(Attr<tf::TensorShape>(c, "row_shape")), slice_(c) {}
 
  private:
   void Run(tf::OpKernelContext* context, Subject&) override {
     const tf::Tensor& rows = context->input(1);
     const int64_t count = context->input(0).NumElements(), width = row_shape_.num_elements();
     std::string copy;
-    PieceReader::Rows given{BytesOf(rows),
+    SliceReader::Rows given{BytesOf(rows),
                             static_cast<size_t>(width * tf::DataTypeSize(rows.dtype()))};
-    if (piece_.inputs() > 0) {
-      given = piece_.Read(context, rows, count, width, copy);
+    if (slice_.inputs() > 0) {
+      given = slice_.Read(context, rows, count, width, copy);
     } else if (rows.NumElements() != count * width) {
       Fail(ErrorCode::kInvalidArgument, "a lookup of ", count, " ids has a gradient of shape ",
            rows.shape().DebugString());
@@ -234,7 +234,7 @@ class CollectKernel : public Kernel {
   }
 
   template <typename T>
-  void Sum(tf::OpKernelContext* context, PieceReader::Rows given, size_t width) const {
+  void Sum(tf::OpKernelContext* context, SliceReader::Rows given, size_t width) const {
     std::vector<T*> sums;
     sums.reserve(context->input(0).NumElements());
     for (int part = 0; part < num_outputs(); ++part) {
@@ -245,7 +245,7 @@ class CollectKernel : public Kernel {
     }
     const int64_t count = context->input(0).NumElements();
     ForEachPlace(context, sums, [=](int64_t i, T* __restrict sum) {
-      // Pieces lie too far apart for the processor to fetch the next by itself.
+      // Slices lie too far apart for the processor to fetch the next by itself.
       constexpr int64_t kAhead = 16;
       if (i + kAhead < count) Prefetch(given.data + (i + kAhead) * given.stride, width * sizeof(T));
       const T* values = reinterpret_cast<const T*>(given.data + i * given.stride);
@@ -254,7 +254,7 @@ class CollectKernel : public Kernel {
   }
 
   const tf::TensorShape row_shape_;
-  const PieceReader piece_;
+  const SliceReader slice_;
 };
 
 class PrepareSparseKernel : public Kernel {

@@ -18,7 +18,7 @@ _ON_TABLES = frozenset(
     f"TfraCompat{name}"
     for name in (
         *("Find", "GpuFind", "ReadDeclaredRows", "ReadWrittenRows", "Export", "Size"),
-        *("Update", "UpdateFromPiece", "GpuUpdate", "Scale", "Assign", "Initialize"),
+        *("Update", "UpdateFromSlice", "GpuUpdate", "Scale", "Assign", "Initialize"),
         *("Upsert", "Remove", "Clear", "Restore"),
     )
 )

@@ -80,6 +80,7 @@ def test_planning_changes_nothing(regularize):
     assert len(planned) > len(table.columns)
     assert context.source.nodes == context.graph.nodes == nodes
     assert repr(table) == facts
+    assert not context.stored
 
 
 def test_only_a_table_without_an_obstacle_is_swapped():
@@ -203,6 +204,6 @@ def test_the_dump_has_the_graph_after_each_pass(tmp_path, monkeypatch):
     monkeypatch.setenv("TFRA_COMPAT_DUMP", str(tmp_path / "new folder"))
     pipeline.run(Context(stock_graph(), Options.create()), pipeline.SESSION[:2])
     files = sorted(tmp_path.glob("new folder/*/*"))
-    names = ["00-source", "01-swapping.swap_tables", "02-table_calls.lower"]
+    names = ["00-source", "01-swapping.swap_tables", "02-table_calls.refuse_on_static"]
     assert [file.stem for file in files] == names
     assert ["TfraCompatFind" in file.read_text() for file in files] == [False, True, True]

@@ -52,6 +52,16 @@ def ids_position(node: Node) -> int:
     return 1 if node.op == "TfraCompatFind" else int(node.attr("N").i)
 
 
+def rows_of(update: Node) -> tuple[Tensor, ...]:
+    """Its ids and its operands."""
+    return update.inputs[ids_position(update) :][:2]
+
+
+def with_rows(update: Node, ids: Tensor, operands: Tensor) -> Node:
+    at = ids_position(update)
+    return update.with_input(at, ids).with_input(at + 1, operands)
+
+
 def row_accesses(graph: Graph) -> Iterator[tuple[Node, int, str]]:
     """Each op on rows, the position of its ids, and the name of its table."""
     for name in list(graph.changed):

@@ -11,7 +11,7 @@ from tfra_compat.lowering import dump
 from tfra_compat.lowering.core.context import Context
 from tfra_compat.lowering.core.plans import Choice
 from tfra_compat.lowering.decide import swapping
-from tfra_compat.lowering.fuse import distinct_ids, fusion, pieces, transfers
+from tfra_compat.lowering.fuse import distinct_ids, fusion, slices, transfers
 from tfra_compat.lowering.keys import bucket_removal, negative_ids, out_of_range
 from tfra_compat.lowering.runtime import (
     agreement,
@@ -30,7 +30,7 @@ Pass = Callable[[Context], None]
 
 _SWAP = (
     swapping.swap_tables,
-    table_calls.lower,
+    table_calls.refuse_on_static,
     saving.lower,
     restoring.lower,
     vocabularies.lower,
@@ -40,7 +40,7 @@ _SWAP = (
     negative_ids.keep_negative_ids,
 )
 _CLOSE = (values.wait_for_handles, placement.keep_on_host, values.close_functions)
-_LATE_FUSIONS = (fusion.prepare_ids, distinct_ids.send_once, transfers.pack, pieces.read_in_place)
+_LATE_FUSIONS = (fusion.prepare_ids, distinct_ids.send_once, transfers.pack, slices.read_in_place)
 _FUSIONS = {fusion.sum_in_updates, *_LATE_FUSIONS}
 
 # After these, every table's decision is known.

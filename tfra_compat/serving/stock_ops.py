@@ -12,6 +12,7 @@ from tfra_compat.graph import constants, functions, key_flow
 from tfra_compat.graph.accesses import column_of, table_of
 from tfra_compat.graph.graph import Graph
 from tfra_compat.graph.nodes import INT32, Node, Tensor
+from tfra_compat.graph.partitioned import Stitch
 from tfra_compat.graph.walk import walk
 from tfra_compat.lowering.keys import buckets
 from tfra_compat.serving import live_rows, lookup, stitching
@@ -38,8 +39,8 @@ def replace_all(
 ) -> list[Array]:
     """Takes what was written for each table, by its name. Returns the arrays that are now read."""
     replacer = _Replacer(graph, layouts, partitions, fed)
-    for stitch in list(stitching.stitches(graph)):
-        replacer.stitch(stitch)
+    for route, stitch in list(stitching.stitches(graph)):
+        replacer.stitch(route, stitch)
     for node in graph.of_type(*_REPLACERS):
         _REPLACERS[node.op](replacer, node)
     for column in graph.of_type("TfraCompatColumn"):
@@ -82,14 +83,15 @@ class _Replacer:
         self._fed, self._splicer = fed, Splicer(graph)
         self.handles = Handles(graph)
 
-    def stitch(self, stitch: stitching.Stitch) -> None:
+    def stitch(self, route: Node, stitch: Stitch) -> None:
         graph = self._graph
-        graph.retire(stitch.replaced, "an export holds all partitions as one")
+        replaced = [node.name for node in stitch.rows]
+        graph.retire(replaced, "an export holds all partitions as one")
         node = graph[stitch.node.name]
-        if stitch.route.op == "TfraCompatRouteConcatenated":
-            node = node.with_controls([stitch.route.name])  # It checks the range of the ids.
-        self._read(node, stitch.finds[0].inputs[0], stitch.route.inputs[0], are_keys=True)
-        graph.remove(stitch.replaced)
+        if route.op == "TfraCompatRouteConcatenated":
+            node = node.with_controls([route.name])  # It checks the range of the ids.
+        self._read(node, stitch.finds[0].inputs[0], route.inputs[0], are_keys=True)
+        graph.remove(replaced)
 
     def find(self, node: Node) -> None:
         self._read(node, node.inputs[0], node.inputs[1], are_keys=False)

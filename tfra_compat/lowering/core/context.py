@@ -12,19 +12,10 @@ from tfra_compat.graph.nodes import INT32, Node, Tensor
 from tfra_compat.graph.order import CONTROL
 from tfra_compat.graph.walk import walk
 from tfra_compat.lowering.core.outlook import Outlook
-from tfra_compat.lowering.core.plans import Choice, Plan, Restore
+from tfra_compat.lowering.core.plans import Choice, Plan, Restore, Stored
 from tfra_compat.lowering.discover.aliases import Aliases, Kind
 from tfra_compat.lowering.discover.tables import Obstacle, Table
 from tfra_compat.options import Options
-
-
-def _stored_name(table: Table, column: str) -> str:
-    """What other processes know the table by, however many partitions they give it."""
-    weights = table.weights_of(column)
-    name = weights.shared_name
-    if table.name != table.shards[0].name:
-        name = re.sub(r"(.*)/part_\d+", r"\1", name)
-    return f"{weights.container}//{name}" if weights.container else name
 
 
 class Context:
@@ -58,6 +49,8 @@ class Context:
         self.why_buckets: dict[str, str] = {}
         self.stray_lookups: list[Node] = []
         self.restores: list[Restore] = []
+        # By SaveV2 or RestoreV2 op, the swapped tables' parts in it. One pass edits it for all.
+        self.stored: dict[str, list[Stored]] = {}
         # Why no Session may run the graph.
         self.errors: list[str] = []
         # By variable, for all tables and for the swapped ones.
@@ -66,6 +59,8 @@ class Context:
         self.pools: dict[str, Tensor] = {}
         self._roots: dict[str, Tensor] = {}
         self._handles: dict[Tensor, list[Tensor]] = {}
+        # The nodes that take a handle into a branch or a loop, or make it wait.
+        self.carriers: set[str] = set()
         # The whole reads that calls are given in place of a value.
         self.arguments: set[Tensor] = set()
         self.graph.order.handles_of = self._handles_to_wait_for
@@ -99,12 +94,15 @@ class Context:
                 wide=False,
                 negative_ids=table.options.negative_ids,
                 storage=str(table.options.storage),
-                stored_name=_stored_name(table, name),
+                stored_name=table.stored_name(name),
                 admit_after=table.options.admit_after or 1,
                 expire_after_steps=table.options.expire_after_steps or 0,
                 max_rows=table.options.max_rows or 0,
                 evict=table.options.evict if table.options.max_rows else "",
             )
+
+    def take_over(self, op: str, part: Stored) -> None:
+        self.stored.setdefault(op, []).append(part)
 
     def table_of(self, handle: Tensor) -> Table:
         """The table behind any handle of the lowered graph."""
@@ -166,6 +164,7 @@ class Context:
                 role = f"handle_{alias.port}_{number}"
                 made.append(graph.add(node, role, "Identity", handle, device=self.device(part)))
                 graph.wait_for(made[-1].node, waits)
+        self.carriers.update(each.node for each in made if graph[each].op != "_Arg")
         return made
 
     def _controls_behind(self, constant: Tensor) -> list[str]:
@@ -185,6 +184,13 @@ class Context:
         """Replaces an op that changes a variable."""
         renamed = node._replace(name=self.effect_name(node))
         return self.graph.replace(renamed, op, *inputs, **attrs).node
+
+    def update(
+        self, node: Node, rule: str, columns: Iterable[Tensor], *inputs: Any, **attrs: Any
+    ) -> str:
+        """Replaces it by a rule of kernels/table/rules.h. `inputs`: ids, operands and scalars."""
+        handles = list(map(self.handle, columns))
+        return self.replace_effect(node, "TfraCompatUpdate", handles, *inputs, rule=rule, **attrs)
 
     def refuse(self, node: Node, message: str) -> None:
         if self._is_ref_effect(node):

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Collection
 from typing import NamedTuple
 
-from tfra_compat.graph.nodes import Tensor
+from tfra_compat.graph.nodes import Node, Tensor
 from tfra_compat.lowering.discover.aliases import Use
 from tfra_compat.lowering.discover.tables import Obstacle, Table
 
@@ -14,8 +14,7 @@ class Rewrite(NamedTuple):
     """How a planner would serve some uses of a table. It is applied if the table is swapped."""
 
     uses: Collection[Use]
-    # None for an op that several tables share, which a later pass edits once for all of them.
-    apply: Callable[[], object] | None = None
+    apply: Callable[[], object]
     # The op at which the table is then read, if that is not the one that uses its value.
     reads_at: str | None = None
 
@@ -36,6 +35,17 @@ class Choice(NamedTuple):
     wide: bool
     columns: frozenset[str]
     why_buckets: str = ""
+
+
+class Stored(NamedTuple):
+    """A whole variable of a table, among the tensors of an op that saves or restores many."""
+
+    number: int
+    # In the checkpoint.
+    name: bytes
+    variable: str
+    # For a restore, the ops from there to the variable. The last one assigns.
+    way: tuple[Node, ...] = ()
 
 
 class Restore(NamedTuple):

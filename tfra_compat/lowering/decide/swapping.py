@@ -58,7 +58,7 @@ def swap_tables(context: Context) -> None:
     refusals = [(plan.table, each) for plan in plans for each in plan.obstacles]
     refused = {obstacle.node for _, obstacle in refusals}
     for rewrite in (each for plan in plans for each in plan.rewrites):
-        if rewrite.apply and refused.isdisjoint(use.node for use in rewrite.uses):
+        if refused.isdisjoint(use.node for use in rewrite.uses):
             rewrite.apply()
     context.refuse_late_uses(refusals)
     snapshots.keep_fetches_apart(context)

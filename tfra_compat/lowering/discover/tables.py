@@ -60,6 +60,14 @@ class Table:
         """The weights that the column is stored with."""
         return self.mirrors.get(column, self.shards[self.columns[column]])
 
+    def stored_name(self, column: str) -> str:
+        """What other processes know it by, however many partitions they give it."""
+        weights = self.weights_of(column)
+        name = weights.shared_name
+        if self.name != self.shards[0].name and (named := _PART.match(name)):
+            name = named[1] + name[named.end() :]
+        return f"{weights.container}//{name}" if weights.container else name
+
     def holds(self, use: Use) -> bool:
         return all(part in self.columns for part in use.parts)
 

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import tensorflow.compat.v1 as tf
 
+from tfra_compat.graph import accesses, partitioned
 from tfra_compat.graph.devices import task_of
 from tfra_compat.graph.graph import Graph
 from tfra_compat.graph.nodes import FLOAT, INT32, Node, Tensor
@@ -27,32 +28,22 @@ def send_once(context: Context) -> None:
             continue
         by_port = {split.inputs[0].port: split for split in graph.users(partition.name)}
         indices, positions = (graph.outputs(by_port[port]) for port in sorted(by_port))
-        for stitch in graph.users(positions[0].node):
-            finds = _finds_of(graph, stitch, indices, positions)
-            if finds and not any(node.name in running for node in (stitch, *finds)):
-                distinct = _look_up_once(graph, partition, stitch, finds)
-                _update_once(graph, distinct, indices, positions, _row_shape(finds))
+        for stitch in partitioned.stitches(graph, indices, positions):
+            is_new = not any(node.name in running for node in (stitch.node, *stitch.finds))
+            if is_new and _is_remote(graph, stitch, task_of(graph[indices[0]].device)):
+                distinct = _look_up_once(graph, partition, stitch.node, stitch.finds)
+                _update_once(graph, distinct, indices, positions, _row_shape(stitch.finds))
                 break
 
 
-def _finds_of(
-    graph: Graph, stitch: Node, indices: list[Tensor], positions: list[Tensor]
-) -> list[Node]:
-    """The lookups in each shard, if they serve only `stitch` and some are on another task."""
-    shards = len(indices)
-    if stitch.op != "ParallelDynamicStitch" or list(stitch.inputs[:shards]) != positions:
-        return []
-    finds = []
-    for ids, rows in zip(indices, stitch.inputs[shards:]):
-        node = graph[rows]
-        while node.op == "Identity" and len(graph.users(node.name)) == 1 and not node.controls:
-            node = graph[node.inputs[0]]
-        if node.op != "TfraCompatFind" or node.inputs[1] != ids or len(graph.users(node.name)) > 1:
-            return []
-        finds.append(node)
-    here = task_of(graph[indices[0]].device)
-    is_remote = any(task_of(find.device) != here for find in finds)
-    return finds if is_remote and task_of(stitch.device) == here else []
+def _is_remote(graph: Graph, stitch: partitioned.Stitch, here: str) -> bool:
+    """Whether some rows come from another task, and no control edge meets them on their way."""
+    return (
+        (stitch.node.op, task_of(stitch.node.device)) == ("ParallelDynamicStitch", here)
+        and any(task_of(find.device) != here for find in stitch.finds)
+        and all(len(graph.users(node.name)) == 1 for node in stitch.rows)
+        and not any(node.controls for node in stitch.rows if node.op == "Identity")
+    )
 
 
 def _row_shape(finds: list[Node]) -> tf.TensorShape:
@@ -99,10 +90,10 @@ def _update_once(
     *indices, places = graph.outputs(distinct)
     sums: dict[Tensor, str] = {}
     for shard, ids in enumerate(repeated):
-        for update, at in graph.consumers(ids):
+        for update, _ in graph.consumers(ids):
             if update.op != "TfraCompatUpdate" or not update.attr("sum_duplicates").b:
                 continue
-            gradient = trace_gradient(graph, update.inputs[at + 1])
+            gradient = trace_gradient(graph, accesses.rows_of(update)[1])
             found = gradient and match(graph, gradient.source, ("GatherV2", "rows", "positions", 0))
             if not gradient or not found or found["positions"] != positions[shard]:
                 continue
@@ -116,5 +107,4 @@ def _update_once(
                     near, "sums", "TfraCompatCollect", *inputs, row_shape=row_shape
                 ).node
             bypass_gradient(graph, gradient)
-            update = update.with_input(at, indices[shard])
-            graph.put(update.with_input(at + 1, Tensor(sums[rows], shard)))
+            graph.put(accesses.with_rows(update, indices[shard], Tensor(sums[rows], shard)))

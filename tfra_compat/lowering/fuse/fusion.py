@@ -9,7 +9,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tfra_compat.graph import accesses, constants
+from tfra_compat.graph import accesses, constants, partitioned
+from tfra_compat.graph.gradients import is_gradient
 from tfra_compat.graph.graph import Graph, is_in_body
 from tfra_compat.graph.nodes import INT32, INT64, Node, Tensor
 from tfra_compat.graph.order import edges_of
@@ -42,8 +43,7 @@ def sum_in_updates(context: Context) -> None:
 
 
 def _sum_in_update(graph: Graph, update: Node) -> None:
-    at = accesses.ids_position(update)
-    ids, operands = update.inputs[at : at + 2]
+    ids, operands = accesses.rows_of(update)
     unique, found = graph[ids], match(graph, operands, _SUM)
     if not found or unique.op != "Unique":
         return
@@ -53,7 +53,7 @@ def _sum_in_update(graph: Graph, update: Node) -> None:
     readers = {user.name for name in fused for user, _ in graph.consumers(name)}
     if ids.port != 0 or readers - graph.retired - {update.name, *fused}:
         return
-    update = update.with_input(at, unique.inputs[0]).with_input(at + 1, found["values"])
+    update = accesses.with_rows(update, unique.inputs[0], found["values"])
     graph.retire(fused, REASON)
     graph.put(update.with_attrs(sum_duplicates=True))
 
@@ -67,12 +67,10 @@ class Gradient(NamedTuple):
 
 def trace_gradient(graph: Graph, tensor: Tensor) -> Gradient | None:
     nodes = [tensor.node]
-    while graph[tensor].op in ("Identity", "Reshape") and "_grad/" in tensor.node:
+    while graph[tensor].op in ("Identity", "Reshape") and is_gradient(graph, tensor.node):
         tensor = graph[tensor].inputs[0]
         nodes.append(tensor.node)
-    if "_grad/" not in tensor.node:
-        return None
-    return Gradient(tensor, nodes)
+    return Gradient(tensor, nodes) if is_gradient(graph, tensor.node) else None
 
 
 def bypass_gradient(graph: Graph, gradient: Gradient) -> None:
@@ -105,33 +103,27 @@ def prepare_ids(context: Context) -> None:
 
 def _skip_flattening(graph: Graph, update: Node) -> None:
     """The gradient of a gather flattens its ids and rows, and an update takes any shape."""
-    at = accesses.ids_position(update)
-    ids, operands = (graph[each] for each in update.inputs[at : at + 2])
+    ids, operands = (graph[each] for each in accesses.rows_of(update))
     scope, _, last = operands.name.rpartition("/")
     is_pair = scope.endswith("_grad") and buckets.narrow_name(ids.name) == f"{scope}/Reshape_1"
     if is_pair and last == "Reshape" and ids.op == operands.op == "Reshape":
-        update = update.with_input(at, ids.inputs[0]).with_input(at + 1, operands.inputs[0])
-        graph.put(update)
+        graph.put(accesses.with_rows(update, ids.inputs[0], operands.inputs[0]))
         for node in (ids, operands):
             graph.bypass(node.name, REASON)
 
 
 def _partition(graph: Graph, route: Node) -> None:
     """Routing, and the two splits that follow it."""
-    splits = graph.users(route.name)
-    by_kind = {split.inputs[0] == Tensor(route.name, 1): split for split in splits}
-    if len(splits) != 2 or len(by_kind) != 2:
-        return
-    counted = match(graph, by_kind[False].inputs[0], ("Range", 0, "count", 1))
-    if not counted:
+    splits = partitioned.splits(graph, route)
+    if not splits or len(graph.users(route.name)) != 2 or len(splits.counting) != 1:
         return
     shards = route.attr("shards").i
     partition = graph.put(route._replace(name=f"{route.name}/all", op="TfraCompatPartition"))
     outputs = graph.outputs(graph[partition])
-    graph.replace(by_kind[True], "IdentityN", outputs[:shards])
-    graph.replace(by_kind[False], "IdentityN", outputs[shards:])
-    graph.retire(counted.nodes, REASON)
-    stitch_masks.drop(graph, graph.outputs(by_kind[False]), REASON)
+    graph.replace(splits.indices, "IdentityN", outputs[:shards])
+    graph.replace(splits.positions, "IdentityN", outputs[shards:])
+    graph.retire(splits.counting, REASON)
+    stitch_masks.drop(graph, graph.outputs(splits.positions), REASON)
 
 
 def _prepare_sparse(graph: Graph, unique: Node) -> None:

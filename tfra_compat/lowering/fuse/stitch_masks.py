@@ -7,6 +7,7 @@ cost a dozen ops and a copy of the gradient per shard, and hide the gradient fro
 
 from __future__ import annotations
 
+from tfra_compat.graph.gradients import is_gradient
 from tfra_compat.graph.graph import Graph
 from tfra_compat.graph.nodes import Node, Tensor
 from tfra_compat.graph.patterns import match
@@ -21,16 +22,16 @@ def drop(graph: Graph, places: list[Tensor], reason: str) -> None:
         for pick, _ in graph.consumers(part):
             for user in graph.users(pick.name) if pick.op == "GatherV2" else ():
                 found = match(graph, Tensor(user.name), _MASKED)
-                if found and _is_from_gradient(user, graph[found["winners"]], places):
+                if found and _is_from_gradient(graph, user, graph[found["winners"]], places):
                     graph.put(graph[user.inputs[0]].renamed(user.name))
                     for name in found.nodes[1:]:
                         graph.bypass(name, reason)
 
 
-def _is_from_gradient(masked: Node, winners: Node, places: list[Tensor]) -> bool:
+def _is_from_gradient(graph: Graph, masked: Node, winners: Node, places: list[Tensor]) -> bool:
     scope = masked.name.rpartition("/")[0]
     return (
-        "_grad" in scope
+        is_gradient(graph, masked.name)
         and winners.name == f"{scope}/ParallelDynamicStitch"
         and list(winners.inputs[: len(winners.inputs) // 2]) == places
     )

@@ -10,11 +10,11 @@ Gradients and summaries are passed over. Values that shared a bucket are meant t
 from __future__ import annotations
 
 import enum
-import re
 from collections.abc import Container, Iterable
 
 from tfra_compat.graph import constants, families, functions, key_flow
 from tfra_compat.graph.families import ELEMENTWISE, is_training_op
+from tfra_compat.graph.gradients import is_gradient
 from tfra_compat.graph.graph import Graph
 from tfra_compat.graph.nodes import INT32, INT64, Node, Tensor
 
@@ -26,7 +26,6 @@ _ELEMENTWISE = ELEMENTWISE | {
 }
 _REDUCTIONS = ("Max", "Mean", "Min", "Prod", "Sum")
 _GATHERS = ("Gather", "GatherV2", "ResourceGather")
-_GRADIENT_SCOPE = re.compile(r"_grad(_\d+)?/")
 
 
 class _Kind(enum.Enum):
@@ -49,7 +48,7 @@ def on_the_way(
 
     def is_an_optimizers(name: str) -> bool:
         origins = key_flow.origins(graph, Tensor(name))
-        return any(_is_gradient(source, each.node) for each in origins)
+        return any(is_gradient(source, each.node) for each in origins)
 
     names = dict.fromkeys(each.node for each in ids if each.node in source.nodes)
     return {
@@ -57,18 +56,6 @@ def on_the_way(
         for name in names
         if source[name].op in _UNIQUES and not is_an_optimizers(name)
     }
-
-
-def _is_gradient(graph: Graph, name: str) -> bool:
-    """TensorFlow makes the gradient of the op X under `<any scope>/X_grad/`, or under a tape's."""
-    body, bar, name = name.rpartition("|")
-    if re.search(r"(^|/)gradient_tape/", name):
-        return True
-    for scope in _GRADIENT_SCOPE.finditer(name):
-        words = name[: scope.start()].split("/")
-        if any(body + bar + "/".join(words[at:]) in graph.nodes for at in range(1, len(words))):
-            return True
-    return bool(body) and _is_gradient(graph, body.rpartition("|")[0])
 
 
 class UniqueUses:
@@ -101,7 +88,7 @@ class UniqueUses:
         return [
             node
             for node, _ in self._graph.consumers(tensor)
-            if node.op != "OptionalFromValue" and not _is_gradient(self._graph, node.name)
+            if node.op != "OptionalFromValue" and not is_gradient(self._graph, node.name)
         ]
 
     def _results(self, node: Node) -> list[Tensor]:
@@ -118,7 +105,7 @@ class UniqueUses:
         graph = self._graph
 
         def is_passed_over(each: Node) -> bool:
-            return each.op.endswith("Summary") or _is_gradient(graph, each.name)
+            return each.op.endswith("Summary") or is_gradient(graph, each.name)
 
         # The end of a function leads on to its call.
         later = map(graph.__getitem__, graph.descendants([node.name], stop=is_passed_over))

@@ -33,6 +33,8 @@ def lower(context: Context) -> None:
     graph, errors = context.graph, context.errors
     chosen = [table for table in context.all_tables if table.options.asynchronous]
     shared = {name for table in chosen for name in table.columns}
+    # By op, whether this rank is to run it. One restore can serve several tables.
+    loads: dict[str, Tensor] = {}
     for table in chosen:
         found = [op for _, _, op in broadcasts.find(context, table) if "Horovod" in op.op]
         exchanges = _exchanges(graph, table)
@@ -46,7 +48,9 @@ def lower(context: Context) -> None:
         except _Unsupported as reason:
             errors.append(f"the table '{table.name}' has asynchronous=True, but {reason}")
         else:
-            _leave_loading_to_root(context, table, found[0])
+            loads = _loads_for_root(context, table, found[0]) | loads
+    for name, is_root in loads.items():
+        _only_if(graph, graph[name], is_root)
 
 
 def _check(context: Context, table: Table, is_broadcast: bool) -> None:
@@ -124,17 +128,16 @@ def _skip(context: Context, exchange: Node, shared: set[str]) -> None:
     context.graph.replace(predicate, "Identity", never)
 
 
-def _leave_loading_to_root(context: Context, table: Table, broadcast: Node) -> None:
+def _loads_for_root(context: Context, table: Table, broadcast: Node) -> dict[str, Tensor]:
     graph = context.graph
     is_root = broadcasts.is_rank(graph, broadcast, broadcast.attr("root_rank").i)
     is_other = graph.add(broadcast, "is_other_rank", "LogicalNot", is_root)
     for name in table.columns:
-        for node in graph.users(context.root(name).node):
-            if node.op in _LOADS and not node.name.endswith("/on_root"):
-                _only_if(graph, node, is_root)
         # The root may be slower, and the other ranks check right after they have initialised.
         for probe in probes(context.source, name):
             graph.replace(graph[probe.name], "LogicalOr", graph[probe.name].inputs[0], is_other)
+    users = (node for name in table.columns for node in graph.users(context.root(name).node))
+    return {node.name: is_root for node in users if node.op in _LOADS}
 
 
 def _only_if(graph: Graph, node: Node, condition: Tensor) -> None:

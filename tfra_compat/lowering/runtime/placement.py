@@ -14,18 +14,11 @@ def _is_accelerator(device: str) -> bool:
 
 def keep_on_host(context: Context) -> None:
     """Moves table ops off accelerators, and frees the ops that were to stay beside them."""
-    graph = context.graph
+    graph, carriers = context.graph, context.carriers
     moved = {name for name in graph.changed if _is_accelerator(graph[name].device)}
-    moved = {name for name in moved if _needs_host(context, name)}
+    moved = {name for name in moved if name in carriers or graph[name].op.startswith("TfraCompat")}
     for name in sorted(moved):
         graph.put(graph[name].without_attr("_class")._replace(device=host_of(graph[name].device)))
     for node in list(graph.nodes.values()) if moved else ():
         if _is_accelerator(node.device) and not moved.isdisjoint(node.colocation()):
             graph.put(node.without_attr("_class"))
-
-
-def _needs_host(context: Context, name: str) -> bool:
-    node = context.graph[name]
-    if node.op.startswith("TfraCompat"):
-        return True
-    return node.op != "_Arg" and "/TfraCompat/handle_" in name

@@ -148,18 +148,11 @@ class _Step:
     def lower(self) -> None:
         context, found = self.context, self.found
         order = [name for name in ("weights", "m", "v", "vhat") if name in self.variables]
-        handles = [context.handle(self.variables[name]) for name in order]
+        columns = [self.variables[name] for name in order]
+        rule = rule_name(self.table, "vhat" in order)
         context.graph.retire(found.nodes, f"Adam updates the table '{self.table.name}' in one op")
-        update = context.replace_effect(
-            self.last,
-            "TfraCompatUpdate",
-            handles,
-            found["ids"],
-            found["g"],
-            [found[name] for name in _SCALARS],
-            rule=rule_name(self.table, "vhat" in self.variables),
-            merged=self._parts(),
-        )
+        inputs = (found["ids"], found["g"], [found[name] for name in _SCALARS])
+        update = context.update(self.last, rule, columns, *inputs, merged=self._parts())
         for effect in self.effects:
             done = effect._replace(controls=(update,))
             context.replace_effect(done, "NoOp", merged=self._parts())

@@ -78,8 +78,8 @@ def _find_in_concatenation(context: Context, table: Table, node: Node, ids: Tens
         return graph.add_constant(node, role, value, INT32, handles[0])
 
     def split(role: str, values: Tensor) -> list[Tensor]:
-        pieces = add(role, "DynamicPartition", values, route, num_partitions=len(parts))
-        return graph.outputs(graph[pieces])
+        splits = add(role, "DynamicPartition", values, route, num_partitions=len(parts))
+        return graph.outputs(graph[splits])
 
     shape = add("shape", "Shape", ids)
     counted = add(

@@ -193,12 +193,11 @@ class _Penalised:
         kind = update.op.rpartition("Apply")[2]
         if kind in RULES:
             return lower_rule(context, update, RULES[kind], ids, gradient)
-        handles = [context.handle(named[key]) for key in ("var", "m", "v", "vhat") if key in named]
+        columns = [named[key] for key in ("var", "m", "v", "vhat") if key in named]
         if kind == "GradientDescent":
             gradient = context.graph.add(update, "step", "Mul", gradient, named["alpha"])
             rule, scalars = "sub", []
         else:
             rule = adam.rule_name(self.table, "vhat" in named)
-            scalars = adam.scalars_of_dense_op(context.graph, update, handles[0])
-        inputs = (handles, ids, gradient, scalars)
-        return context.replace_effect(update, "TfraCompatUpdate", *inputs, rule=rule)
+            scalars = adam.scalars_of_dense_op(context.graph, update, context.handle(columns[0]))
+        return context.update(update, rule, columns, ids, gradient, scalars)

@@ -6,8 +6,9 @@ Saver and init_from_checkpoint both end in RestoreV2 and an assignment.
 from __future__ import annotations
 
 import collections
+import functools
 from collections.abc import Iterator, Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
 from tfra_compat.graph.devices import host_of
 from tfra_compat.graph.families import ASSIGNS
@@ -16,75 +17,54 @@ from tfra_compat.graph.nodes import STRING, TABLE_DTYPES, Node, Tensor
 from tfra_compat.graph.order import CONTROL
 from tfra_compat.graph.patterns import restored_value
 from tfra_compat.lowering.core.context import Context
-from tfra_compat.lowering.core.plans import Restore, Rewrite
+from tfra_compat.lowering.core.plans import Restore, Rewrite, Stored
 from tfra_compat.lowering.discover.aliases import Use
-from tfra_compat.lowering.discover.tables import Table
+from tfra_compat.lowering.discover.tables import Table, uses_of
 from tfra_compat.lowering.uses import resharding
 from tfra_compat.lowering.uses.saving import is_whole_shard, names_and_slices
 
 
-class _Restored(NamedTuple):
-    """An output of RestoreV2, and the way to the op that assigns it."""
-
-    tensor: Tensor
-    between: list[Node]
-    assign: Node
-    variable: str
-
-
-def _trace(context: Context, assign: Node) -> _Restored | None:
-    found = restored_value(context.source, assign)
-    variable = context.aliases.variable_of(assign.inputs[0])
-    return _Restored(*found, assign, variable) if found and variable is not None else None
-
-
-def _is_direct(table: Table, restored: _Restored, specs: list[tuple[bytes, bytes]] | None) -> bool:
-    return bool(specs and is_whole_shard(table, restored.variable, *specs[restored.tensor.port]))
+def _restored(context: Context, table: Table, uses: list[Use]) -> Iterator[tuple[str, Use, Stored]]:
+    """The assignments that restore a whole variable of the table, each with its RestoreV2 op."""
+    source = context.source
+    specs_of = functools.cache(lambda name: names_and_slices(source, source[name]))
+    for use in uses:
+        node = source[use.node]
+        if use.direct and node.op in ASSIGNS and (found := restored_value(source, node)):
+            (op, number), between = found
+            if specs_of(op) and is_whole_shard(table, use.parts[0], *specs_of(op)[number]):
+                name = specs_of(op)[number][0]
+                yield op, use, Stored(number, name, use.parts[0], (*between, node))
 
 
 def plan(context: Context, table: Table, uses: list[Use]) -> Iterator[Rewrite]:
-    """Only claims the uses. One op restores many tables, so `lower` comes after all decisions."""
-    specs = {}
-    for use in uses:
-        node = context.source[use.node]
-        if use.direct and node.op in ASSIGNS and (restored := _trace(context, node)):
-            source = context.source[restored.tensor]
-            if source.name not in specs:
-                specs[source.name] = names_and_slices(context.source, source)
-            if _is_direct(table, restored, specs[source.name]):
-                yield Rewrite([use])
+    for op, use, restored in _restored(context, table, uses):
+        yield Rewrite([use], functools.partial(context.take_over, op, restored))
 
 
 def lower(context: Context) -> None:
-    by_source = collections.defaultdict(list)
-    for node in context.source.of_type(*ASSIGNS):
-        if restored := _trace(context, node):
-            by_source[restored.tensor.node].append(restored)
+    static = collections.defaultdict(list)
+    for table in (each for each in context.all_tables if each.name not in context.swapped):
+        for op, _, restored in _restored(context, table, uses_of(context.aliases, table)):
+            static[op].append(restored)
     for node in context.source.of_type("RestoreV2"):
         dtypes = node.attr("dtypes").list.type
         if TABLE_DTYPES.isdisjoint(dtypes):
             continue
-        specs = names_and_slices(context.source, node)
         tables: list[Table | None] = [None] * len(dtypes)
         by_table = collections.defaultdict(list)
-        for restored in by_source[node.name]:
-            table = context.looked_up.get(restored.variable)
-            if table and _is_direct(table, restored, specs):
-                tables[restored.tensor.port] = table
-                by_table[table].append(restored)
+        parts = [*context.stored.get(node.name, ()), *static[node.name]]
+        for restored in sorted(parts, key=lambda each: each.number):
+            tables[restored.number] = table = context.looked_up[restored.variable]
+            by_table[table].append(restored)
         attrs = _layout_attrs(tables)
         context.graph.replace(
             node, "TfraCompatRestoreTensors", *node.inputs, dtypes=dtypes, **attrs
         )
-        if not specs:
-            continue
-        own = {
-            table: _describe(context, node, specs, table, group)
-            for table, group in by_table.items()
-        }
+        own = {table: _describe(context, node, table, group) for table, group in by_table.items()}
         switches = {table: each.switch for table, each in own.items() if each.switch}
         if direct := [each for table in switches for each in by_table[table]]:
-            _split(context, node, specs, tables, direct, switches)
+            _split(context, node, tables, direct, switches)
         context.restores += own.values()
 
 
@@ -99,37 +79,30 @@ def _layout_attrs(tables: list[Table | None]) -> dict[str, Any]:
     }
 
 
-def _describe(
-    context: Context,
-    node: Node,
-    specs: list[tuple[bytes, bytes]],
-    table: Table,
-    group: list[_Restored],
-) -> Restore:
+def _describe(context: Context, node: Node, table: Table, group: list[Stored]) -> Restore:
     """One switch serves the weights and the slots, so that their rows move together."""
     first = min(group, key=lambda each: table.weights_of(each.variable).name != each.variable)
     is_swapped = first.variable in context.tables
     reshard, switch = resharding.default_for(table, is_swapped), None
     if is_swapped:
-        switch = context.graph.add_constant(node, f"reshard_{first.tensor.port}", reshard, STRING)
-    op = switch.node if switch else first.assign.name
-    return Restore(op, table, node.inputs[0], specs[first.tensor.port][0], reshard, switch)
+        switch = context.graph.add_constant(node, f"reshard_{first.number}", reshard, STRING)
+    op = switch.node if switch else first.way[-1].name
+    return Restore(op, table, node.inputs[0], first.name, reshard, switch)
 
 
 def _split(
     context: Context,
     node: Node,
-    specs: list[tuple[bytes, bytes]],
     tables: list[Table | None],
-    direct: list[_Restored],
+    direct: list[Stored],
     switches: Mapping[Table, Tensor],
 ) -> None:
     """The other tensors are read first and assigned last, so that a failure changes nothing."""
     graph = context.graph
-    replaced = {each.name for restored in direct for each in (*restored.between, restored.assign)}
+    replaced = {each.name for restored in direct for each in restored.way}
     readers = [each for each in graph.consumers(node.name) if each[0].name not in replaced]
     ports = sorted({reader.inputs[position].port for reader, position in readers})
-    rest = _read_rest(graph, node, specs, tables, ports) if ports else ""
+    rest = _read_rest(graph, node, tables, ports) if ports else ""
 
     by_host = collections.defaultdict(list)
     for restored in direct:
@@ -141,36 +114,31 @@ def _split(
             f"tables_{number}",
             "TfraCompatRestore",
             node.inputs[0],
-            [context.handle(each.assign.inputs[0]) for each in group],
+            [context.handle(each.way[-1].inputs[0]) for each in group],
             [_pool(context, each) for each in group],
             [switches[context.tables[each.variable]] for each in group],
             device=host,
-            column_names=[specs[each.tensor.port][0] for each in group],
-            reshape=any(link.op == "Reshape" for each in group for link in each.between),
+            column_names=[each.name for each in group],
+            reshape=any(link.op == "Reshape" for each in group for link in each.way[:-1]),
         ).node
         restores.append(restore)
-        links = [link for each in group for link in (*each.between, each.assign)]
+        links = [link for each in group for link in each.way]
         waits = [name for link in links for name in link.controls if name not in later]
         graph.wait_for(restore, [*waits, *([rest] if rest else [])])
         graph.skip(node.name, [Tensor(restore, CONTROL)])
         for each in group:
-            context.replace_effect(each.assign.with_controls([restore]), "NoOp")
+            context.replace_effect(each.way[-1].with_controls([restore]), "NoOp")
             reason = f"the table '{context.tables[each.variable].name}' reads its own checkpoint"
-            graph.unfeedable[each.tensor] = reason
-            graph.retire((link.name for link in each.between), reason)
+            graph.unfeedable[Tensor(node.name, each.number)] = reason
+            graph.retire((link.name for link in each.way[:-1]), reason)
     graph.move_control_edges(node.name, restores)
     for reader, position in readers:
         graph.wait_for(reader.name, restores)
         graph.rewire(reader.name, position, Tensor(rest, ports.index(reader.inputs[position].port)))
 
 
-def _read_rest(
-    graph: Graph,
-    node: Node,
-    specs: list[tuple[bytes, bytes]],
-    tables: list[Table | None],
-    ports: list[int],
-) -> str:
+def _read_rest(graph: Graph, node: Node, tables: list[Table | None], ports: list[int]) -> str:
+    specs = names_and_slices(graph, node) or []
     names = graph.add_constant(node, "names", [specs[port][0] for port in ports], STRING)
     slices = graph.add_constant(node, "slices", [specs[port][1] for port in ports], STRING)
     rest = graph.add(
@@ -186,9 +154,9 @@ def _read_rest(
     return graph.put(graph[rest], node).node
 
 
-def _pool(context: Context, restored: _Restored) -> Tensor:
+def _pool(context: Context, restored: Stored) -> Tensor:
     """A static checkpoint has no pool, so the table takes that of its own initializer."""
-    if restored.variable in context.pools and not is_in_body(restored.assign.name):
+    if restored.variable in context.pools and not is_in_body(restored.way[-1].name):
         return context.pools[restored.variable]
     dtype = context.tables[restored.variable].dtype
-    return context.graph.add_constant(restored.assign, "no_pool", [], dtype)
+    return context.graph.add_constant(restored.way[-1], "no_pool", [], dtype)

@@ -7,11 +7,11 @@ import functools
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
-from tfra_compat.graph import constants, families, key_flow, marks
+from tfra_compat.graph import constants, families, key_flow, marks, partitioned
 from tfra_compat.graph.families import is_training_op
 from tfra_compat.graph.graph import Graph
 from tfra_compat.graph.nodes import Node, Tensor
-from tfra_compat.graph.patterns import Match, Pattern, extend_match
+from tfra_compat.graph.patterns import Match
 from tfra_compat.graph.walk import walk
 from tfra_compat.lowering.core.context import Context
 from tfra_compat.lowering.core.plans import Rewrite
@@ -80,7 +80,8 @@ def _lookups(
             return _Lookup(node, in_one_partition(node))
         if len(use.parts) > 1:
             return _Lookup(node, "div")
-        found = _match_split(graph, table, node.inputs[1], table.columns[use.parts[0]])
+        shard = table.columns[use.parts[0]]
+        found = partitioned.arithmetic(graph, node.inputs[1], table.rows, len(table.shards), shard)
         return _Lookup(node, *found) if found else _Lookup(node, None)
 
     return {use: examine(use) for use in uses if is_lookup(graph, use)}
@@ -107,35 +108,6 @@ def _are_positions(graph: Graph, ids: Tensor) -> bool:
         for op in ("FloorMod", "FloorDiv")
     )
     return not remainders.isdisjoint(quotients)
-
-
-def _patterns(table: Table) -> dict[str, tuple[Pattern, Pattern]]:
-    """By strategy, how TensorFlow computes an id's partition and its index there."""
-    count = len(table.shards)
-    short, extra = divmod(table.rows, count)
-    shifted = ("Sub", "ids", extra)
-    div = ("Maximum", ("FloorDiv", "ids", short + 1), ("FloorDiv", shifted, short))
-    in_long, in_short = ("FloorMod", "ids", short + 1), ("FloorMod", shifted, short)
-    return {
-        "mod": (("FloorMod", "ids", count), ("FloorDiv", "ids", count)),
-        "div": (div, ("Select|SelectV2", ("Less", div, extra), in_long, in_short)),
-    }
-
-
-def _match_split(graph: Graph, table: Table, ids: Tensor, shard: int) -> tuple[str, Match] | None:
-    split = graph[ids]
-    if split.op != "DynamicPartition" or ids.port != shard:
-        return None
-    indices, partitions = split.inputs
-    for strategy, (partition, index) in _patterns(table).items():
-        found = Match()
-        if graph[partitions].op == "Cast":
-            partition = ("Cast", partition)
-        if extend_match(graph, partitions, partition, found) and extend_match(
-            graph, indices, index, found
-        ):
-            return strategy, found
-    return None
 
 
 def _route(context: Context, table: Table, split: Node, arithmetic: Match) -> None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import functools
 from collections.abc import Iterator
 
 from tfra_compat.checkpoints.saved_table import is_own_variable
@@ -11,7 +12,7 @@ from tfra_compat.graph.devices import host_of, task_of
 from tfra_compat.graph.graph import Graph, derived_name
 from tfra_compat.graph.nodes import STRING, Node, Tensor
 from tfra_compat.lowering.core.context import Context
-from tfra_compat.lowering.core.plans import Rewrite
+from tfra_compat.lowering.core.plans import Rewrite, Stored
 from tfra_compat.lowering.discover.aliases import Use
 from tfra_compat.lowering.discover.tables import Table
 
@@ -49,36 +50,33 @@ def is_whole_shard(table: Table, variable: str, name: bytes, slice_spec: bytes) 
 
 
 def plan(context: Context, table: Table, uses: list[Use]) -> Iterator[Rewrite]:
-    """Only claims the uses. One op saves many tables, so `lower` comes after all decisions."""
-    specs = {}
+    specs_of = functools.cache(lambda name: names_and_slices(context.source, context.source[name]))
     for use in uses:
-        node = context.source[use.node]
-        if node.op == "SaveV2" and len(use.parts) == 1:
-            if node.name not in specs:
-                specs[node.name] = names_and_slices(context.source, node)
-            spec = specs[node.name]
-            if spec and is_whole_shard(table, use.parts[0], *spec[use.position - _FIRST_TENSOR]):
-                yield Rewrite([use])
+        if context.source[use.node].op == "SaveV2" and len(use.parts) == 1:
+            number, specs = use.position - _FIRST_TENSOR, specs_of(use.node)
+            if specs and is_whole_shard(table, use.parts[0], *specs[number]):
+                saved = Stored(number, specs[number][0], use.parts[0])
+                yield Rewrite([use], functools.partial(context.take_over, use.node, saved))
 
 
 def lower(context: Context) -> None:
+    def rank(saved: Stored) -> tuple[bool, bytes, str]:
+        """The first variable of a shard holds its keys, and readers take that for the weights."""
+        table = context.tables[saved.variable]
+        is_slot = saved.variable != table.shards[table.columns[saved.variable]].name
+        return is_slot, saved.name, saved.variable
+
     for node in context.source.of_type("SaveV2"):
-        saved, others = [], []
-        specs = names_and_slices(context.source, node) or []
-        for (name, slice_spec), tensor in zip(specs, node.inputs[_FIRST_TENSOR:]):
-            variable = context.aliases.variable_of(tensor) or ""
-            table = context.tables.get(variable)
-            if table and is_whole_shard(table, variable, name, slice_spec):
-                is_slot = variable != table.shards[table.columns[variable]].name
-                saved.append((is_slot, name, variable, tensor))
-            else:
-                others.append((name, slice_spec, tensor))
+        if node.name not in context.stored:
+            continue
+        tensors = dict(enumerate(node.inputs[_FIRST_TENSOR:]))
         by_host = collections.defaultdict(list)
-        # The first variable of a shard holds its keys, and readers take that for the weights.
-        for _, name, variable, tensor in sorted(saved):
-            by_host[host_of(context.device(variable))].append((name, context.handle(tensor)))
-        if by_host:
-            _lower_save(context.graph, node, by_host, others, context.options.incremental_saves)
+        for each in sorted(context.stored[node.name], key=rank):
+            handle = context.handle(tensors.pop(each.number))
+            by_host[host_of(context.device(each.variable))].append((each.name, handle))
+        specs = names_and_slices(context.source, node) or []
+        others = [(*specs[number], tensor) for number, tensor in tensors.items()]
+        _lower_save(context.graph, node, by_host, others, context.options.incremental_saves)
 
 
 def _lower_save(

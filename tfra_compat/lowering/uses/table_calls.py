@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import collections
+import functools
 from collections.abc import Iterator, Sequence
 
 from tfra_compat.graph.graph import Graph
@@ -16,35 +18,34 @@ _OP = "TfraCompatTableCall"
 
 
 def plan(context: Context, table: Table, uses: list[Use]) -> Iterator[Rewrite]:
-    """Only claims the uses. A call on a static table needs lowering too, into a refusal."""
+    calls = collections.defaultdict(list)
     for use in uses:
         node = context.source[use.node]
         if node.op == _OP and use.position < _variable_count(node):
-            yield Rewrite([use])
+            calls[node.name].append(use)
+    for name, claimed in calls.items():
+        node = context.source[name]
+        if _variable_count(node) == len(claimed) == len(table.shards):
+            yield Rewrite(claimed, functools.partial(_lower, context, node))
+        else:
+            message = f"tfra_compat.table() needs all partitions of '{table.name}'"
+            yield Rewrite(claimed, functools.partial(context.refuse, node, message))
 
 
 def _variable_count(node: Node) -> int:
     return len(node.attr("Tvariables").list.type)
 
 
-def lower(context: Context) -> None:
-    for node in context.source.of_type(_OP):
-        variables = node.inputs[: _variable_count(node)]
-        table = context.looked_up.get(context.aliases.variable_of(variables[0]) or "")
-        if not table or not all(map(context.is_swapped, variables)):
-            why = (
-                f"'{table.name}' is static: {context.why_static(table)}" if table else "it is none"
-            )
-            context.refuse(node, f"tfra_compat.table() needs a swapped table, and {why}")
-        elif len(variables) != len(table.shards):
-            context.refuse(node, f"tfra_compat.table() needs all partitions of '{table.name}'")
-        else:
-            _lower(context, node, variables, node.inputs[len(variables) :])
+def refuse_on_static(context: Context) -> None:
+    for node in context.graph.of_type(_OP):
+        table = context.looked_up.get(context.aliases.variable_of(node.inputs[0]) or "")
+        why = f"'{table.name}' is static: {context.why_static(table)}" if table else "it is none"
+        context.refuse(node, f"tfra_compat.table() needs a swapped table, and {why}")
 
 
-def _lower(
-    context: Context, node: Node, variables: tuple[Tensor, ...], arguments: tuple[Tensor, ...]
-) -> None:
+def _lower(context: Context, node: Node) -> None:
+    count = _variable_count(node)
+    variables, arguments = node.inputs[:count], node.inputs[count:]
     graph = context.graph
     method = node.attr("method").s.decode()
     op = f"TfraCompat{method.capitalize()}" if method != "stats" else "TfraCompatCounters"

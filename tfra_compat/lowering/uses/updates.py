@@ -83,20 +83,18 @@ def column_uses(context: Context, table: Table, node: Node, uses: list[Use]) -> 
 def _lower_scatter(context: Context, node: Node, scatter: re.Match[str]) -> None:
     variable, ids, operands = node.inputs
     rule = "assign" if scatter[2] == "Update" else scatter[2].lower()
-    inputs = ([context.handle(variable)], ids, operands, ())
-    context.replace_effect(node, "TfraCompatUpdate", *inputs, rule=rule, nd=bool(scatter[1]))
+    context.update(node, rule, [variable], ids, operands, (), nd=bool(scatter[1]))
 
 
 def lower_rule(context: Context, node: Node, rule: Rule, ids: Tensor, gradient: Tensor) -> str:
     named = context.source.named_inputs(node)
-    handles = [context.handle(named[name]) for name in ["var", *rule.slots.split()]]
+    columns = [named[name] for name in ["var", *rule.slots.split()]]
     if rule is _FTRL and "l2_shrinkage" not in named:
-        dtype = node.attr("T").type
-        named["l2_shrinkage"] = context.graph.add_constant(node, "zero", 0, dtype, handles[0])
+        dtype, frame = node.attr("T").type, context.handle(columns[0])
+        named["l2_shrinkage"] = context.graph.add_constant(node, "zero", 0, dtype, frame)
     scalars = [named[name] for name in rule.scalars.split()]
     flag = bool(rule.flag and node.attr(rule.flag).b)
-    inputs = (handles, ids, gradient, scalars)
-    return context.replace_effect(node, "TfraCompatUpdate", *inputs, rule=rule.name, flag=flag)
+    return context.update(node, rule.name, columns, ids, gradient, scalars, flag=flag)
 
 
 def match_scaling(context: Context, assign: Node) -> tuple[Node, Tensor] | None:

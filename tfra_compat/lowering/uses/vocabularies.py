@@ -8,6 +8,7 @@ keep their rows under `mod` too.
 from __future__ import annotations
 
 import collections
+import functools
 from collections.abc import Iterable, Iterator
 
 import numpy as np
@@ -44,11 +45,12 @@ def _is_interleaved(table: Table) -> bool:
 
 
 def plan(context: Context, table: Table, uses: list[Use]) -> Iterator[Rewrite]:
-    """Only claims the uses, which `lower` serves."""
     by_node = {use.node: use for use in uses if use.direct}
     for start in _starts(context, table, (context.source[name] for name in by_node)):
         if _is_interleaved(table) and len(start) == len(table.shards):
-            yield Rewrite([by_node[node.name] for node in start.values()])
+            assigns = [start[each] for each in sorted(start)]
+            claimed = [by_node[node.name] for node in assigns]
+            yield Rewrite(claimed, functools.partial(_deal_out, context, table, assigns))
 
 
 def lower(context: Context) -> None:
@@ -67,7 +69,7 @@ def lower(context: Context) -> None:
 
 def _lower_start(context: Context, table: Table, assigns: list[Node]) -> Restore:
     graph, is_swapped = context.graph, table.shards[0].name in context.tables
-    remaps = [_first_piece(context.source, node.inputs[1]) for node in assigns]
+    remaps = [_remap_of(context.source, node.inputs[1]) for node in assigns]
     is_dealt = _is_interleaved(table) and is_swapped and len(assigns) == len(table.shards)
     reshard = resharding.default_for(table, is_swapped)
     if _is_interleaved(table) and not is_dealt:
@@ -76,17 +78,17 @@ def _lower_start(context: Context, table: Table, assigns: list[Node]) -> Restore
     for remap in remaps:
         ours = graph[remap.name].with_input(len(remap.inputs), switch)
         graph.put(ours.with_attrs(shards=len(table.shards), strategy=table.strategy))
-    if is_dealt:
-        _deal_out(context, table, assigns, Tensor(remaps[0].name, 1))
     prefix, name = remaps[0].inputs[0], constants.value_of(graph, remaps[0].inputs[1])
     saved_as = b"" if name is None else name.item()
     fed = switch if is_swapped else None
     return Restore(switch.node, table, prefix, saved_as, reshard, fed, has_vocabulary=True)
 
 
-def _deal_out(context: Context, table: Table, assigns: list[Node], by_id: Tensor) -> None:
+def _deal_out(context: Context, table: Table, assigns: list[Node]) -> None:
     """By id, each shard takes every nth of all the values. By position it takes its own."""
     graph, values, start = context.graph, [node.inputs[1] for node in assigns], 0
+    # The output that `lower` adds to the op.
+    by_id = Tensor(_remap_of(context.source, values[0]).name, 1)
     for shard, node in enumerate(assigns):
         handle, end = context.handle(node.inputs[0]), start + table.shards[shard].shape[0]
         choices = [
@@ -104,7 +106,7 @@ def _deal_out(context: Context, table: Table, assigns: list[Node], by_id: Tensor
         start = end
 
 
-def _first_piece(graph: Graph, value: Tensor) -> Node:
+def _remap_of(graph: Graph, value: Tensor) -> Node:
     """Rows and columns for words outside the vocabulary are appended to the remapped ones."""
     while graph[value].op == "ConcatV2":
         value = graph[value].inputs[0]

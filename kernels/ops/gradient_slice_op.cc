@@ -1,6 +1,6 @@
-// An update whose gradient is a piece of a larger one.
+// An update whose gradient is a slice of a larger one.
 
-#include "kernels/ops/piece.h"
+#include "kernels/ops/gradient_slice.h"
 #include "kernels/ops/signatures.h"
 #include "kernels/ops/update_arguments.h"
 
@@ -8,15 +8,15 @@ namespace tfra_compat {
 namespace {
 
 // As TfraCompatUpdate, on whole rows.
-TFRA_COMPAT_REGISTER_UPDATE_OP("TfraCompatUpdateFromPiece")
-    .Input("piece: P * int32")
+TFRA_COMPAT_REGISTER_UPDATE_OP("TfraCompatUpdateFromSlice")
+    .Input("slice: P * int32")
     .Attr("P: int >= 2")
-    .Attr("piece_index: int");
+    .Attr("slice_index: int");
 
-class UpdateFromPieceKernel : public Kernel {
+class UpdateFromSliceKernel : public Kernel {
  public:
-  explicit UpdateFromPieceKernel(tf::OpKernelConstruction* c)
-      : Kernel(c), arguments_(c), piece_(c) {}
+  explicit UpdateFromSliceKernel(tf::OpKernelConstruction* c)
+      : Kernel(c), arguments_(c), slice_(c) {}
 
  private:
   void Run(tf::OpKernelContext* context, Subject& subject) override {
@@ -24,7 +24,7 @@ class UpdateFromPieceKernel : public Kernel {
     const Ids ids(arguments_.ids(context));
     request.keys = ids.keys();
     std::string copy;
-    const PieceReader::Rows rows = piece_.Read(context, arguments_.operands(context),
+    const SliceReader::Rows rows = slice_.Read(context, arguments_.operands(context),
                                                request.keys.size, request.operand_width, copy);
     request.operands = rows.data;
     request.operand_stride = rows.stride;
@@ -32,10 +32,10 @@ class UpdateFromPieceKernel : public Kernel {
   }
 
   const UpdateArguments arguments_;
-  const PieceReader piece_;
+  const SliceReader slice_;
 };
 
-TFRA_COMPAT_REGISTER(UpdateFromPiece);
+TFRA_COMPAT_REGISTER(UpdateFromSlice);
 
 }  // namespace
 }  // namespace tfra_compat

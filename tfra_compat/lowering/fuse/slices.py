@@ -27,7 +27,7 @@ def read_in_place(context: Context) -> None:
             handle = node.inputs[0]
             in_memory = context.table_of(handle).options.storage == "memory"
             if in_memory and not accesses.entrances(graph, handle):
-                update = node.without_attr("nd")._replace(op="TfraCompatUpdateFromPiece")
+                update = node.without_attr("nd")._replace(op="TfraCompatUpdateFromSlice")
                 _read_in_place(graph, update, accesses.ids_position(node) + 1)
 
 
@@ -50,7 +50,7 @@ def _read_in_place(graph: Graph, reader: Node, position: int) -> None:
     reader = reader.with_input(position, whole)
     reader = reader._replace(inputs=(*reader.inputs, starts, sizes))
     bypass_gradient(graph, gradient)
-    graph.put(reader.with_attrs(P=2, piece_index=index))
+    graph.put(reader.with_attrs(P=2, slice_index=index))
 
 
 def _last_axis_of_cut(graph: Graph, cut: Node) -> int | None:

@@ -1,7 +1,7 @@
 // The gradient of one lookup, read where it lies in the gradient of a concatenation.
 
-#ifndef KERNELS_OPS_PIECE_H_
-#define KERNELS_OPS_PIECE_H_
+#ifndef KERNELS_OPS_GRADIENT_SLICE_H_
+#define KERNELS_OPS_GRADIENT_SLICE_H_
 
 #include <string>
 
@@ -9,22 +9,22 @@
 
 namespace tfra_compat {
 
-// An op that takes pieces ends with the inputs `piece: P * int32`. They are none, or two vectors
-// whose elements at the attribute `piece_index` are a start and a size on the last axis of its
+// An op that takes slices ends with the inputs `slice: P * int32`. They are none, or two vectors
+// whose elements at the attribute `slice_index` are a start and a size on the last axis of its
 // rows.
-class PieceReader {
+class SliceReader {
  public:
   struct Rows {
     const char* data;
     size_t stride;  // In bytes.
   };
 
-  explicit PieceReader(tf::OpKernelConstruction* c)
-      : inputs_(Attr<int>(c, "P")), index_(Attr<int>(c, "piece_index")) {}
+  explicit SliceReader(tf::OpKernelConstruction* c)
+      : inputs_(Attr<int>(c, "P")), index_(Attr<int>(c, "slice_index")) {}
 
   int inputs() const { return inputs_; }
 
-  // The piece of `whole`, as `count` rows of `width` values. It is gathered into `copy` if the rows
+  // The slice of `whole`, as `count` rows of `width` values. It is gathered into `copy` if the rows
   // are not evenly spaced.
   Rows Read(tf::OpKernelContext* context, const tf::Tensor& whole, int64_t count, int64_t width,
             std::string& copy) const {
@@ -57,4 +57,4 @@ class PieceReader {
 
 }  // namespace tfra_compat
 
-#endif  // KERNELS_OPS_PIECE_H_
+#endif  // KERNELS_OPS_GRADIENT_SLICE_H_
