@@ -17,7 +17,7 @@ HASHES = Path(__file__).with_name("format_1.json")
 NAMESPACE = "a b:c"
 WORDS = {b"": [1, 2], b"ready": [3, 4], b"\0\xff": [5, 6], b"shoe": [7, 8]}
 
-# Legacy rows in two partitions; a pool, and the clocks and stamps of exact Adam.
+# Base rows in two partitions; a pool, and the clocks and stamps of exact Adam.
 SWAPPED = {
     "adopted": (2, tf.train.AdagradOptimizer, np.sin(np.arange(120)).reshape(30, 4)),
     "pooled": (None, tf.train.AdamOptimizer, 0.25),
