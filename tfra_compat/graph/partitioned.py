@@ -65,7 +65,7 @@ def splits(graph: Graph, route: Node) -> Splits | None:
         return None
     counted = by_kind[False].inputs[0]
     found = match(graph, counted, _COUNTING) or match(graph, counted, ("Reshape", _COUNTING, "to"))
-    return found and Splits(by_kind[True], by_kind[False], found.nodes)
+    return Splits(by_kind[True], by_kind[False], found.nodes) if found else None
 
 
 def stitches(graph: Graph, indices: list[Tensor], positions: list[Tensor]) -> Iterator[Stitch]:

@@ -29,15 +29,16 @@ def send_once(context: Context) -> None:
         by_port = {split.inputs[0].port: split for split in graph.users(partition.name)}
         indices, positions = (graph.outputs(by_port[port]) for port in sorted(by_port))
         for stitch in partitioned.stitches(graph, indices, positions):
-            is_new = not any(node.name in running for node in (stitch.node, *stitch.finds))
-            if is_new and _is_remote(graph, stitch, task_of(graph[indices[0]].device)):
+            is_new = not any(node.name in running for node in [stitch.node, *stitch.finds])
+            if is_new and _is_remote(graph, stitch, graph[indices[0]].device):
                 distinct = _look_up_once(graph, partition, stitch.node, stitch.finds)
                 _update_once(graph, distinct, indices, positions, _row_shape(stitch.finds))
                 break
 
 
-def _is_remote(graph: Graph, stitch: partitioned.Stitch, here: str) -> bool:
+def _is_remote(graph: Graph, stitch: partitioned.Stitch, device: str) -> bool:
     """Whether some rows come from another task, and no control edge meets them on their way."""
+    here = task_of(device)
     return (
         (stitch.node.op, task_of(stitch.node.device)) == ("ParallelDynamicStitch", here)
         and any(task_of(find.device) != here for find in stitch.finds)

@@ -32,9 +32,9 @@ def _restored(context: Context, table: Table, uses: list[Use]) -> Iterator[tuple
         node = source[use.node]
         if use.direct and node.op in ASSIGNS and (found := restored_value(source, node)):
             (op, number), between = found
-            if specs_of(op) and is_whole_shard(table, use.parts[0], *specs_of(op)[number]):
-                name = specs_of(op)[number][0]
-                yield op, use, Stored(number, name, use.parts[0], (*between, node))
+            specs = specs_of(op)
+            if specs and is_whole_shard(table, use.parts[0], *specs[number]):
+                yield op, use, Stored(number, specs[number][0], use.parts[0], (*between, node))
 
 
 def plan(context: Context, table: Table, uses: list[Use]) -> Iterator[Rewrite]:
