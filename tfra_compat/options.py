@@ -74,6 +74,15 @@ def _count(largest: int) -> Any:
     return _option(None, check)
 
 
+def _periods(name: str, value: Any) -> tuple[int, ...]:
+    listed = list(value) if isinstance(value, (list, tuple, set, frozenset)) else [None]
+    if not all(isinstance(each, numbers.Integral) and not isinstance(each, bool) for each in listed):
+        raise TypeError(f"{name} must be a list of integers, such as [24], not {value!r}")
+    if min(listed, default=1) < 1:
+        raise ValueError(f"{name} must be at least 1, not {value!r}")
+    return tuple(sorted(set(map(int, listed))))
+
+
 def _compile(option: str, pattern: object) -> re.Pattern[str]:
     if not isinstance(pattern, (str, re.Pattern)):
         raise TypeError(f"{option} takes regular expressions on variable names, not {pattern!r}")
@@ -108,7 +117,9 @@ class TableOptions:
 
     Args:
       keep_buckets: True keeps every hash bucket. False removes them from string hashes, hashed
-        crosses and `ids % rows`.
+        crosses and `ids % n`.
+      periods: The `n` of each `ids % n` that stays under `keep_buckets=False`, such as `[24]` for
+        the hour of the day.
       lazy_adam: True makes Adam move only the rows in the batch.
       regularize: "all" keeps a table static under a whole-table L1 or L2 penalty. "touched"
         applies the penalty to the rows in the batch.
@@ -136,6 +147,7 @@ class TableOptions:
     """
 
     keep_buckets: bool | None = _flag(None)
+    periods: Iterable[int] | None = _option(None, _periods)
     lazy_adam: bool | None = _flag(None)
     regularize: str | None = _choice(None, _REGULARIZE_MODES)
     negative_ids: bool = _flag(False)
@@ -186,7 +198,7 @@ class Options:
     keep_buckets: bool | None = _flag(
         None,
         help="by default, string hashes lose their buckets; the first flag keeps all buckets, and "
-        "the second also removes those of crosses and of ids modulo rows",
+        "the second also removes those of crosses and of ids modulo a number",
     )
     lazy_adam: bool = _flag(False, help="let Adam move only the rows in the batch")
     regularize: str = _choice(

@@ -11,6 +11,7 @@ from tfra_compat.graph.graph import Graph, is_in_body
 from tfra_compat.graph.nodes import Node, Tensor
 from tfra_compat.internals import get_collection_proto_type, stripped_op_list_for_graph
 from tfra_compat.serving import handles
+from tfra_compat.lowering.keys.buckets import narrow_name
 from tfra_compat.serving.layout import Array
 
 _START_UP = (tf.saved_model.MAIN_OP_KEY, tf.saved_model.LEGACY_INIT_OP_KEY)
@@ -26,7 +27,7 @@ class _RecordedShapes:
 
     def shape(self, tensor: Tensor) -> tf.TensorShape:
         # Wide keys have the shape of the buckets that they replace.
-        shapes = self._shapes.get(tensor.node.removesuffix("/TfraCompat/wide"), ())
+        shapes = self._shapes.get(narrow_name(tensor.node), ())
         return tf.TensorShape(shapes[tensor.port] if tensor.port < len(shapes) else None)
 
     def source_line(self, node: str) -> None:

@@ -157,7 +157,8 @@ class ServingGraph:
             # With other shards, the lookups say how to route. The export goes by key anyway.
             alike = len(table.shards) == saved.geometry.shards > 1
             strategy = saved.geometry.strategy if alike else ""
-            choices[name] = Choice(strategy, saved.wide, frozenset(table.columns))
+            columns = frozenset(table.columns)
+            choices[name] = Choice(strategy, saved.wide, columns, fields=saved.key_fields)
         graph = pipeline.lower_for_export(self._graph, options, choices)
         pruning.forget_dead_bodies(graph)
         return graph

@@ -58,10 +58,10 @@ def _hash_bound(graph: Graph, ids: Tensor, fed: Container[Tensor]) -> int | None
         node = graph[each]
         is_zero = node.op == "ZerosLike" or constants.uniform_value(node) == 0
         if not is_zero and not key_flow.sources(graph, each):
-            count = buckets.count(graph, each)
-            if count is None or count < 1:
+            counts = buckets.counts(graph, each)
+            if counts is None:
                 return None
-            bound = max(bound, count)
+            bound = max(bound, int(counts.max()))
     return bound
 
 
@@ -111,6 +111,8 @@ class _Replacer:
             layout = layout.for_declared_ids()
         arrays, nd = [] if is_live else layout.arrays(), node.attr("nd").b
         fault = f"not in [0, {geometry.declared_rows})" if checks_large else "negative"
+        if column.attr("wide").b:
+            fault += ", or outside the rows of its field"
 
         def build(ids: tf.Tensor, *handles: tf.Tensor) -> tf.Tensor:
             ids = tf.cast(ids, tf.int64)

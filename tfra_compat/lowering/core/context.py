@@ -6,6 +6,7 @@ import re
 from collections.abc import Collection, Container, Iterable, Mapping
 from typing import Any
 
+from tfra_compat.checkpoints.key_fields import KeyField
 from tfra_compat.graph import accesses, families, functions
 from tfra_compat.graph.graph import Graph, derived_name
 from tfra_compat.graph.nodes import INT32, Node, Tensor
@@ -47,6 +48,9 @@ class Context:
         # The swapped tables that get whole hashes. For the others, why not, if they have buckets.
         self.wide: set[str] = set()
         self.why_buckets: dict[str, str] = {}
+        self.key_fields: dict[str, frozenset[KeyField]] = {}
+        # Keys, and the stock ids that are negative in just the same places.
+        self.same_sign: dict[Tensor, Tensor] = {}
         self.stray_lookups: list[Node] = []
         self.restores: list[Restore] = []
         # By SaveV2 or RestoreV2 op, the swapped tables' parts in it. One pass edits it for all.

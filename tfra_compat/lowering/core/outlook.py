@@ -16,6 +16,7 @@ import numpy as np
 import tensorflow.compat.v1 as tf
 
 from tfra_compat.checkpoints import Checkpoint, SavedTable
+from tfra_compat.checkpoints.key_fields import KeyField
 from tfra_compat.graph import constants
 from tfra_compat.graph.families import ASSIGNS
 from tfra_compat.graph.graph import Graph
@@ -34,10 +35,15 @@ class Needs(NamedTuple):
     # By partition strategy, why it cannot use a table that was split by the other one.
     mod: str = ""
     div: str = ""
+    # How it makes keys, if it removes the buckets: each field, with the mode that has it.
+    fields: tuple[tuple[str, KeyField], ...] = ()
 
     def beside(self, other: Needs, mode: str) -> Needs:
         """With those of another mode added. The first reason for each need stays."""
-        return Needs(*(old or (new and f"in {mode}, {new}") for old, new in zip(self, other)))
+        pairs = zip(self[:-1], other[:-1])
+        buckets, rows, mod, div = (old or (new and f"in {mode}, {new}") for old, new in pairs)
+        fields = (*self.fields, *((mode, each) for _, each in other.fields))
+        return Needs(buckets, rows, mod, div, fields)
 
 
 @dataclasses.dataclass(frozen=True)

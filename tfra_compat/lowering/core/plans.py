@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Collection
 from typing import NamedTuple
 
+from tfra_compat.checkpoints.key_fields import KeyField
 from tfra_compat.graph.nodes import Node, Tensor
 from tfra_compat.lowering.discover.aliases import Use
 from tfra_compat.lowering.discover.tables import Obstacle, Table
@@ -34,7 +35,9 @@ class Choice(NamedTuple):
     strategy: str
     wide: bool
     columns: frozenset[str]
+    # For a wide table, why one of its fields keeps them.
     why_buckets: str = ""
+    fields: frozenset[KeyField] = frozenset()
 
 
 class Stored(NamedTuple):

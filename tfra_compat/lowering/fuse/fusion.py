@@ -5,6 +5,7 @@ A retired chain runs only if one of its tensors is fetched.
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from typing import NamedTuple
 
 import numpy as np
@@ -29,8 +30,6 @@ _FILLED = (
     "shape",
     "default",
 )
-# Widened or not, their ids are never negative.
-_HASHES = ("SparseCross", "StringToHashBucket")
 REASON = "its work was fused into a swapped table's ops. install(fuse=False) keeps it apart"
 
 
@@ -94,7 +93,7 @@ def prepare_ids(context: Context) -> None:
             ids = node.inputs[-1]
             ids = graph[ids].inputs[0] if graph[ids].op == "Reshape" else ids
             if graph[ids].op == "Unique" and ids.node not in running:
-                _prepare_sparse(graph, graph[ids])
+                _prepare_sparse(graph, graph[ids], context.same_sign)
         if node.op == "TfraCompatRoute":
             _partition(graph, node)
         elif node.op == "TfraCompatUpdate":
@@ -126,15 +125,15 @@ def _partition(graph: Graph, route: Node) -> None:
     stitch_masks.drop(graph, graph.outputs(splits.positions), REASON)
 
 
-def _prepare_sparse(graph: Graph, unique: Node) -> None:
+def _prepare_sparse(graph: Graph, unique: Node, same_sign: Mapping[Tensor, Tensor]) -> None:
     """The pruning, filling and Unique of a safe sparse lookup."""
     found = match(graph, unique.inputs[0], _FILLED)
     if not found or (graph.dtype(found["ids"]), unique.attr("out_idx").type) != (INT64, INT32):
         return
     # A widened lookup has the chain twice, and takes only its ids from the clone.
     filled = buckets.narrow_name(unique.inputs[0].node)
-    sources = {graph.skip_identities(found[name]) for name in ("compared", "ids")}
-    if len(sources) > 1 and not all(graph[each].op.startswith(_HASHES) for each in sources):
+    ids = same_sign.get(found["ids"], found["ids"])
+    if graph.skip_identities(found["compared"]) != graph.skip_identities(ids):
         return
     inputs = (found[name] for name in ("indices", "ids", "shape", "default"))
     prepared = graph.add(unique, "prepared", "TfraCompatPrepareSparse", *inputs).node

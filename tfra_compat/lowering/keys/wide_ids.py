@@ -1,73 +1,140 @@
-"""Gives whole hashes to the tables that `widening.py` chose.
+"""Gives their keys to the tables that `widening.py` chose.
 
-The ops from the hash to the table are cloned, and all other consumers keep the buckets. Only the
-ops that give regrouped tensors change in place.
+The tensors from the hash to the table get twins (see crossings.py), and all other consumers keep
+the buckets. Only the ops that give regrouped tensors change in place.
 """
 
 from __future__ import annotations
 
+import functools
+
+from tfra_compat.checkpoints.key_fields import MODULO
 from tfra_compat.graph import key_flow
-from tfra_compat.graph.graph import Graph
 from tfra_compat.graph.nodes import INT64, Tensor
 from tfra_compat.lowering.core.context import Context
 from tfra_compat.lowering.discover.tables import Table
-from tfra_compat.lowering.keys import accumulators, buckets
-from tfra_compat.lowering.keys.widening import Flow, Widening
+from tfra_compat.lowering.keys import accumulators, arithmetic, buckets
+from tfra_compat.lowering.keys.flows import Flow
+from tfra_compat.lowering.keys.twins import Twin
+from tfra_compat.lowering.keys.widening import Widening
 
 
 def lower(context: Context, widening: Widening) -> None:
-    graph, cloner = context.graph, _Cloner(context.graph)
+    graph, flows = context.graph, widening.flows.values()
+    cloner = _Cloner(context, {each for flow in flows for each in flow.regrouped})
     refused = {obstacle.node for _, obstacle in widening.refusals}
+    # A tensor may be on the way of one table, and only beside that of another.
+    for flow in flows:
+        for tensor in sorted(flow.recipes):
+            cloner.twin(flow, tensor)
     for name, flow in widening.flows.items():
-        table = context.swapped[name]
-        for tensor in flow.tensors:
-            cloner.widen(table, flow, tensor)
-        for node, position in (*widening.accesses[name], *flow.feeders, *flow.ends):
+        table = flow.table
+        for tensor in sorted(flow.regrouped):
+            cloner.twin(flow, tensor)
+        readers = [each for each in widening.accesses[name] if each[0].inputs[each[1]] in flow.recipes]
+        for node, position in (*readers, *flow.feeders, *flow.ends):
             if node.name in graph.retired:
                 graph.refuse(graph[node.name], _no_buckets(table))
             elif node.name not in refused:
-                wide = cloner.widen(table, flow, node.inputs[position])
+                wide = cloner.twin(flow, node.inputs[position])
                 if node.op == "SparseAccumulatorApplyGradient":
                     wide = accumulators.entering(graph, table, node, wide)
                 graph.put(key_flow.with_int64_input(graph, graph[node.name], position, wide))
-        # Any id is a key once its modulo is gone.
-        signed = any(graph[each].op == "FloorMod" for each in flow.buckets)
-        for column in map(graph.__getitem__, map(context.root, table.columns)):
-            graph.put(
-                column.with_attrs(wide=True, negative_ids=signed or table.options.negative_ids)
-            )
+        cloner.note_signs(flow)
+        _describe_keys(context, flow)
+
+
+def _describe_keys(context: Context, flow: Flow) -> None:
+    graph, table = context.graph, flow.table
+    fields = context.key_fields[table.name] = flow.fields.all
+    # Any id is a key once its modulo is gone.
+    signed = table.options.negative_ids or any(
+        each.kind == MODULO and each.fills(table.rows) for each in fields
+    )
+    attrs = {"wide": True, "negative_ids": signed, "key_fields": sorted(map(str, fields))}
+    for column in map(graph.__getitem__, map(context.root, table.columns)):
+        graph.put(column.with_attrs(**attrs))
 
 
 class _Cloner:
-    """Tables that share a hash share its clones."""
+    """Tables that need the same twin share it."""
 
-    def __init__(self, graph: Graph) -> None:
-        self._graph = graph
-        self._wide: dict[Tensor, Tensor] = {}
+    def __init__(self, context: Context, regrouped: set[Tensor]) -> None:
+        self._context, self._graph, self._regrouped = context, context.graph, regrouped
+        self._twins: dict[tuple[Tensor, str], Tensor] = {}
+        # The clones before they are edited.
+        self._stock = {each.node: self._graph[each] for each in regrouped}
 
-    def widen(self, table: Table, flow: Flow, tensor: Tensor) -> Tensor:
-        if tensor in self._wide:
-            return self._wide[tensor]
-        graph, node = self._graph, self._graph[tensor]
-        name = buckets.wide_name(node.name)
-        if node.name in flow.buckets:
-            whole_hash = graph.put(buckets.removed(graph, node, table.rows), node)
-            wide = Tensor(whole_hash.node, tensor.port)
-        elif positions := key_flow.sources(graph, tensor):
-            clone = node if flow.tensors[tensor] else graph.nodes.get(name, node.renamed(name))
-            for at in positions:
-                source = self.widen(table, flow, node.inputs[at])
-                clone = key_flow.with_int64_input(graph, clone, at, source)
-            wide = Tensor(graph.put(clone).node, tensor.port)
-        elif key_flow.feeders(graph, tensor):
-            wide = accumulators.leaving(graph, table, tensor)
+    def twin(self, flow: Flow, tensor: Tensor) -> Tensor:
+        if tensor in self._regrouped:
+            return self._regroup(flow, tensor)
+        role, limit = flow.role(tensor), flow.fields.guards.get(tensor)
+        if not limit or tensor not in flow.recipes:
+            return self._unguarded(flow, tensor, role)
+        if (tensor, role) not in self._twins:
+            twin = Twin(self._graph, tensor, role)
+            self._twins[tensor, role] = Tensor(twin.name)
+            arithmetic.guard(twin, self._unguarded(flow, tensor, f"{role}/unguarded"), limit)
+        return self._twins[tensor, role]
+
+    def _unguarded(self, flow: Flow, tensor: Tensor, role: str) -> Tensor:
+        if (tensor, role) in self._twins:
+            return self._twins[tensor, role]
+        graph, way, twin = self._graph, flow.way, Twin(self._graph, tensor, role)
+        is_hash = tensor in flow.fields.removed and tensor in flow.recipes
+        is_plain = not is_hash and (tensor not in flow.recipes or not flow.earlier(tensor))
+        is_clone = not (is_plain or is_hash or tensor in way.operands or tensor in way.crossings)
+        # In a loop, a twin is among its own sources.
+        wide = self._twins[tensor, role] = Tensor(twin.name, tensor.port if is_clone else 0)
+        if is_plain:
+            return graph.put(graph.make(twin.name, "Cast", [tensor], twin.node.device, DstT=INT64))
+        graph.unfeedable[tensor] = _no_buckets(flow.table)
+        if is_hash:
+            wide = buckets.remove(twin, flow.table.rows, flow.fields.removed[tensor])
+            self._twins[tensor, role] = wide
+        elif tensor in way.operands:
+            [source] = way.earlier[tensor]
+            arithmetic.repeat(twin, way.operands[tensor], self.twin(flow, source))
+        elif tensor in way.crossings:
+            twin_of = functools.partial(self.twin, flow)
+            way.crossings[tensor].carry(self._context, tensor, twin.name, twin_of)
         else:
-            return graph.put(graph.make(name, "Cast", [tensor], node.device, DstT=INT64))
-        graph.unfeedable[tensor] = _no_buckets(table)
-        if flow.tensors[tensor]:
-            graph.unfetchable[tensor] = _no_buckets(table)
-        self._wide[tensor] = wide
+            positions = key_flow.sources(graph, tensor)
+            sources = [self.twin(flow, twin.node.inputs[at]) for at in positions]
+            clone = graph.nodes.get(twin.name, twin.node.renamed(twin.name))
+            for at, source in zip(positions, sources):
+                clone = key_flow.with_int64_input(graph, clone, at, source)
+            graph.put(clone)
         return wide
+
+    def _regroup(self, flow: Flow, tensor: Tensor) -> Tensor:
+        if (tensor, "") in self._twins:
+            return self._twins[tensor, ""]
+        graph = self._graph
+        self._twins[tensor, ""] = tensor
+        graph.unfeedable[tensor] = graph.unfetchable[tensor] = _no_buckets(flow.table)
+        self._context.regrouped.add(tensor)
+        if key_flow.feeders(graph, tensor):
+            self._twins[tensor, ""] = accumulators.leaving(graph, flow.table, tensor)
+        # Another output of the op may have been here first, and may be on a table's way.
+        stock, positions = self._stock[tensor.node], key_flow.sources(graph, tensor)
+        for at in positions:
+            if graph[tensor].inputs[at] == stock.inputs[at]:
+                source = self.twin(flow, stock.inputs[at])
+                graph.put(key_flow.with_int64_input(graph, graph[tensor], at, source))
+        return self._twins[tensor, ""]
+
+    def note_signs(self, flow: Flow) -> None:
+        """Which twins are negative only where the stock ids are, so that a safe lookup can tell."""
+        operands = flow.way.operands
+        may_stray = flow.fields.guards or any(
+            arithmetic.checks_a_mask(Twin(self._graph, each, ""), operands[each])
+            for each in flow.recipes
+            if each in operands
+        )
+        is_signed = any(e.kind == MODULO and e.fills(flow.table.rows) for e in flow.fields.hashed)
+        for tensor in () if may_stray or is_signed else flow.recipes.keys() - self._regrouped:
+            self._context.same_sign[self.twin(flow, tensor)] = tensor
 
 
 def _no_buckets(table: Table) -> str:

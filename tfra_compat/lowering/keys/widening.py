@@ -1,6 +1,7 @@
-"""Decides which tables lose their collisions, by getting the hash itself for `hash mod rows`.
+"""Decides which tables lose their collisions, by getting keys that hold the rest of each hash.
 
-It follows each table's ids back to their hash. `wide_ids.py` then clones the ops on that way.
+`origins.py` follows each table's ids back, `fields.py` judges what it finds, and `wide_ids.py` then
+gives the tensors on the way their twins.
 
 Unique and routing cannot be cloned. Their positions must describe the keys that the table gets,
 so they and the ops that hand their ids on change in place. These tensors are "regrouped": they can
@@ -10,34 +11,22 @@ no longer be fetched, and nothing but widened tables and shape ops may read them
 from __future__ import annotations
 
 import collections
-import dataclasses
-from collections.abc import Mapping
+from collections.abc import Collection, Iterator, Mapping
 
-from tfra_compat.graph import accesses, constants, key_flow
+from tfra_compat.checkpoints import SavedTable
+from tfra_compat.checkpoints.key_fields import KeyField
+from tfra_compat.graph import accesses, key_flow
 from tfra_compat.graph.nodes import Node, Tensor
+from tfra_compat.graph.walk import walk
 from tfra_compat.lowering.core.context import Context
 from tfra_compat.lowering.discover.tables import Obstacle, Table
 from tfra_compat.lowering.keys import buckets
+from tfra_compat.lowering.keys.fields import Fields, Narrow
+from tfra_compat.lowering.keys.flows import Access, Flow
+from tfra_compat.lowering.keys.origins import Path, Way
 
-Access = tuple[Node, int]
-
-
-class _Narrow(Exception):
-    def __init__(self, reason: str, node: str | None = None) -> None:
-        self.obstacle = Obstacle(reason, node)
-
-
-@dataclasses.dataclass
-class Flow:
-    """The way of one table's ids."""
-
-    # By tensor, whether it is regrouped.
-    tensors: dict[Tensor, bool] = dataclasses.field(default_factory=dict)
-    buckets: set[str] = dataclasses.field(default_factory=set)
-    # The inputs that read regrouped tensors without handing them on.
-    ends: list[Access] = dataclasses.field(default_factory=list)
-    # The inputs by which ids enter the accumulators on the way.
-    feeders: list[Access] = dataclasses.field(default_factory=list)
+# By the op that takes the ids: one on the table, or one that puts them into an accumulator.
+_Origins = dict[str, list[Path]]
 
 
 class Widening:
@@ -61,9 +50,9 @@ class Widening:
             try:
                 flow = self._follow(table)
                 if name in decided:
-                    raise _Narrow("a Session was already running it with its buckets")
+                    raise Narrow("a Session was already running it with its buckets")
                 self.flows[name] = flow
-            except _Narrow as narrow:
+            except Narrow as narrow:
                 self.reasons[name] = narrow.obstacle.reason
         self._drop_shared_tables()
 
@@ -74,185 +63,178 @@ class Widening:
             del self.flows[name]
         self._drop_shared_tables()
 
-    @property
-    def regrouped(self) -> set[Tensor]:
-        flows = self.flows.values()
-        return {tensor for flow in flows for tensor, changes in flow.tensors.items() if changes}
-
     def _follow(self, table: Table) -> Flow:
-        flow, failures = Flow(), []
-        for node, position in self.accesses[table.name]:
-            try:
-                self._follow_access(table, flow, node, position)
-            except _Narrow as narrow:
-                failures.append(narrow)
-        if not flow.buckets:
-            hinted = [each.obstacle.reason for each in failures if each.obstacle.node is None]
-            raise _Narrow(hinted[0] if hinted else self._why_out_of_reach(table, failures))
+        way = Way(self._context, table)
+        origins = self._origins(table, way)
+        fields, failures = self._judge(table, origins, None)
+        # Most tables need no look at their checkpoint.
+        is_plain_hash = fields.hashed and fields.fill_the_table
+        paths = [path for each in origins.values() for path in each]
+        saved = None
+        if not is_plain_hash and (fields.hashed or fields.offers or any(p.steps for p in paths)):
+            if table.name not in self._decided and not table.options.keep_buckets:
+                saved = self._context.outlook.saved(self._context.source, table)
+        if saved and saved.wide and saved.key_fields and saved.shape[0] == table.rows:
+            fields, failures = self._judge(table, origins, saved.key_fields)
+        if not fields.hashed and (failures or not fields.stored):
+            hinted = [each.reason for each in failures.values() if each.node is None]
+            hinted += fields.offers.values()
+            raise Narrow(hinted[0] if hinted else self._why_out_of_reach(table, paths))
         if table.options.keep_buckets:
-            raise _Narrow("keep_buckets=True")
+            raise Narrow("keep_buckets=True")
         if failures:
-            raise failures[0]
+            raise Narrow(*next(iter(failures.values())))
         if whole_reads := self._context.plans[table.name].whole_reads:
-            raise _Narrow(f"{self._graph.describe(whole_reads[0])} reads all its buckets")
-        self._follow_regrouped(table, flow)
+            raise Narrow(f"{self._graph.describe(whole_reads[0])} reads all its buckets")
+        if not fields.stored:
+            self._require_no_loss(table, fields, saved)
+        flow = Flow(self._graph, table, way, fields)
+        for reader, ids in self._readers(table):
+            self._check_way(flow, reader, ids)
+        self._follow_regrouped(flow)
         return flow
 
-    def _why_out_of_reach(self, table: Table, failures: list[_Narrow]) -> str:
+    def _follow_late(self, table: Table) -> Flow:
+        way = Way(self._context, table)
+        stored = self._context.decided[table.name].fields
+        fields, failures = self._judge(table, self._origins(table, way), stored)
+        flow = Flow(self._graph, table, way, fields)
+        for reader, ids in self._readers(table):
+            try:
+                self._check_way(flow, reader, ids)
+            except Narrow as narrow:
+                failures.setdefault(reader.name, narrow.obstacle)
+        self.refusals += [(table, each._replace(node=name)) for name, each in failures.items()]
+        flow.keep_only(ids for reader, ids in self._readers(table) if reader.name not in failures)
+        self._follow_regrouped(flow)
+        return flow
+
+    def _readers(self, table: Table) -> Iterator[tuple[Node, Tensor]]:
+        return ((node, node.inputs[position]) for node, position in self.accesses[table.name])
+
+    def _origins(self, table: Table, way: Way) -> _Origins:
+        found: _Origins = collections.defaultdict(list)
+        for reader, ids in self._readers(table):
+            for path in way.origins(ids):
+                found[path.feeder or reader.name].append(path)
+        return found
+
+    def _judge(
+        self, table: Table, origins: _Origins, stored: Collection[KeyField] | None
+    ) -> tuple[Fields, dict[str, Obstacle]]:
+        """The fields of the readers that can do without buckets, and why the others cannot."""
+        fields, failures = Fields(self._graph, table, stored), {}
+        for step in (Fields.add, Fields.check):
+            for reader in [each for each in origins if each not in failures]:
+                try:
+                    step(trial := fields.copy(), origins[reader], reader)
+                    fields = trial
+                except Narrow as narrow:
+                    failures[reader] = narrow.obstacle
+        return fields, failures
+
+    def _why_out_of_reach(self, table: Table, origins: list[Path]) -> str:
         """Empty if no hash is behind the ids, so that the table has no buckets to keep."""
         graph = self._graph
-        for name in dict.fromkeys(filter(None, (each.obstacle.node for each in failures))):
+        for name in dict.fromkeys(each.tensor.node for each in origins):
             if buckets.follows_a_hash(graph, name, table.rows):
                 return f"its ids come from {graph.describe(name)}, not straight from their hash"
         return ""
 
-    def _follow_late(self, table: Table) -> Flow:
-        flow = Flow()
-        for node, position in self.accesses[table.name]:
-            trial = Flow(dict(flow.tensors), set(flow.buckets), feeders=list(flow.feeders))
-            try:
-                self._follow_access(table, trial, node, position)
-                flow = trial
-            except _Narrow as narrow:
-                self.refusals.append((table, narrow.obstacle._replace(node=node.name)))
-        self._follow_regrouped(table, flow)
-        return flow
+    def _require_no_loss(self, table: Table, fields: Fields, saved: SavedTable | None) -> None:
+        """A table with other rows than its hash's may be used in ways that only suit ids."""
+        options = table.options
+        if fields.fill_the_table:
+            return
+        if fields.guards or fields.has_negative_padding:
+            if options.negative_ids or options.out_of_range not in (None, "error"):
+                raise Narrow("its options allow ids outside its rows, which a key cannot hold")
+            if saved and not saved.wide and saved.met_ids_out_of_range():
+                raise Narrow("it was trained with ids outside its rows, which a key cannot hold")
+        if options.keep_buckets is False:
+            return
+        remedy = "keep_buckets=False would remove them"
+        if options.storage.is_redis:
+            raise Narrow(f"other jobs may use its rows in Redis by bucket. {remedy}")
+        for node in self._graph.of_type("TfraCompatUpsert", "TfraCompatRemove"):
+            if self._context.table_of(node.inputs[0]) is table:
+                raise Narrow(f"{self._graph.describe(node.name)} may address buckets. {remedy}")
 
-    def _follow_access(self, table: Table, flow: Flow, node: Node, position: int) -> None:
-        if node.attr("nd").b:
-            raise _Narrow(f"{self._graph.describe(node.name)} addresses buckets", node.name)
-        ids = node.inputs[position]
-        self._trace(table, flow, ids, local=len(table.shards) > 1)
-        # Among hashes a constant is padding. Alone it names a bucket, whose keys have moved out.
-        if not any(each.node in flow.buckets for each in key_flow.origins(self._graph, ids)):
-            where = self._graph.describe(node.name)
-            raise _Narrow(f"{where} addresses a bucket by a constant", node.name)
+    def _check_way(self, flow: Flow, reader: Node, ids: Tensor) -> None:
+        graph, way = self._graph, flow.way
+        if reader.attr("nd").b:
+            raise Narrow(f"{graph.describe(reader.name)} addresses buckets")
+        for tensor in walk([ids], flow.earlier):
+            name = tensor.node
+            is_crossed = tensor in way.crossings and bool(flow.earlier(tensor))
+            if tensor in flow.regrouped:
+                if tensor in way.operands or tensor in flow.fields.guards or is_crossed:
+                    raise Narrow(f"{graph.describe(name)} works on the distinct buckets", name)
+                is_route = graph[tensor].op == "TfraCompatRoute"
+                after_unique = not flow.regrouped.isdisjoint(flow.earlier(tensor))
+                if is_route and after_unique and self._counts_are_built_in(flow.table, name):
+                    reason = (
+                        "its ids are constants, so TensorFlow built the number of distinct buckets "
+                        f"into the gradient of {graph.describe(name)}. Feed them instead"
+                    )
+                    raise Narrow(reason, name)
+            elif not is_crossed:
+                continue
+            if self._is_running(flow, tensor):
+                raise Narrow(f"a Session was already running {graph.describe(name)}", name)
 
-    def _trace(self, table: Table, flow: Flow, tensor: Tensor, local: bool) -> bool:
-        """Whether the tensor is regrouped. With `local`, it holds indices within a shard."""
-        if tensor in flow.tensors:
-            return flow.tensors[tensor]
-        graph, node = self._graph, self._graph[tensor]
-        positions = key_flow.sources(graph, tensor)
-        feeders = key_flow.feeders(graph, tensor)
-        if positions or feeders:
-            local = local and node.op != "TfraCompatRoute"
-            inputs = [self._trace(table, flow, node.inputs[at], local) for at in positions]
-            for feeder in feeders:
-                self._trace_feeder(table, flow, feeder, local)
-            regrouped = any(inputs) or bool(feeders) or node.op in key_flow.REGROUPING_OPS
-            if (
-                any(inputs)
-                and node.op == "TfraCompatRoute"
-                and self._counts_are_built_in(table, node)
-            ):
-                reason = (
-                    "its ids are constants, so TensorFlow built the number of distinct buckets "
-                    f"into the gradient of {graph.describe(node.name)}. Feed them instead"
-                )
-                raise _Narrow(reason, node.name)
-            # A table that already runs with its buckets keeps them for its first reason.
-            if regrouped and self._decided.get(table.name, True) and self._is_running(tensor):
-                raise _Narrow(
-                    f"a Session was already running {graph.describe(node.name)}", node.name
-                )
-        elif local or not (self._is_padding(table, node) or self._is_bucket(table, flow, tensor)):
-            reason = f"it also gets ids from {graph.describe(node.name)}, which are no hashes"
-            raise _Narrow(reason, node.name)
-        else:
-            regrouped = False
-        flow.tensors[tensor] = regrouped
-        return regrouped
+    def _is_running(self, flow: Flow, tensor: Tensor) -> bool:
+        """Whether a Session already runs an op that would have to change."""
+        context = self._context
+        # A table that already runs with its buckets keeps them for its first reason.
+        if tensor.node not in context.running or not self._decided.get(flow.table.name, True):
+            return False
+        if tensor in flow.way.crossings and tensor not in flow.regrouped:
+            return flow.twin_name(tensor) not in context.running
+        return tensor not in context.regrouped
 
-    def _is_running(self, tensor: Tensor) -> bool:
-        """Whether a Session already computes it from buckets."""
-        return tensor.node in self._context.running and tensor not in self._context.regrouped
-
-    def _counts_are_built_in(self, table: Table, route: Node) -> bool:
+    def _counts_are_built_in(self, table: Table, route: str) -> bool:
         graph = self._graph
         stitches = (
             Tensor(user.name)
-            for split in graph.users(route.name)
+            for split in graph.users(route)
             for user in graph.users(split.name)
             if user.op.endswith("DynamicStitch")
         )
         is_trained = any(node.op == "TfraCompatUpdate" for node, _ in self.accesses[table.name])
         return is_trained and any(graph.shape(each)[:1].is_fully_defined() for each in stitches)
 
-    def _trace_feeder(self, table: Table, flow: Flow, feeder: Access, local: bool) -> None:
-        node, position = feeder
-        try:
-            self._trace(table, flow, node.inputs[position], local)
-            flow.feeders.append(feeder)
-        except _Narrow as narrow:
-            if not self._decided.get(table.name):
-                raise
-            self.refusals.append((table, narrow.obstacle._replace(node=node.name)))
-
-    def _is_padding(self, table: Table, node: Node) -> bool:
-        value = constants.uniform_value(node)
-        return node.op == "ZerosLike" or (value is not None and bool(value < table.rows))
-
-    def _is_bucket(self, table: Table, flow: Flow, tensor: Tensor) -> bool:
-        graph, node = self._graph, self._graph[tensor]
-        count = buckets.count(graph, tensor)
-        if count is None:
-            return False
-        if count != table.rows:
-            if node.op in buckets.STRING_HASHES:
-                where = graph.describe(node.name)
-                raise _Narrow(f"{where} has {count} buckets, and the table {table.rows} rows")
-            return False
-        if node.op not in buckets.STRING_HASHES and table.options.keep_buckets is None:
-            raise _Narrow(f"keep_buckets=False would remove those of {graph.describe(node.name)}")
-        flow.buckets.add(node.name)
-        return True
-
-    def _follow_regrouped(self, table: Table, flow: Flow) -> None:
+    def _follow_regrouped(self, flow: Flow) -> None:
+        """Finds where else the regrouped ids go."""
         graph = self._graph
-        pending = [tensor for tensor, regrouped in flow.tensors.items() if regrouped]
-        seen = set(pending)
-        while pending:
-            tensor = pending.pop()
-            onward = [
-                sibling
-                for at in key_flow.sources(graph, tensor)
-                for sibling in key_flow.carried_outputs(graph, graph[tensor], at)
-            ]
+
+        def onward(tensor: Tensor) -> Iterator[Tensor]:
+            for at in key_flow.sources(graph, tensor):
+                yield from key_flow.carried_outputs(graph, graph[tensor], at)
             for node, position in graph.consumers(tensor):
                 outputs = key_flow.carried_outputs(graph, node, position)
-                if outputs and node.name not in graph.retired and self._joins(table, flow, outputs):
-                    onward += outputs
+                is_free = node.name not in graph.retired
+                if outputs and is_free and not self._is_running(flow, outputs[0]):
+                    yield from outputs
                 else:
                     flow.ends.append((node, position))
-            for each in set(onward) - seen:
-                flow.tensors[each] = True
-                seen.add(each)
-                pending.append(each)
 
-    def _joins(self, table: Table, flow: Flow, outputs: list[Tensor]) -> bool:
-        """Whether all that an op mixes with regrouped ids can be widened too."""
-        try:
-            self._trace(table, flow, outputs[0], local=False)
-        except _Narrow:
-            return False
-        return True
+        flow.regrouped.update(list(walk(sorted(flow.regrouped), onward)))
 
     def _drop_shared_tables(self) -> None:
         while self._drop_a_shared_table():
             pass
 
     def _drop_a_shared_table(self) -> bool:
-        """Finds a table whose regrouped ids also go to something that needs buckets."""
-        served = {
-            (node.name, at)
-            for name, flow in self.flows.items()
-            for node, at in (*self.accesses[name], *flow.feeders)
-        }
+        """Finds a table whose regrouped ids also go to something that needs other ids."""
+        takers: dict[tuple[str, int], list[Flow]] = collections.defaultdict(list)
+        for name, flow in self.flows.items():
+            for node, position in (*self.accesses[name], *flow.feeders):
+                takers[node.name, position].append(flow)
         for name, flow in self.flows.items():
             for node, position in list(flow.ends):
                 harmless = node.op in key_flow.SHAPE_OPS or node.name in self._graph.retired
-                if harmless or (node.name, position) in served:
+                if harmless or any(map(flow.agrees_with, takers[node.name, position])):
                     continue
                 reason = f"{self._graph.describe(node.name)} needs the same ids as buckets"
                 if not self._decided.get(name):
