@@ -7,13 +7,14 @@ becomes an `_Arg` node whose input is the caller's tensor, and a result becomes 
 from __future__ import annotations
 
 import collections
+import copy
 import hashlib
 import itertools
 
 from tfra_compat.graph.graph import Graph, enclosing_calls
 from tfra_compat.graph.nodes import RESOURCE, Node, Tensor
 from tfra_compat.graph.walk import walk
-from tfra_compat.internals import AttrValue, FunctionDef
+from tfra_compat.internals import AttrValue, FunctionDef, OpDef
 
 _BRANCHES = {
     "If": ("then_branch", "else_branch"),
@@ -111,16 +112,76 @@ def pass_handle(graph: Graph, argument: Node, handle: Tensor) -> Tensor:
     """Makes the caller's `handle` a further argument, in the body that has `argument`."""
     call = graph[enclosing_calls(argument.name)[0]]
     if handle not in call.inputs:
-        graph.put(call._replace(inputs=(*call.inputs, handle)))
-        for branch in range(len(callees(graph, call))):
-            name = f"{_prefix(call, branch)}tfra_compat_handle_{len(call.inputs)}"
-            graph.put(Node(name, "_Arg", (handle,), (), "", _typed(RESOURCE)))
-        if is_loop(call):
-            retval = f"{_prefix(call, 1)}#{len(call.inputs)}"
-            graph.put(Node(retval, "_Retval", (Tensor(name),), (), "", _typed(RESOURCE)))
+        add_argument(graph, call.name, "tfra_compat_handle", handle, RESOURCE)
     prefix = argument.name.rpartition("|")[0] + "|"
     arguments = (user for user, _ in graph.consumers(handle) if user.op == "_Arg")
     return next(Tensor(each.name) for each in arguments if each.name.startswith(prefix))
+
+
+def arguments(graph: Graph, call: Node, position: int) -> list[Node]:
+    """The `_Arg` nodes of an expanded call that get its input `position`, one for each body."""
+    at = position - _first_argument(call)
+    bodies = range(len(callees(graph, call))) if at >= 0 else ()
+    return [graph[_argument_names(graph, call, branch)[at]] for branch in bodies]
+
+
+def position_of(graph: Graph, argument: Node) -> int:
+    """Which input of its call an `_Arg` node gets."""
+    call, branch, _ = argument.name.rsplit("|", 2)
+    names = _argument_names(graph, graph[call], int(branch))
+    return _first_argument(graph[call]) + names.index(argument.name)
+
+
+def _argument_names(graph: Graph, call: Node, branch: int) -> list[str]:
+    prefix, declared = _prefix(call, branch), callees(graph, call)[branch].signature.input_arg
+    names = [prefix + arg.name for arg in declared]
+    if len(call.inputs) - _first_argument(call) > len(names):
+        added = (name for name in graph.changed if name.rpartition("|")[0] + "|" == prefix)
+        names += [name for name in added if graph[name].op == "_Arg" and name not in names]
+    return names
+
+
+def results(graph: Graph, call: Node, port: int) -> list[Node]:
+    """The `_Retval` nodes of an expanded call that give its output `port`."""
+    bodies = [1] if is_loop(call) else range(len(callees(graph, call)))
+    return [graph[f"{_prefix(call, branch)}#{port}"] for branch in bodies]
+
+
+def add_argument(graph: Graph, name: str, local: str, tensor: Tensor, dtype: int) -> int:
+    """Gives an expanded call one more input, and returns its position. A loop hands it on."""
+    call = graph[name]
+    position = len(call.inputs)
+    call = call._replace(inputs=(*call.inputs, tensor))
+    for branch in range(len(callees(graph, call))):
+        argument = f"{_prefix(call, branch)}{local}_{position}"
+        graph.put(Node(argument, "_Arg", (tensor,), (), "", _typed(dtype)))
+    if is_loop(call):
+        retval = f"{_prefix(call, 1)}#{position}"
+        graph.put(Node(retval, "_Retval", (Tensor(argument),), (), "", _typed(dtype)))
+    graph.put(_with_type(call, "T" if is_loop(call) else "Tin", dtype))
+    return position
+
+
+def add_result(graph: Graph, name: str, tensors: list[Tensor], dtype: int) -> Tensor:
+    """Gives an expanded call one more output, from a tensor of each body. Not for a loop."""
+    call = graph[name]
+    port = len(call.attr("Tout").list.type)
+    for branch, tensor in enumerate(tensors):
+        graph.put(Node(f"{_prefix(call, branch)}#{port}", "_Retval", (tensor,), (), "", _typed(dtype)))
+    graph.put(_with_type(call, "Tout", dtype))
+    return Tensor(name, port)
+
+
+def _with_type(call: Node, attr: str, dtype: int) -> Node:
+    """With one more type in a list, and a shape for it if it is that of an output."""
+    if attr not in call.attrs:
+        return call
+    call = call.with_attrs(**{attr: [*call.attr(attr).list.type, dtype]})
+    shapes = copy.deepcopy(call.attr("output_shapes"))
+    if attr != "Tin" and shapes.list.shape:
+        shapes.list.shape.add(unknown_rank=dtype != RESOURCE)
+        return call._replace(attrs={**call.attrs, "output_shapes": shapes})
+    return call
 
 
 def collapse(graph: Graph, table_values: set[Tensor]) -> None:
@@ -202,15 +263,16 @@ def _to_function(
     signature.is_stateful = True
     del signature.control_output[:]
     function.attr.pop("_input_shapes", None)
-    known_arguments = {arg.name for arg in signature.input_arg}
+    known_arguments = {arg.name: arg for arg in signature.input_arg}
     for name, node in body.items():
         if node.op == "_Arg":
-            if local(name) not in known_arguments:
-                signature.input_arg.add(name=local(name), type=RESOURCE)
+            arg = known_arguments.get(local(name)) or signature.input_arg.add(name=local(name))
+            _set_type(arg, node)
         elif node.op == "_Retval":
             position = result_of(node).port
             if position == len(signature.output_arg):
-                signature.output_arg.add(name=f"tfra_compat_result_{position}", type=RESOURCE)
+                signature.output_arg.add(name=f"tfra_compat_result_{position}")
+            _set_type(signature.output_arg[position], node)
             function.ret[signature.output_arg[position].name] = spell(node.inputs[0])
         elif name.endswith(_CONTROL_RESULTS):
             for effect in map(local, node.controls):
@@ -228,6 +290,14 @@ def _to_function(
     return function
 
 
+def _set_type(arg: OpDef.ArgDef, node: Node) -> None:
+    arg.type = node.attrs["T"].type
+    if arg.type != RESOURCE:
+        # What a list or an optional holds may have changed, and TensorFlow infers it again.
+        arg.ClearField("handle_data")
+        arg.ClearField("experimental_full_type")
+
+
 def _calling(graph: Graph, call: Node, functions: list[FunctionDef]) -> Node:
     if call.op in graph.functions:
         return call._replace(op=functions[0].signature.name)
@@ -236,11 +306,6 @@ def _calling(graph: Graph, call: Node, functions: list[FunctionDef]) -> Node:
     }
     for reference, function in zip(_references(attrs, call), functions):
         reference.name = function.signature.name
-    dtypes = attrs["T" if is_loop(call) else "Tin"].list.type
-    for arg in functions[0].signature.input_arg[len(dtypes) :]:
-        dtypes.append(arg.type)
-        if is_loop(call) and "output_shapes" in attrs and attrs["output_shapes"].list.shape:
-            attrs["output_shapes"].list.shape.add()
     attrs.pop("_output_shapes", None)
     stateful = "StatefulPartitionedCall" if call.op == "PartitionedCall" else _kind(call)
     return call._replace(op=stateful, attrs=attrs)

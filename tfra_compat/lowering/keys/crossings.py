@@ -1,9 +1,10 @@
-"""The places where ids leave a graph and come back, as in a call or a dataset.
+"""The places where ids leave a graph and come back, as in a TensorArray or a dataset.
 
 Every tensor on the way from a hash to a table gets a *twin*: an int64 tensor of the same shape
 that holds `stock value + declared rows * rest`. At the table, that is the key. The twin of an op
 that only moves values is a clone of it, and `wide_ids.py` makes those, and the twins of hashes and
-of arithmetic, in function bodies too. A crossing says how ids get past an op that cannot be cloned.
+of arithmetic, in function bodies too. A crossing says how ids get past an op that cannot be cloned,
+and that is no call, branch or loop: `moves.py` knows those.
 """
 
 from __future__ import annotations
@@ -14,6 +15,7 @@ from typing import Protocol
 from tfra_compat.graph.nodes import Tensor
 from tfra_compat.lowering.core.context import Context
 from tfra_compat.lowering.discover.tables import Table
+from tfra_compat.lowering.keys import tensor_arrays
 
 
 class Crossing(Protocol):
@@ -37,4 +39,4 @@ class Crossing(Protocol):
         """
 
 
-CROSSINGS: tuple[Crossing, ...] = ()
+CROSSINGS: tuple[Crossing, ...] = (tensor_arrays,)

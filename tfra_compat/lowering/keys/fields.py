@@ -20,7 +20,7 @@ from tfra_compat.graph import constants
 from tfra_compat.graph.graph import Graph
 from tfra_compat.graph.nodes import Tensor
 from tfra_compat.lowering.discover.tables import Obstacle, Table
-from tfra_compat.lowering.keys import buckets, operands
+from tfra_compat.lowering.keys import buckets, moves, operands
 from tfra_compat.lowering.keys.origins import Path
 
 # They give a model's features, as opposed to ids that it samples or predicts.
@@ -93,11 +93,11 @@ class Fields:
     def check(self, origins: list[Path], reader: str) -> None:
         """Notes the other ids that the op `reader` gets."""
         graph, rows = self._graph, self._table.rows
+        origins = [each for each in origins if not moves.is_empty(graph, each.tensor)]
         has_hashes = any(each.tensor in self.removed for each in origins)
         are_constants = all(self._constant(each) is not None for each in origins)
         for path in origins:
-            # Arithmetic that was not followed hides the ids behind it.
-            if path.is_local or path.is_cut:
+            if path.is_local or path.is_cut or moves.is_container(graph, path.tensor):
                 self._refuse_plain(path)
             elif made := list(self._bucket_fields(path)):
                 kept = self.removed.get(path.tensor)

@@ -8,13 +8,13 @@ from collections.abc import Iterable
 
 from tfra_compat.graph import key_flow
 from tfra_compat.graph.graph import Graph, derived_name
-from tfra_compat.graph.nodes import Node, Tensor
+from tfra_compat.graph.nodes import Tensor
 from tfra_compat.graph.walk import walk
 from tfra_compat.lowering.discover.tables import Table
+from tfra_compat.lowering.keys import moves
 from tfra_compat.lowering.keys.fields import Fields
+from tfra_compat.lowering.keys.moves import Access
 from tfra_compat.lowering.keys.origins import Way
-
-Access = tuple[Node, int]
 
 
 class Flow:
@@ -39,18 +39,17 @@ class Flow:
         for start, how in (*causes, *fields.guards.items()):
             for tensor in walk([start], later.__getitem__):
                 self.recipes.setdefault(tensor, set()).add(f"{start} {how} {table.rows}")
-        regrouping = [
-            tensor
-            for tensor in self.recipes
-            if self.earlier(tensor)
-            and (graph[tensor].op in key_flow.REGROUPING_OPS or key_flow.feeders(graph, tensor))
-            and tensor not in way.crossings
-        ]
+        regrouping = [e for e in self.recipes if self.earlier(e) and moves.regroups(graph, e)]
         self.regrouped = set(walk(regrouping, later.__getitem__))
 
     def earlier(self, tensor: Tensor) -> list[Tensor]:
         """Its sources that need twins."""
         return [each for each in self.way.earlier.get(tensor, ()) if each in self.recipes]
+
+    def is_crossed(self, tensor: Tensor) -> bool:
+        """Whether its twin is made by changing an op, which a running Session cannot do."""
+        is_call = tensor not in self.regrouped and moves.is_at_a_call(self._graph, tensor)
+        return (is_call or tensor in self.way.crossings) and bool(self.earlier(tensor))
 
     def keep_only(self, ids: Iterable[Tensor]) -> None:
         """Forgets the tensors that lead to none of these."""
@@ -67,7 +66,7 @@ class Flow:
     def role(self, tensor: Tensor) -> str:
         """The last part of the twin's name, which is the same in each lowering of a graph."""
         # The outputs of one clone share it.
-        is_clone = tensor in self.recipes and tensor not in self.way.crossings
+        is_clone = tensor in self.recipes and not self.is_crossed(tensor)
         words = [*sorted(self.recipes.get(tensor, ())), "" if is_clone else str(tensor.port)]
         return "wide_" + hashlib.sha256(repr(words).encode()).hexdigest()[:12]
 

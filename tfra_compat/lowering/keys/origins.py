@@ -15,14 +15,14 @@ from tfra_compat.graph.nodes import INT32, INT64, Node, Tensor
 from tfra_compat.graph.walk import walk
 from tfra_compat.lowering.core.context import Context
 from tfra_compat.lowering.discover.tables import Table
-from tfra_compat.lowering.keys import buckets, operands
+from tfra_compat.lowering.keys import buckets, moves, operands
 from tfra_compat.lowering.keys.crossings import CROSSINGS, Crossing
 
 SUMS = ("Add", "AddV2", "Sub")
 CLAMPS = ("Maximum", "Minimum")
 _ARITHMETIC = (*SUMS, "Mul", *CLAMPS)
 # An element of their result is in the place, counted from the last axis, that it had.
-_IN_PLACE = ("Cast", "Enter", "Identity", "SelectV2", "StopGradient", "Switch", "_Arg")
+_IN_PLACE = ("Cast", "Enter", "Identity", "SelectV2", "StopGradient", "Switch")
 _MAX_OFFSETS = 1 << 14
 
 
@@ -115,9 +115,7 @@ class Way:
         return self.earlier[tensor]
 
     def _find_moved_from(self, tensor: Tensor) -> list[Tensor]:
-        graph = self._graph
-        fed = [node.inputs[at] for node, at in key_flow.feeders(graph, tensor)]
-        if found := [*key_flow.source_tensors(graph, tensor), *fed]:
+        if found := [node.inputs[at] for node, at in moves.entries(self._graph, tensor)]:
             return found
         for crossing in CROSSINGS:
             if found := crossing.sources(self._context, self._table, tensor):

@@ -13,7 +13,7 @@ from tfra_compat.graph import key_flow
 from tfra_compat.graph.nodes import INT64, Tensor
 from tfra_compat.lowering.core.context import Context
 from tfra_compat.lowering.discover.tables import Table
-from tfra_compat.lowering.keys import accumulators, arithmetic, buckets
+from tfra_compat.lowering.keys import accumulators, arithmetic, buckets, calls, moves
 from tfra_compat.lowering.keys.flows import Flow
 from tfra_compat.lowering.keys.twins import Twin
 from tfra_compat.lowering.keys.widening import Widening
@@ -39,7 +39,7 @@ def lower(context: Context, widening: Widening) -> None:
                 wide = cloner.twin(flow, node.inputs[position])
                 if node.op == "SparseAccumulatorApplyGradient":
                     wide = accumulators.entering(graph, table, node, wide)
-                graph.put(key_flow.with_int64_input(graph, graph[node.name], position, wide))
+                graph.put(moves.with_keys(graph, graph[node.name], position, wide, node))
         cloner.note_signs(flow)
         _describe_keys(context, flow)
 
@@ -62,8 +62,9 @@ class _Cloner:
     def __init__(self, context: Context, regrouped: set[Tensor]) -> None:
         self._context, self._graph, self._regrouped = context, context.graph, regrouped
         self._twins: dict[tuple[Tensor, str], Tensor] = {}
-        # The clones before they are edited.
-        self._stock = {each.node: self._graph[each] for each in regrouped}
+        # Found now, while the ops are as the user made them.
+        self._entries = {each: moves.entries(self._graph, each) for each in regrouped}
+        self._rewired: set[tuple[str, int]] = set()
 
     def twin(self, flow: Flow, tensor: Tensor) -> Tensor:
         if tensor in self._regrouped:
@@ -82,13 +83,17 @@ class _Cloner:
             return self._twins[tensor, role]
         graph, way, twin = self._graph, flow.way, Twin(self._graph, tensor, role)
         is_hash = tensor in flow.fields.removed and tensor in flow.recipes
-        is_plain = not is_hash and (tensor not in flow.recipes or not flow.earlier(tensor))
-        is_clone = not (is_plain or is_hash or tensor in way.operands or tensor in way.crossings)
+        has_keys = is_hash or (tensor in flow.recipes and bool(flow.earlier(tensor)))
+        is_plain = not has_keys and not moves.is_container(graph, tensor)
+        is_at_a_call = moves.is_at_a_call(graph, tensor)
+        is_clone = not (is_plain or is_hash or is_at_a_call)
+        is_clone = is_clone and tensor not in way.operands and tensor not in way.crossings
         # In a loop, a twin is among its own sources.
         wide = self._twins[tensor, role] = Tensor(twin.name, tensor.port if is_clone else 0)
         if is_plain:
             return graph.put(graph.make(twin.name, "Cast", [tensor], twin.node.device, DstT=INT64))
         graph.unfeedable[tensor] = _no_buckets(flow.table)
+        twin_of = functools.partial(self.twin, flow)
         if is_hash:
             wide = buckets.remove(twin, flow.table.rows, flow.fields.removed[tensor])
             self._twins[tensor, role] = wide
@@ -96,15 +101,16 @@ class _Cloner:
             [source] = way.earlier[tensor]
             arithmetic.repeat(twin, way.operands[tensor], self.twin(flow, source))
         elif tensor in way.crossings:
-            twin_of = functools.partial(self.twin, flow)
             way.crossings[tensor].carry(self._context, tensor, twin.name, twin_of)
+        elif is_at_a_call:
+            calls.carry(graph, tensor, twin.name, twin_of)
         else:
-            positions = key_flow.sources(graph, tensor)
+            positions = [at for _, at in moves.entries(graph, tensor)]
             sources = [self.twin(flow, twin.node.inputs[at]) for at in positions]
             clone = graph.nodes.get(twin.name, twin.node.renamed(twin.name))
             for at, source in zip(positions, sources):
-                clone = key_flow.with_int64_input(graph, clone, at, source)
-            graph.put(clone)
+                clone = moves.with_keys(graph, clone, at, source, twin.node)
+            graph.put(clone if positions else moves.of_int64(clone))
         return wide
 
     def _regroup(self, flow: Flow, tensor: Tensor) -> Tensor:
@@ -116,13 +122,15 @@ class _Cloner:
         self._context.regrouped.add(tensor)
         if key_flow.feeders(graph, tensor):
             self._twins[tensor, ""] = accumulators.leaving(graph, flow.table, tensor)
-        # Another output of the op may have been here first, and may be on a table's way.
-        stock, positions = self._stock[tensor.node], key_flow.sources(graph, tensor)
-        for at in positions:
-            if graph[tensor].inputs[at] == stock.inputs[at]:
-                source = self.twin(flow, stock.inputs[at])
-                graph.put(key_flow.with_int64_input(graph, graph[tensor], at, source))
-        return self._twins[tensor, ""]
+            return self._twins[tensor, ""]
+        for node, at in self._entries[tensor]:
+            # Another output of the op may have been here first.
+            if (node.name, at) not in self._rewired:
+                self._rewired.add((node.name, at))
+                source = self.twin(flow, node.inputs[at])
+                graph.put(moves.with_keys(graph, graph[node.name], at, source, node))
+        moves.retype(graph, tensor)
+        return tensor
 
     def note_signs(self, flow: Flow) -> None:
         """Which twins are negative only where the stock ids are, so that a safe lookup can tell."""

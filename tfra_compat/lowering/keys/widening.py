@@ -15,14 +15,15 @@ from collections.abc import Collection, Iterator, Mapping
 
 from tfra_compat.checkpoints import SavedTable
 from tfra_compat.checkpoints.key_fields import KeyField
-from tfra_compat.graph import accesses, key_flow
+from tfra_compat.graph import accesses
 from tfra_compat.graph.nodes import Node, Tensor
 from tfra_compat.graph.walk import walk
 from tfra_compat.lowering.core.context import Context
 from tfra_compat.lowering.discover.tables import Obstacle, Table
-from tfra_compat.lowering.keys import buckets
+from tfra_compat.lowering.keys import buckets, moves
 from tfra_compat.lowering.keys.fields import Fields, Narrow
-from tfra_compat.lowering.keys.flows import Access, Flow
+from tfra_compat.lowering.keys.flows import Flow
+from tfra_compat.lowering.keys.moves import Access
 from tfra_compat.lowering.keys.origins import Path, Way
 
 # By the op that takes the ids: one on the table, or one that puts them into an accumulator.
@@ -161,14 +162,16 @@ class Widening:
                 raise Narrow(f"{self._graph.describe(node.name)} may address buckets. {remedy}")
 
     def _check_way(self, flow: Flow, reader: Node, ids: Tensor) -> None:
-        graph, way = self._graph, flow.way
+        graph, source, way = self._graph, self._context.source, flow.way
         if reader.attr("nd").b:
             raise Narrow(f"{graph.describe(reader.name)} addresses buckets")
         for tensor in walk([ids], flow.earlier):
             name = tensor.node
-            is_crossed = tensor in way.crossings and bool(flow.earlier(tensor))
+            is_crossed = flow.is_crossed(tensor)
             if tensor in flow.regrouped:
-                if tensor in way.operands or tensor in flow.fields.guards or is_crossed:
+                # `unique_uses.py` sees only the bodies that discovery opened.
+                is_unseen = graph[tensor].op.startswith("Unique") and name not in source.nodes
+                if tensor in way.operands or tensor in flow.fields.guards or is_crossed or is_unseen:
                     raise Narrow(f"{graph.describe(name)} works on the distinct buckets", name)
                 is_route = graph[tensor].op == "TfraCompatRoute"
                 after_unique = not flow.regrouped.isdisjoint(flow.earlier(tensor))
@@ -189,7 +192,7 @@ class Widening:
         # A table that already runs with its buckets keeps them for its first reason.
         if tensor.node not in context.running or not self._decided.get(flow.table.name, True):
             return False
-        if tensor in flow.way.crossings and tensor not in flow.regrouped:
+        if flow.is_crossed(tensor):
             return flow.twin_name(tensor) not in context.running
         return tensor not in context.regrouped
 
@@ -209,10 +212,13 @@ class Widening:
         graph = self._graph
 
         def onward(tensor: Tensor) -> Iterator[Tensor]:
-            for at in key_flow.sources(graph, tensor):
-                yield from key_flow.carried_outputs(graph, graph[tensor], at)
+            for node, position in moves.entries(graph, tensor):
+                yield from moves.exits(graph, node, position)
             for node, position in graph.consumers(tensor):
-                outputs = key_flow.carried_outputs(graph, node, position)
+                # It stands for an input of its call, which is among the consumers too.
+                if node.op == "_Arg":
+                    continue
+                outputs = moves.exits(graph, node, position)
                 is_free = node.name not in graph.retired
                 if outputs and is_free and not self._is_running(flow, outputs[0]):
                     yield from outputs
@@ -233,7 +239,7 @@ class Widening:
                 takers[node.name, position].append(flow)
         for name, flow in self.flows.items():
             for node, position in list(flow.ends):
-                harmless = node.op in key_flow.SHAPE_OPS or node.name in self._graph.retired
+                harmless = moves.is_harmless(self._graph, node) or node.name in self._graph.retired
                 if harmless or any(map(flow.agrees_with, takers[node.name, position])):
                     continue
                 reason = f"{self._graph.describe(node.name)} needs the same ids as buckets"
