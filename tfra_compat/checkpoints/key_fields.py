@@ -110,7 +110,7 @@ def keys_of(field: KeyField, rows: int, values: Any, offset: int | None = None) 
       field: One of the table's `key_fields`.
       rows: The table's declared rows.
       values: A list. A string hash takes text, and integers as their decimal text. A modulo takes
-        integers, a plain field the ids counted from its first row, and a cross a tuple for each key.
+        integers, a plain field ids counted from its first row, and a cross a tuple for each key.
       offset: The field's offset, if only the running graph knows it.
     """
     if not field.is_hashed:

@@ -10,8 +10,8 @@ import tensorflow.compat.v1 as tf
 from tfra_compat.graph.graph import Graph, is_in_body
 from tfra_compat.graph.nodes import Node, Tensor
 from tfra_compat.internals import get_collection_proto_type, stripped_op_list_for_graph
-from tfra_compat.serving import handles
 from tfra_compat.lowering.keys.buckets import narrow_name
+from tfra_compat.serving import handles
 from tfra_compat.serving.layout import Array
 
 _START_UP = (tf.saved_model.MAIN_OP_KEY, tf.saved_model.LEGACY_INIT_OP_KEY)

@@ -131,7 +131,9 @@ class Fields:
         if counts is None or path.is_local:
             return
         offsets = path.offsets.array()
-        pairs = np.broadcast(counts.reshape(-1, 1) if path.offsets.shape is None else counts, offsets)
+        pairs = np.broadcast(
+            counts.reshape(-1, 1) if path.offsets.shape is None else counts, offsets
+        )
         salt = buckets.salt(self._graph, node) or ()
         for count, offset in sorted({(int(count), int(offset)) for count, offset in pairs}):
             first, last = sorted([offset, offset + path.scale * (count - 1)])

@@ -171,7 +171,12 @@ class Widening:
             if tensor in flow.regrouped:
                 # `unique_uses.py` sees only the bodies that discovery opened.
                 is_unseen = graph[tensor].op.startswith("Unique") and name not in source.nodes
-                if tensor in way.operands or tensor in flow.fields.guards or is_crossed or is_unseen:
+                if (
+                    tensor in way.operands
+                    or tensor in flow.fields.guards
+                    or is_crossed
+                    or is_unseen
+                ):
                     raise Narrow(f"{graph.describe(name)} works on the distinct buckets", name)
                 is_route = graph[tensor].op == "TfraCompatRoute"
                 after_unique = not flow.regrouped.isdisjoint(flow.earlier(tensor))
