@@ -51,6 +51,15 @@ class Swapped(Static):
             raise RuntimeError(f"not every table was swapped: {records}")
 
 
+class CollisionFree(Swapped):
+    def check(self, graph: Any) -> None:
+        import tfra_compat
+
+        records = tfra_compat.explain(graph)
+        if not records or not all(record.collision_free for record in records):
+            raise RuntimeError(f"not every table lost its buckets: {records}")
+
+
 class Tfra(Static):
     """TensorFlow Recommenders Addons, with the model rewritten for its API."""
 
@@ -72,6 +81,8 @@ CONTENDERS: dict[str, Callable[[int], Static]] = {
     "static": Static,
     "tfra": Tfra,
     "tfra_compat": Swapped,
+    "tfra_compat_buckets": functools.partial(Swapped, keep_buckets=True),
+    "tfra_compat_keys": CollisionFree,
     "tfra_compat_explicit": functools.partial(Tfra, package="tfra_compat"),
     "tfra_compat_lazy": functools.partial(Swapped, lazy_adam=True),
     "tfra_compat_unfused": functools.partial(Swapped, fuse=False),

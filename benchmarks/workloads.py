@@ -72,6 +72,26 @@ def _word_batches(random: np.random.Generator) -> list[Batch]:
     ]
 
 
+def _ranker(contender: Any, inputs: dict[str, Any]) -> tuple[Any, Any]:
+    """Half of the features are fields of one table, and half a padded history in another."""
+    import tensorflow.compat.v1 as tf
+
+    count, words = _CTR_TABLES // 2, tf.transpose(inputs["words"])
+    fields = tf.strings.to_hash_bucket_fast(words[:, :count], _CTR_ROWS)
+    fields += tf.range(count, dtype=tf.int64) * _CTR_ROWS
+    history = tf.strings.to_hash_bucket_fast(words[:, count:], _CTR_ROWS - 1) + 1
+    lengths = tf.range(tf.shape(words)[0]) % count + 1
+    history *= tf.sequence_mask(lengths, count, tf.int64)
+    embedded = [
+        contender.embed("fields", (count * _CTR_ROWS, _CTR_DIMENSION), fields),
+        contender.embed("items", (_CTR_ROWS, _CTR_DIMENSION), history),
+    ]
+    features = tf.reshape(tf.concat(embedded, 1), [-1, _CTR_TABLES * _CTR_DIMENSION])
+    hidden = tf.layers.dense(features, 64, tf.nn.relu)
+    loss = tf.losses.sigmoid_cross_entropy(inputs["labels"], tf.layers.dense(hidden, 1))
+    return loss, contender.adapt(tf.train.AdagradOptimizer(_RATE)).minimize(loss)
+
+
 def _with_string_ids(
     batches: Callable[[np.random.Generator], list[Batch]], random: np.random.Generator
 ) -> list[Batch]:
@@ -113,6 +133,12 @@ WORKLOADS = {
         _word_batches,
         _wide_and_deep,
         _NO_TFRA,
+    ),
+    "ranker": Workload(
+        "26 hashed strings in two tables: 13 fields with offsets, and a masked history",
+        _word_batches,
+        _ranker,
+        ("static", "tfra_compat_buckets", "tfra_compat_keys"),
     ),
     "adam": Workload(
         "ctr with Adam, which TFRA applies lazily",

@@ -6,6 +6,7 @@
 #include <utility>
 #include <vector>
 
+#include "kernels/checkpoint/key_fields.h"
 #include "kernels/checkpoint/static_table.h"
 
 namespace tfra_compat {
@@ -62,8 +63,12 @@ void GatherSavedRows(TensorReader& file, const std::string& name, ValueType type
     }
   };
   if (table) {
+    // The words of a vocabulary keep their keys when its out-of-vocabulary buckets are removed.
+    const KeyFields fields = SavedKeyFields(file, *table);
+    const auto is_plain = [&](const auto& each) { return IsPlainRow(fields, each.first); };
+    const bool are_plain = std::all_of(wanted.begin(), wanted.end(), is_plain);
     for (int number = 0; number < table->geometry().shards(); ++number) {
-      table->StreamAllLevels(table->Shard(number), place);
+      table->StreamAllLevels(table->Shard(number), place, are_plain);
     }
     return;
   }

@@ -309,8 +309,9 @@ void SavedTable::StreamPool(const SavedShard& shard, const RowSink& sink) const 
   }
 }
 
-void SavedTable::StreamAllLevels(const SavedShard& shard, const RowSink& sink) const {
-  RefuseWideKeys(shard);
+void SavedTable::StreamAllLevels(const SavedShard& shard, const RowSink& sink,
+                                 bool skips_hashes) const {
+  if (!skips_hashes) RefuseWideKeys(shard);
   if (!shard.header.HasEveryBaseRow()) StreamPool(shard, sink);
   for (const bool own : {false, true}) Stream({&shard}, own, sink);
 }

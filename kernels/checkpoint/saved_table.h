@@ -67,7 +67,9 @@ class SavedTable {
   // Every base row of the shard, as its pool has it.
   void StreamPool(const SavedShard& shard, const RowSink& sink) const;
   // Every row that the shard's ids read. An id may come several times, and its last row counts.
-  void StreamAllLevels(const SavedShard& shard, const RowSink& sink) const;
+  // Whole hashes are refused, unless the sink will pass over them.
+  void StreamAllLevels(const SavedShard& shard, const RowSink& sink,
+                       bool skips_hashes = false) const;
 
  private:
   std::string BaseOf(const SavedShard& shard) const;

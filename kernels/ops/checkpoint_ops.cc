@@ -120,6 +120,7 @@ class SaveKernel : public Kernel {
       Storage& storage = *shard->storage;
       storage.RemoveExpired();
       SaveRange(*shard->range, columns.front().name, storage.spec().shard, file);
+      shard->keys->Save(columns.front().name, storage.spec().shard, file);
       if (bases) {
         const auto store = bases->StoreOf(columns.front().name, storage.spec());
         shard->saver->Save(storage, shard->row_shape, columns, file, *store);
@@ -181,6 +182,12 @@ class RestoreKernel : public Kernel {
       const auto added = restores.try_emplace(table, *file, std::move(of_table), row_shape);
       replaces_values |= added.first->second.ReplacesValues();
     }
+    std::map<KeyRecord*, KeyFields> saved_fields;
+    for (size_t c = 0; c < names_.size(); ++c) {
+      const ColumnRef column = ColumnInput(context, 1 + c, subject);
+      KeyFields fields = column.shard->keys->CheckRestore(*file, names_[c]);
+      if (!column.is_slot) saved_fields[column.shard->keys.get()] = std::move(fields);
+    }
     // Reading twice costs time. Loading into a copy would cost as much memory again.
     if (replaces_values) {
       for (const auto& [table, restore] : restores) subject.table = table, restore.Verify();
@@ -193,6 +200,7 @@ class RestoreKernel : public Kernel {
     }
     const std::string folder = FullFolderOf(prefix);
     for (auto& [table, restore] : restores) subject.table = table, restore.Run(folder);
+    for (auto& [record, fields] : saved_fields) record->Inherit(std::move(fields));
     for (const auto& [name, columns] : followers) {
       for (const ColumnRef& column : columns) column.range().Follow(modes[name]);
     }

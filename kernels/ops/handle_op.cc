@@ -1,5 +1,6 @@
 // The kernel that stands for a variable: it opens the shard, and gives the handle of a column.
 
+#include <atomic>
 #include <mutex>
 
 #include "kernels/ops/gpu_device.h"
@@ -37,6 +38,7 @@ class ColumnKernel : public Kernel {
         stored_name_(Attr<std::string>(c, "stored_name")),
         out_of_range_(Attr<std::string>(c, "out_of_range")),
         why_bounded_(Attr<std::string>(c, "why_bounded")),
+        key_fields_(Attr<std::vector<std::string>>(c, "key_fields")),
         stock_prefers_gpu_(Attr<bool>(c, "stock_prefers_gpu")),
         gpu_index_(Attr<int>(c, "gpu_index")),
         gpu_bytes_(Attr<int64_t>(c, "gpu_bytes")),
@@ -71,6 +73,7 @@ class ColumnKernel : public Kernel {
     }
     const tf::core::ScopedUnref unref(column);
     CheckContract(*column->column.shard);
+    if (!has_joined_) column->column.shard->keys->Join(key_fields_), has_joined_ = true;
     std::call_once(handle_made_, [&] {
       handle_ = tf::Tensor(tf::DT_RESOURCE, tf::TensorShape());
       handle_.scalar<tf::ResourceHandle>()() =
@@ -95,6 +98,7 @@ class ColumnKernel : public Kernel {
     }
     const tf::core::ScopedUnref unref(shard);
     CheckContract(*shard->shard);
+    shard->shard->keys->Join(key_fields_);
     const ColumnRef column{shard->shard, shard->shard->storage->Attach(column_name_),
                            column_name_ != shard_name_};
     return Share<ColumnResource>(resources, container, column_name_, column);
@@ -135,6 +139,7 @@ class ColumnKernel : public Kernel {
 
   const std::string container_, column_name_, shard_name_, table_name_, location_, stored_name_;
   const std::string out_of_range_, why_bounded_;
+  const std::vector<std::string> key_fields_;
   const bool stock_prefers_gpu_;
   const int gpu_index_;
   const int64_t gpu_bytes_;
@@ -142,6 +147,7 @@ class ColumnKernel : public Kernel {
   const tf::TensorShape row_shape_;
   std::optional<ShardSpec> spec_;
   std::string contract_;
+  std::atomic<bool> has_joined_ = false;
   std::once_flag handle_made_;
   tf::Tensor handle_;
 };

@@ -7,6 +7,7 @@
 #include <deque>
 
 #include "absl/strings/match.h"
+#include "kernels/checkpoint/key_fields.h"
 #include "kernels/checkpoint/saved_policy.h"
 #include "kernels/checkpoint/saved_range.h"
 #include "kernels/checkpoint/slot_name.h"
@@ -127,6 +128,7 @@ Reply* TfraCompatReaderTable(const Reply* in, Bytes table_name) {
     out.Add("shards", table.geometry().shards());
     out.Add("strategy", table.geometry().strategy() == Strategy::kMod ? "mod" : "div");
     out.Add("wide", table.wide());
+    for (const KeyField& field : SavedKeyFields(file, table)) out.Add("key_field", field.line);
 
     const auto slot = SlotName::Parse(name, keys_from, table.first_shard());
     for (int shard = 0; shard < table.geometry().shards(); ++shard) {
@@ -145,7 +147,7 @@ Reply* TfraCompatReaderTable(const Reply* in, Bytes table_name) {
   });
 }
 
-// These two take the reply about a table. They keep no shard in it, as each holds a pool.
+// These three take the reply about a table. They keep no shard in it, as each holds a pool.
 Reply* TfraCompatReaderShard(const Reply* in, int64_t number) {
   return Answer(in, [&](Reply& out) {
     SavedTable table(*in->file, in->subject.table);
@@ -157,6 +159,13 @@ Reply* TfraCompatReaderShard(const Reply* in, int64_t number) {
             shard.header.is_incremental ? BasePath(in->subject.checkpoint, shard.base) : "");
     out.Add("zeros_out_of_range", ReadZerosOutOfRange(*in->file, shard));
     out.Add("pool", shard.pool.samples());
+  });
+}
+
+Reply* TfraCompatReaderRange(const Reply* in) {
+  return Answer(in, [&](Reply& out) {
+    const OutOfRange mode = ModeAfterRestore(*in->file, in->subject.table, OutOfRange::kError);
+    out.Add("met_ids_out_of_range", mode != OutOfRange::kError);
   });
 }
 

@@ -9,6 +9,7 @@
 #include <utility>
 
 #include "kernels/checkpoint/format.h"
+#include "kernels/checkpoint/key_fields.h"
 #include "kernels/checkpoint/save.h"
 #include "kernels/ops/support.h"
 #include "kernels/table/hit_rate.h"
@@ -26,6 +27,8 @@ struct Shard {
   Shape row_shape;
   std::unique_ptr<Storage> storage;
   std::unique_ptr<IdRange> range;
+  std::unique_ptr<KeyRecord> keys =
+      std::make_unique<KeyRecord>(storage->spec().geometry.declared_rows());
   std::unique_ptr<IncrementalSaver> saver = std::make_unique<IncrementalSaver>();
   std::unique_ptr<HitRate> hit_rate = std::make_unique<HitRate>();
   std::unique_ptr<std::once_flag> warned_of_zeros = std::make_unique<std::once_flag>();

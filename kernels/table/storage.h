@@ -51,6 +51,13 @@ struct ShardSpec {
 };
 
 [[noreturn]] inline void RefuseNegativeId(int64_t id) {
+  // What lowering/keys/arithmetic.py puts in place of a key, give or take an offset.
+  constexpr int64_t kStray = -(int64_t{1} << 62), kMargin = int64_t{1} << 48;
+  if (id > kStray - kMargin && id < kStray + kMargin) {
+    Fail(ErrorCode::kInvalidArgument,
+         "an id is outside the rows of its field, or a hash was multiplied by other than 0 or 1. "
+         "That has no key once buckets are removed. keep_buckets=True keeps them");
+  }
   Fail(ErrorCode::kInvalidArgument, "id ", id,
        " is negative. If negative ids are real keys, set TableOptions(negative_ids=True)");
 }

@@ -45,7 +45,7 @@ def times_a_mask(words, bucket, n):
 
 
 def times_a_given_mask(words, bucket, n):
-    return tf.minimum(number(words) % 5, 1) * (1 + bucket(words, n))
+    return _hour(words) * (1 + bucket(words, n))
 
 
 def under_where(words, bucket, n):

@@ -23,7 +23,7 @@ import numpy as np
 import tensorflow.compat.v1 as tf
 
 import tfra_compat
-from harness import checks
+from harness import checks, id_forms
 from harness.graphs import fresh_graph, without_graph_rewrites
 from harness.models import distinct_rows, table_of
 from harness.optimizers import OPTIMIZERS, TRAIN_OPTIMIZERS
@@ -31,15 +31,16 @@ from harness.optimizers import OPTIMIZERS, TRAIN_OPTIMIZERS
 _ROWS, _DIM, _BATCH, _RUNS = 7, 2, 4, 3
 # To lowering, this is another task than that of ops with no device.
 _SERVER = "/job:localhost/replica:0/task:0"
+_PLAIN_HASH = id_forms.Form(id_forms.spare_rows, other_rows=0)
 
 
 @functools.cache
-def _words():
+def _words(bucket, count):
     """One for each bucket. With no collisions, a table computes the same without its buckets."""
     words = np.arange(100).astype(str)
     with fresh_graph(), tf.Session() as session:
-        buckets = session.run(tf.strings.to_hash_bucket_fast(words, _ROWS)).tolist()
-    return words[[buckets.index(bucket) for bucket in range(_ROWS)]]
+        buckets = session.run(bucket(words, count)).tolist()
+    return words[[buckets.index(each % count) for each in range(_ROWS)]]
 
 
 class Program:
@@ -57,6 +58,13 @@ class Program:
         self.options = {"keep_buckets": rng.choice([True, None, None]), "fuse": rng.random() < 0.8}
         self.grappler = rng.random() < 0.2
         self.device = rng.choice(["", "", _SERVER])
+        self.form, self.bucket = _PLAIN_HASH, id_forms.string_hash
+        if rng.random() < 0.6:
+            self.form = id_forms.FORMS[rng.choice(sorted(id_forms.FORMS))]
+            if self.options["keep_buckets"] is None and rng.random() < 0.3:
+                self.options["keep_buckets"], self.bucket = False, id_forms.modulo
+        self.buckets = (_ROWS - self.form.other_rows) // self.form.hashes
+        self.words = _words(self.bucket, self.buckets)
 
     def build(self):
         return _Builder(self)
@@ -89,7 +97,7 @@ class _Builder:
         self.state = [rows, self._counter]
 
     def values(self, numbers):
-        return _words()[numbers] if self._program.hashed else numbers
+        return self._program.words[numbers] if self._program.hashed else numbers
 
     # Statements
 
@@ -230,9 +238,11 @@ class _Builder:
         return self.inputs[-1]
 
     def _ids_of(self, values):
-        if self._program.hashed:
-            return tf.strings.to_hash_bucket_fast(values, _ROWS)
-        return tf.identity(values)
+        program = self._program
+        if not program.hashed:
+            return tf.identity(values)
+        ids = program.form.ids(values, program.bucket, program.buckets)
+        return ids if program.form is _PLAIN_HASH else tf.cast(tf.reshape(ids, [-1]), tf.int64)
 
     def _ids(self):
         with tf.control_dependencies(None):
@@ -351,7 +361,7 @@ def _run(program, built, grappler):
     config = None if grappler else without_graph_rewrites()
     rng, results = np.random.default_rng(program.seed), []
     with tf.Session(config=config) as session:
-        session.run(tf.global_variables_initializer())
+        session.run([tf.global_variables_initializer(), tf.tables_initializer()])
         for number in itertools.count():
             feeds = {each: built.values(rng.integers(_ROWS, size=_BATCH)) for each in built.inputs}
             feeds.update({built.flag: number != 1, built.passes: number < _RUNS})
@@ -371,7 +381,6 @@ def compare(seed):
     """Asserts that the program computes what it does on stock, and returns its table's record."""
     program = Program(seed)
     behaviour = {"ref_variables": program.ref_variables, "control_flow_v2": program.control_flow_v2}
-    _words()
     with fresh_graph(program.options, **behaviour):
         built = program.build()
         print(vars(program), built.statements)

@@ -39,6 +39,13 @@ def hashes(ids, shards):
     train(tf.nn.embedding_lookup(embedding(5, shards), buckets), tf.train.AdagradOptimizer(0.5))
 
 
+def fields(ids, shards):
+    """The first release kept the buckets of this table. Its ids do not collide."""
+    user = tf.strings.to_hash_bucket_fast(tf.as_string(ids), 40) + 1
+    rows = tf.nn.embedding_lookup(embedding(44, shards), tf.concat([user, 41 + ids % 3], 0))
+    train(rows, tf.train.AdagradOptimizer(0.5))
+
+
 def plain_ids(ids, shards):
     train(tf.nn.embedding_lookup(embedding(8, shards), ids), tf.train.AdagradOptimizer(0.5))
 
@@ -109,6 +116,7 @@ PROGRAMS = {
     "hashes_over_buckets": Program(
         hashes, [[0, 1, 2, 3], [2, 3, 4, 5, 6]], [[0, 6, 7, 8, 9]], on_stock=(range(20),)
     ),
+    "fields_in_buckets": Program(fields, [[0, 1, 2], [2, 3]], [[0, 3, 4], [4]], on_stock=([1, 4],)),
     "ids_beyond_rows": Program(
         plain_ids, [[1, 8, 13], [2, 8, 10**12]], [[0, 1, 5, 13, 10**12]], on_stock=(range(8),)
     ),

@@ -14,7 +14,7 @@ def assert_resumes(name, saver):
         saver.restore(session, tf.train.latest_checkpoint(str(DATA / name)))
         rows = PROGRAMS[name].rows_while_resuming(session)
     assert_close(rows, np.load(DATA / name / "expected.npy"))
-    if name == "hashes_over_buckets":
+    if name in ("hashes_over_buckets", "fields_in_buckets"):
         assert_decisions(collision_free=["table"])
     elif name != "string_keys":
         assert_decisions(dynamic=["table"])

@@ -160,7 +160,7 @@ def test_lookup(lookup, name, tmp_path):
 @pytest.mark.parametrize(("parts", "name"), [(None, "times_a_mask"), (2, "int32_arithmetic")])
 @pytest.mark.parametrize(
     ("lookup", "v2"),
-    [(in_a_function, True), (in_a_branch, True), (in_a_branch, False), (in_map_fn, False)],
+    [(in_a_function, True), (in_a_branch, True), (in_map_fn, False)],
 )
 def test_training_inside(lookup, v2, parts, name, tmp_path):
     form = FORMS[name]
@@ -172,9 +172,10 @@ def test_training_in_a_v1_loop(tmp_path):
     assert_loses_its_collisions(tmp_path, form, lookup=in_a_loop, control_flow_v2=False)
 
 
-@pytest.mark.parametrize("serve", [in_a_loop, in_map_fn])
-def test_predicting_in_a_v2_loop(serve, tmp_path):
-    assert_loses_its_collisions(tmp_path, FORMS["int32_arithmetic"], serve=serve)
+@pytest.mark.parametrize(("serve", "v2"), [(in_a_loop, True), (in_map_fn, True), (in_a_branch, False)])
+def test_predicting_inside(serve, v2, tmp_path):
+    form = FORMS["int32_arithmetic"]
+    assert_loses_its_collisions(tmp_path, form, serve=serve, control_flow_v2=v2)
 
 
 def test_ids_that_go_around_a_v1_loop(tmp_path):

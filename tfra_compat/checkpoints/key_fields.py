@@ -10,7 +10,7 @@ restore, by the same rule as `misfit`.
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterable
+from collections.abc import Collection
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -84,7 +84,7 @@ def misfit(field: KeyField, stored: Collection[KeyField], rows: int) -> str:
     if not stored:
         # Tables that were saved with no record had only such fields.
         others = [] if field.fills(rows) else ["all rows by one hash"]
-    elif field in stored or (not field.is_hashed and _starts_plain(field, stored)):
+    elif field in stored:
         others = []
     else:
         overlapping = sorted(filter(field.overlaps, stored), key=str)
@@ -94,13 +94,7 @@ def misfit(field: KeyField, stored: Collection[KeyField], rows: int) -> str:
 
 def stays_plain(field: KeyField, stored: Collection[KeyField]) -> bool:
     """Whether training got this hash's buckets as plain ids. A graph then keeps them."""
-    is_hashed = any(each.is_hashed and each.overlaps(field) for each in stored)
-    return not is_hashed and _starts_plain(field, stored)
-
-
-def _starts_plain(field: KeyField, stored: Iterable[KeyField]) -> bool:
-    """A graph cannot always see where a plain field ends, so its start stands for it."""
-    return any(not each.is_hashed and each.first == field.first for each in stored)
+    return {each.kind for each in stored if each.overlaps(field)} == {PLAIN}
 
 
 def keys_of(field: KeyField, rows: int, values: Any, offset: int | None = None) -> np.ndarray:

@@ -11,6 +11,7 @@ import numpy as np
 import tensorflow.compat.v1 as tf
 
 from tfra_compat.checkpoints.geometry import Geometry
+from tfra_compat.checkpoints.key_fields import KeyField
 from tfra_compat.native.reader import Reply
 
 # In the name of every tensor of a table.
@@ -98,6 +99,19 @@ class SavedTable:
     def shards(self) -> list[SavedShard]:
         """Without those that are saved under other names: see kernels/checkpoint/slot_name.h."""
         return [SavedShard(self, number) for number in self.reader.all["shard"]]
+
+    @functools.cached_property
+    def key_fields(self) -> frozenset[KeyField]:
+        """How original values became its keys. Empty if they are ids, or it has no record."""
+        try:
+            return frozenset(map(KeyField.parse, self.reader.texts("key_field")))
+        except ValueError:
+            cause = "its record of how keys are made is damaged"
+            raise self.error(tf.errors.DataLossError, cause) from None
+
+    def met_ids_out_of_range(self) -> bool:
+        """Whether it holds rows for ids outside the declared ones, or read zeros for them."""
+        return bool(Reply("Range", self.reader)["met_ids_out_of_range"])
 
     def read_texts(self, part: str) -> Iterator[np.ndarray]:
         for name in self.texts.get(part, ()):

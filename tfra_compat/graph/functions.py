@@ -167,9 +167,8 @@ def add_result(graph: Graph, name: str, tensors: list[Tensor], dtype: int) -> Te
     call = graph[name]
     port = len(call.attr("Tout").list.type)
     for branch, tensor in enumerate(tensors):
-        graph.put(
-            Node(f"{_prefix(call, branch)}#{port}", "_Retval", (tensor,), (), "", _typed(dtype))
-        )
+        retval = f"{_prefix(call, branch)}#{port}"
+        graph.put(Node(retval, "_Retval", (tensor,), (), "", _typed(dtype)))
     graph.put(_with_type(call, "Tout", dtype))
     return Tensor(name, port)
 

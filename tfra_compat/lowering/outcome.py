@@ -62,9 +62,8 @@ def needs(context: Context) -> dict[str, Needs]:
             why = f"{graph.describe(plan.whole_reads[0])} reads all its rows"
             found[name] = Needs(why, why)
         elif name in context.wide:
-            found[name] = Needs(
-                fields=tuple(("", each) for each in sorted(context.key_fields[name], key=str))
-            )
+            fields = sorted(context.key_fields[name], key=str)
+            found[name] = Needs(fields=tuple(("", each) for each in fields))
         else:
             found[name] = Needs(context.why_buckets[name] or "its ids are no hashes")
         table = plan.table
@@ -77,9 +76,8 @@ def needs(context: Context) -> dict[str, Needs]:
 def _choice(context: Context, table: Table) -> Choice:
     earlier = context.decided.get(table.name)
     why = (earlier and earlier.why_buckets) or context.why_buckets.get(table.name, "")
-    fields = context.key_fields.get(table.name, frozenset()) | (
-        earlier.fields if earlier else set()
-    )
+    fields = context.key_fields.get(table.name, frozenset())
+    fields |= earlier.fields if earlier else set()
     return Choice(table.strategy, table.name in context.wide, frozenset(table.columns), why, fields)
 
 
@@ -88,9 +86,7 @@ def _record(plan: Plan, choice: Choice | None) -> TableRecord:
     if not choice:
         return record(False, False, plan.obstacles[0].reason)
     if choice.wide:
-        but = (
-            f", but one field keeps its buckets: {choice.why_buckets}" if choice.why_buckets else ""
-        )
+        but = choice.why_buckets and f", but one field keeps its buckets: {choice.why_buckets}"
         return record(True, True, f"each hashed value gets its own row{but}")
     if choice.why_buckets:
         return record(True, False, f"keeps its buckets: {choice.why_buckets}")

@@ -97,6 +97,9 @@ class Fields:
         has_hashes = any(each.tensor in self.removed for each in origins)
         are_constants = all(self._constant(each) is not None for each in origins)
         for path in origins:
+            # The gradient of a v1 loop starts from zeros for the first row of each partition.
+            if path.is_local and self._constant(path) == 0 and not are_constants:
+                continue
             if path.is_local or path.is_cut or moves.is_container(graph, path.tensor):
                 self._refuse_plain(path)
             elif made := list(self._bucket_fields(path)):
@@ -130,10 +133,8 @@ class Fields:
         counts, node = buckets.counts(self._graph, path.tensor), self._graph[path.tensor]
         if counts is None or path.is_local:
             return
-        offsets = path.offsets.array()
-        pairs = np.broadcast(
-            counts.reshape(-1, 1) if path.offsets.shape is None else counts, offsets
-        )
+        counts = counts.reshape(-1, 1) if path.offsets.shape is None else counts
+        pairs = np.broadcast(counts, path.offsets.array())
         salt = buckets.salt(self._graph, node) or ()
         for count, offset in sorted({(int(count), int(offset)) for count, offset in pairs}):
             first, last = sorted([offset, offset + path.scale * (count - 1)])
@@ -148,10 +149,7 @@ class Fields:
         where = self._graph.describe(path.tensor.node)
         if field in stored:
             return False
-        if field.kind == MODULO and field.buckets in (options.periods or ()):
-            return True
-        # Such a modulo does not fit ids into the table, which may hold more than its rows.
-        if field.kind == MODULO and not 0 <= field.first < field.end <= self._table.rows:
+        if field.kind == MODULO and not self._is_a_hashing_trick(path, field):
             return True
         if key_fields.stays_plain(field, stored):
             self.offers[path.tensor] = f"it was trained with the buckets of {where}"
@@ -160,6 +158,14 @@ class Fields:
             self.offers[path.tensor] = f"keep_buckets=False would remove those of {where}"
             return True
         return False
+
+    def _is_a_hashing_trick(self, path: Path, field: KeyField) -> bool:
+        graph, table = self._graph, self._table
+        # `ids % n * rows + ids // n` only puts the ids in another order.
+        readers = graph.consumers(graph[path.tensor].inputs[0]) if path.added else ()
+        keeps_the_rest = any(node.op == "FloorDiv" for node, _ in readers)
+        is_period = field.buckets in (table.options.periods or ())
+        return field.first >= 0 and field.end <= table.rows and not (is_period or keeps_the_rest)
 
     def _check_hash(self, path: Path, field: KeyField) -> None:
         rows = self._table.rows
@@ -246,9 +252,9 @@ class Fields:
     # Reasons
 
     def _check_stored(self, path: Path, field: KeyField) -> None:
-        if self.stored is not None:
-            if why := key_fields.misfit(field, self.stored, self._table.rows):
-                self._refuse(path, f"makes other keys than the table has: {why}")
+        stored, rows = self.stored, self._table.rows
+        if stored is not None and (why := key_fields.misfit(field, stored, rows)):
+            self._refuse(path, f"makes other keys than the table has: {why}")
 
     def _refuse(self, path: Path, what: str) -> NoReturn:
         raise Narrow(f"{self._graph.describe(path.tensor.node)} {what}")

@@ -1,8 +1,8 @@
 """The ops that only move ids, within a graph and into and out of its loops and functions.
 
 `graph/key_flow.py` knows those that take and give plain tensors. Here are the ones that control
-flow adds: arguments and results, loop variables, and the lists, optionals and stacks in which a
-forward pass keeps ids for its gradient.
+flow adds: arguments and results, loop variables, the lists of a v2 loop, and the stashes of
+`stashes.py`.
 """
 
 from __future__ import annotations
@@ -12,7 +12,7 @@ import tensorflow.compat.v1 as tf
 from tfra_compat.graph import functions, key_flow
 from tfra_compat.graph.graph import Graph, enclosing_calls
 from tfra_compat.graph.nodes import INT64, Node, Tensor
-from tfra_compat.graph.walk import walk
+from tfra_compat.lowering.keys import stashes
 
 Access = tuple[Node, int]
 
@@ -27,14 +27,11 @@ _CONTAINERS: dict[str, tuple[tuple[int, ...], tuple[int, ...], str]] = {
     "TensorListPushBack": ((0, 1), (0,), "element_dtype"),
     "TensorListPopBack": ((0,), (0, 1), "element_dtype"),
     "TensorListStack": ((0,), (0,), "element_dtype"),
-    "OptionalNone": ((), (0,), ""),
-    "OptionalFromValue": ((0,), (0,), "Toutput_types"),
-    "OptionalGetValue": ((0,), (0,), "output_types"),
     "Exit": ((0,), (0,), "T"),
     "NextIteration": ((0,), (0,), "T"),
 }
 # They ask a container only for what does not change with its ids.
-_QUESTIONS = ("OptionalHasValue", "TensorListElementShape", "TensorListLength")
+_QUESTIONS = ("TensorListElementShape", "TensorListLength")
 
 
 def entries(graph: Graph, tensor: Tensor) -> list[Access]:
@@ -42,10 +39,10 @@ def entries(graph: Graph, tensor: Tensor) -> list[Access]:
     node = graph[tensor]
     if own := key_flow.sources(graph, tensor):
         return [(node, at) for at in own]
-    if _is_container(graph, node):
+    if node.op in _CONTAINERS:
         return [(node, at) for at in _CONTAINERS[node.op][0]]
-    if node.op == "StackPopV2":
-        return [(push, 1) for push in _on_the_stack(graph, node, "StackPushV2")]
+    if stashed := stashes.puts(graph, node):
+        return stashed
     if node.op == "_Arg" and _can_enter(graph, call := graph[enclosing_calls(node.name)[0]]):
         return _loop_inputs(graph, call, functions.position_of(graph, node))
     if not _can_enter(graph, node):
@@ -60,11 +57,11 @@ def exits(graph: Graph, node: Node, position: int) -> list[Tensor]:
     """Where the elements of an input go, but for accumulators."""
     if own := key_flow.carried_outputs(graph, node, position):
         return own
-    if _is_container(graph, node):
+    if node.op in _CONTAINERS:
         inputs, outputs, _ = _CONTAINERS[node.op]
         return [Tensor(node.name, port) for port in outputs if position in inputs]
-    if node.op == "StackPushV2" and position == 1:
-        return [Tensor(pop.name) for pop in _on_the_stack(graph, node, "StackPopV2")]
+    if taken := stashes.takes(graph, node, position):
+        return taken
     if node.op == "_Retval" and _can_enter(graph, call := graph[enclosing_calls(node.name)[0]]):
         result = functions.result_of(node)
         if not functions.is_loop(call):
@@ -90,7 +87,7 @@ def regroups(graph: Graph, tensor: Tensor) -> bool:
     op = graph[tensor].op
     if op in key_flow.REGROUPING_OPS:
         return bool(key_flow.sources(graph, tensor))
-    return op == "StackPopV2" or bool(key_flow.feeders(graph, tensor))
+    return bool(stashes.puts(graph, graph[tensor]) or key_flow.feeders(graph, tensor))
 
 
 def is_harmless(graph: Graph, node: Node) -> bool:
@@ -106,7 +103,7 @@ def is_container(graph: Graph, tensor: Tensor) -> bool:
 
 def is_empty(graph: Graph, tensor: Tensor) -> bool:
     """Whether it is a container with no ids yet."""
-    return _is_container(graph, graph[tensor]) and not _CONTAINERS[graph[tensor].op][0]
+    return graph[tensor].op in _CONTAINERS and not _CONTAINERS[graph[tensor].op][0]
 
 
 def with_keys(graph: Graph, node: Node, position: int, keys: Tensor, stock: Node) -> Node:
@@ -121,17 +118,14 @@ def with_keys(graph: Graph, node: Node, position: int, keys: Tensor, stock: Node
 
 def of_int64(node: Node) -> Node:
     """An op on a container, for int64 elements."""
-    attr = _CONTAINERS[node.op][2]
-    return node.with_attrs(**{attr: [INT64] if attr.endswith("types") else INT64}) if attr else node
+    return node.with_attrs(**{_CONTAINERS[node.op][2]: INT64})
 
 
 def retype(graph: Graph, tensor: Tensor) -> None:
     """For a regrouped tensor whose op does not take the ids itself."""
     node = graph[tensor]
-    if node.op == "StackPopV2":
-        for each in (node, graph[_stack_of(graph, node)]):
-            graph.put(each.with_attrs(elem_type=INT64))
-    elif node.op == "_Arg":
+    stashes.retype(graph, node)
+    if node.op == "_Arg":
         call = graph[enclosing_calls(node.name)[0]]
         node = node.with_input(0, call.inputs[functions.position_of(graph, node)])
         graph.put(node if is_container(graph, tensor) else node.with_attrs(T=INT64))
@@ -139,13 +133,6 @@ def retype(graph: Graph, tensor: Tensor) -> None:
         dtypes = list(node.attr("Tout").list.type)
         dtypes[tensor.port] = INT64
         graph.put(node.with_attrs(Tout=dtypes))
-
-
-def _is_container(graph: Graph, node: Node) -> bool:
-    if node.op not in _CONTAINERS:
-        return False
-    attr = _CONTAINERS[node.op][2]
-    return not attr.endswith("types") or len(node.attr(attr).list.type) == 1
 
 
 def _can_enter(graph: Graph, call: Node) -> bool:
@@ -164,22 +151,3 @@ def _can_enter(graph: Graph, call: Node) -> bool:
 def _loop_inputs(graph: Graph, call: Node, position: int) -> list[Access]:
     again = functions.results(graph, call, position) if functions.is_loop(call) else []
     return [(call, position), *((each, 0) for each in again)]
-
-
-def _stack_of(graph: Graph, node: Node) -> Tensor:
-    handle = node.inputs[0]
-    while graph[handle].op in ("Enter", "Identity", "Switch"):
-        handle = graph[handle].inputs[0]
-    return handle
-
-
-def _on_the_stack(graph: Graph, node: Node, op: str) -> list[Node]:
-    """The ops of one kind on the stack that `node` uses."""
-    stack = _stack_of(graph, node)
-
-    def onward(name: str) -> list[str]:
-        is_handle = graph[name].op in ("Enter", "Identity", "StackV2", "Switch")
-        return [user.name for user, at in graph.consumers(name) if at == 0] if is_handle else []
-
-    users = map(graph.__getitem__, walk([stack.node], onward))
-    return [each for each in users if each.op == op and graph[stack].op == "StackV2"]

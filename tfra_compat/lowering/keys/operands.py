@@ -121,8 +121,9 @@ def _filler(graph: Graph, read: Node) -> Node | None:
 def _vocabulary_size(graph: Graph, read: Node) -> int | None:
     fill = _filler(graph, read)
     if fill and fill.op == "InitializeTableFromTextFileV2":
-        return int(fill.attr("vocab_size").i) if fill.attr("vocab_size").i > 0 else None
-    # A word cannot have two ids, so there are as many words as distinct ids, or more.
+        size, by_line = fill.attr("vocab_size").i, fill.attr("value_index").i == _LINE_NUMBER
+        return int(size) if size > 0 and by_line else None
+    # A word cannot have two ids, so if the ids all differ, the words do.
     ids = fixed(graph, fill.inputs[2]) if fill else None
     return ids.size if ids is not None and np.unique(ids).size == ids.size else None
 
@@ -133,7 +134,7 @@ def _vocabulary_bounds(graph: Graph, find: Node) -> tuple[int, int] | None:
         return None
     if fill.op != "InitializeTableFromTextFileV2":
         found = bounds(graph, fill.inputs[2])
-    elif fill.attr("value_index").i == _LINE_NUMBER and (size := _vocabulary_size(graph, find)):
+    elif size := _vocabulary_size(graph, find):
         found = int(fill.attr("offset").i), int(fill.attr("offset").i) + size - 1
     else:
         return None

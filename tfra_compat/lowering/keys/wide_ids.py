@@ -31,9 +31,7 @@ def lower(context: Context, widening: Widening) -> None:
         table = flow.table
         for tensor in sorted(flow.regrouped):
             cloner.twin(flow, tensor)
-        readers = [
-            each for each in widening.accesses[name] if each[0].inputs[each[1]] in flow.recipes
-        ]
+        readers = [(op, at) for op, at in widening.accesses[name] if op.inputs[at] in flow.recipes]
         for node, position in (*readers, *flow.feeders, *flow.ends):
             if node.name in graph.retired:
                 graph.refuse(graph[node.name], _no_buckets(table))

@@ -68,13 +68,8 @@ class Widening:
         way = Way(self._context, table)
         origins = self._origins(table, way)
         fields, failures = self._judge(table, origins, None)
-        # Most tables need no look at their checkpoint.
-        is_plain_hash = fields.hashed and fields.fill_the_table
         paths = [path for each in origins.values() for path in each]
-        saved = None
-        if not is_plain_hash and (fields.hashed or fields.offers or any(p.steps for p in paths)):
-            if table.name not in self._decided and not table.options.keep_buckets:
-                saved = self._context.outlook.saved(self._context.source, table)
+        saved = self._saved(table, fields, paths)
         if saved and saved.wide and saved.key_fields and saved.shape[0] == table.rows:
             fields, failures = self._judge(table, origins, saved.key_fields)
         if not fields.hashed and (failures or not fields.stored):
@@ -94,6 +89,16 @@ class Widening:
             self._check_way(flow, reader, ids)
         self._follow_regrouped(flow)
         return flow
+
+    def _saved(self, table: Table, fields: Fields, origins: list[Path]) -> SavedTable | None:
+        """The table's checkpoint, unless that can have no say: to open it takes time."""
+        if table.name in self._decided or table.options.keep_buckets:
+            return None
+        if fields.hashed:
+            has_fields = not fields.fill_the_table
+        else:
+            has_fields = bool(fields.offers) or any(each.steps for each in origins)
+        return self._context.outlook.saved(self._context.source, table) if has_fields else None
 
     def _follow_late(self, table: Table) -> Flow:
         way = Way(self._context, table)
@@ -171,12 +176,8 @@ class Widening:
             if tensor in flow.regrouped:
                 # `unique_uses.py` sees only the bodies that discovery opened.
                 is_unseen = graph[tensor].op.startswith("Unique") and name not in source.nodes
-                if (
-                    tensor in way.operands
-                    or tensor in flow.fields.guards
-                    or is_crossed
-                    or is_unseen
-                ):
+                is_computed = tensor in way.operands or tensor in flow.fields.guards
+                if is_computed or is_crossed or is_unseen:
                     raise Narrow(f"{graph.describe(name)} works on the distinct buckets", name)
                 is_route = graph[tensor].op == "TfraCompatRoute"
                 after_unique = not flow.regrouped.isdisjoint(flow.earlier(tensor))
