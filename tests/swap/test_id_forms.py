@@ -137,8 +137,8 @@ def test_string_hash(name, tmp_path):
     assert_loses_its_collisions(tmp_path, FORMS[name], parts=[None, 2][len(name) % 2])
 
 
-# Calls and loops do not depend on the kind of hash.
-@pytest.mark.parametrize("name", list(FORMS)[:-3])
+# The other forms do the same to either kind of hash.
+@pytest.mark.parametrize("name", ["under_where", "int32_arithmetic", "offsets_by_column"])
 def test_modulo_on_request(name, tmp_path):
     options = {"keep_buckets": False}
     parts = [2, None][len(name) % 2]
@@ -172,7 +172,9 @@ def test_training_in_a_v1_loop(tmp_path):
     assert_loses_its_collisions(tmp_path, form, lookup=in_a_loop, control_flow_v2=False)
 
 
-@pytest.mark.parametrize(("serve", "v2"), [(in_a_loop, True), (in_map_fn, True), (in_a_branch, False)])
+@pytest.mark.parametrize(
+    ("serve", "v2"), [(in_a_loop, True), (in_map_fn, True), (in_a_branch, False)]
+)
 def test_predicting_inside(serve, v2, tmp_path):
     form = FORMS["int32_arithmetic"]
     assert_loses_its_collisions(tmp_path, form, serve=serve, control_flow_v2=v2)

@@ -206,7 +206,13 @@ def test_keys_of_gives_the_keys_that_the_graph_makes(tmp_path):
     fields = sorted(Checkpoint(path).table("table").key_fields)
     originals = [WORDS, range(20), [(each, each + "x") for each in WORDS], values, [0]]
     computed = [keys_of(field, ROWS, each) for field, each in zip(fields, originals)]
-    assert [(each.first, each.end) for each in fields] == [(0, 2), (2, 5), (5, 9), (9, 11), (11, 12)]
+    assert [(each.first, each.end) for each in fields] == [
+        (0, 2),
+        (2, 5),
+        (5, 9),
+        (9, 11),
+        (11, 12),
+    ]
     assert set(keys) == set(np.concatenate(computed))
     assert len(set(keys)) > 3 * len(WORDS)
 

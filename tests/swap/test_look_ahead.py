@@ -48,8 +48,8 @@ def only_multiplies(table, ids):
     return tf.matmul(tf.to_float(ids)[:, None] * tf.ones([DIM]), table, transpose_b=True)
 
 
-def shifts_the_ids(table, ids):
-    return looks_up(table, ROWS - 1 - ids)
+def halves_the_ids(table, ids):
+    return looks_up(table, ids // 2)
 
 
 def pools_distinct_buckets(table, ids):
@@ -118,7 +118,7 @@ def predictions(estimator, input_fn=words):
     [
         ("eval", ranks_all_items, "in evaluation, MatMul .* reads all its rows"),
         ("infer", only_multiplies, "in prediction, .* reads all its rows"),
-        ("infer", shifts_the_ids, "in prediction, its ids come from Sub"),
+        ("infer", halves_the_ids, "in prediction, its ids come from FloorDiv"),
         ("infer", pools_distinct_buckets, "in prediction, Sum .* depends on which ids"),
         ("infer", returns_the_table, "in prediction, DeepCopy 'output_of_model_fn.* all its rows"),
         ("infer", returns_the_distinct_rows, "in prediction, DeepCopy .* depends on which ids"),

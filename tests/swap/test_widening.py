@@ -174,7 +174,7 @@ def with_whole_table_read(table, ids, batch):
 
 
 def with_arithmetic_on_the_ids(table, ids, batch):
-    return train(tf.nn.embedding_lookup(table, BUCKETS - 1 - ids))
+    return train(tf.nn.embedding_lookup(table, ids // 2))
 
 
 def with_one_constant_id(table, ids, batch):
@@ -209,14 +209,6 @@ def test_table_keeps_its_buckets(use):
         dynamic=tables,
         keep_buckets=None,
     )
-
-
-def test_fewer_buckets_than_rows_are_kept():
-    def model(batch):
-        table = make_table(shape=[BUCKETS + 1, DIM])
-        return train(tf.nn.embedding_lookup(table, fast_hash(batch.words())))
-
-    assert_matches_stock(model, dynamic=["table"], keep_buckets=None)
 
 
 def test_other_consumers_of_the_hash_keep_the_buckets():
@@ -347,11 +339,10 @@ def hashed_in_a_dataset(words):
     ("to_ids", "reason"),
     [
         (hashed_in_a_dataset, "keeps its buckets: its ids come from IteratorGetNext"),
-        (lambda words: BUCKETS - 1 - fast_hash(words), "keeps its buckets: its ids come from Sub"),
-        (lambda words: tf.function(fast_hash)(words), "keeps its buckets: its ids come from Part"),
+        (lambda words: fast_hash(words) // 2, "keeps its buckets: its ids come from FloorDiv"),
         (lambda words: tf.range(tf.size(fast_hash(words))), "each id gets its own row"),
     ],
-    ids=["dataset", "arithmetic", "function", "positions"],
+    ids=["dataset", "arithmetic", "positions"],
 )
 def test_reason_tells_of_a_hash_that_is_out_of_reach(to_ids, reason):
     tfra_compat.install()

@@ -8,4 +8,13 @@ from tfra_compat.checkpoints.key_fields import KeyField, keys_of
 from tfra_compat.checkpoints.pool import draw_rows
 from tfra_compat.checkpoints.saved_table import Checkpoint, Level, SavedShard, SavedTable
 
-__all__ = ["Checkpoint", "Geometry", "KeyField", "Level", "SavedShard", "SavedTable", "draw_rows", "keys_of"]
+__all__ = [
+    "Checkpoint",
+    "Geometry",
+    "KeyField",
+    "Level",
+    "SavedShard",
+    "SavedTable",
+    "draw_rows",
+    "keys_of",
+]

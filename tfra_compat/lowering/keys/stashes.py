@@ -14,7 +14,7 @@ _BRANCHINGS = ("Case", "If", "StatelessCase", "StatelessIf")
 
 
 def puts(graph: Graph, take: Node) -> list[tuple[Node, int]]:
-    """The inputs whose tensors `take` gives back. Empty if it is no such op, or if others may too."""
+    """The inputs whose tensors `take` gives back. Empty for any other op."""
     if take.op == "StackPopV2":
         found = _on_the_stack(graph, take, "StackPushV2")
     elif take.op == "OptionalGetValue":
@@ -91,7 +91,9 @@ def _unwrappers(graph: Graph, put: Node) -> list[Node]:
                 found.append(functions.result_of(node))
             elif _branch_alike(graph, forward, node):
                 functions.expand(graph, node)
-                found.append(Tensor(functions.arguments(graph, node, position)[_branch_of(put)].name))
+                found.append(
+                    Tensor(functions.arguments(graph, node, position)[_branch_of(put)].name)
+                )
             elif node.op != "_Arg" and (node.op != "ZerosLike" or graph.users(node.name)):
                 found.append(Tensor(node.name))
         return [] if graph[tensor].op == "OptionalGetValue" else found
