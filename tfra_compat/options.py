@@ -75,7 +75,7 @@ def _count(largest: int) -> Any:
 
 
 def _periods(name: str, value: Any) -> tuple[int, ...]:
-    listed = list(value) if isinstance(value, (list, tuple, set, frozenset)) else [None]
+    listed: list[Any] = list(value) if isinstance(value, (list, tuple, set, frozenset)) else [None]
     if any(isinstance(each, bool) or not isinstance(each, numbers.Integral) for each in listed):
         raise TypeError(f"{name} must be a list of integers, such as [24], not {value!r}")
     if min(listed, default=1) < 1:

@@ -91,8 +91,9 @@ def offset_by_example(words, bucket, n):
 
 def after_a_vocabulary(words, bucket, n):
     """As TensorFlow's lookup tables do it."""
-    known = tf.lookup.KeyValueTensorInitializer(["3", "8"], tf.range(2, dtype=tf.int64))
-    table = tf.lookup.StaticHashTable(known, -1)
+    with tf.init_scope():
+        known = tf.lookup.KeyValueTensorInitializer(["3", "8"], tf.range(2, dtype=tf.int64))
+        table = tf.lookup.StaticHashTable(known, -1)
     ids = table.lookup(words)
     return tf.where_v2(tf.not_equal(ids, -1), ids, bucket(words, n) + table.size())
 

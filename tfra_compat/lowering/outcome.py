@@ -69,7 +69,10 @@ def needs(context: Context) -> dict[str, Needs]:
         table = plan.table
         if len(table.shards) > 1 and table.lookup_strategy and not table.options.reshard:
             why = f"it is looked up as partition_strategy='{table.strategy}' lays it out"
-            found[name] = found[name]._replace(**{table.strategy: why})
+            own = found[name]
+            found[name] = (
+                own._replace(mod=why) if table.strategy == "mod" else own._replace(div=why)
+            )
     return found
 
 

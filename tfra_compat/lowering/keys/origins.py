@@ -132,9 +132,10 @@ class Way:
             left, right = map(self._hash_rank, node.inputs)
             return None if left == right or node.op in CLAMPS else int(right > left)
         at = int(values[1] is None)
-        distinct = set(np.unique(values[1 - at]).tolist())
+        operand = np.asarray(values[1 - at])
+        distinct = set(np.unique(operand).tolist())
         if node.op in SUMS:
-            return at if 0 < np.size(values[1 - at]) <= _MAX_OFFSETS else None
+            return at if 0 < operand.size <= _MAX_OFFSETS else None
         return at if len(distinct) == 1 or (node.op == "Mul" and distinct == {0, 1}) else None
 
     def _hash_rank(self, tensor: Tensor) -> int:
@@ -182,7 +183,7 @@ class Way:
         elif node.op == "Mul":
             yield before._replace(scale=path.scale * factor_of(value))
         elif value is not None and path.offsets.shape == () and not path.added and path.scale > 0:
-            row = path.scale * int(value.flat[0]) + path.offsets.values[0]
+            row: float = path.scale * int(value.flat[0]) + path.offsets.values[0]
             row = min(max(row, path.least), path.most)
             yield before._replace(least=row) if node.op == "Maximum" else before._replace(most=row)
 
