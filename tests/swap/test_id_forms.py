@@ -79,13 +79,13 @@ def assert_loses_its_collisions(
 ):
     """`serve` is a lookup for predictions alone. By default they use the one that is trained."""
 
-    def build(rows, bucket, n):
+    def build(rows, bucket, n, trains=True):
         def to_ids(words):
             return form.ids(words, bucket, n)
 
         batch, words = Batch(), tf.placeholder(tf.string, [None], "words")
         table = table_of(rows, parts=parts)
-        step = train(lookup(table, to_ids, batch.words(len(WORDS))))
+        step = trains and train(lookup(table, to_ids, batch.words(len(WORDS))))
         return batch, step, words, (serve or lookup)(table, to_ids, words), to_ids(words)
 
     def run(session, steps, **trace):
@@ -93,15 +93,13 @@ def assert_loses_its_collisions(
 
     start, plain = distinct_rows(form.rows(BUCKETS), DIM), without_graph_rewrites()
     with fresh_graph(**behaviour):
-        *_, words, output, ids = build(start, bucket, BUCKETS)
+        *_, words, output, ids = build(start, bucket, BUCKETS, trains=False)
+        own = form.ids(words, one_to_one, len(WORDS))
         with initialized_session(config=plain) as session:
-            before, buckets = session.run([output, ids], {words: WORDS})
+            before, buckets, own = session.run([output, ids, own], {words: WORDS})
             tf.train.Saver().save(session, f"{folder}/static", write_meta_graph=False)
     with fresh_graph(**behaviour):
         rows = np.zeros([form.rows(len(WORDS)), DIM], np.float32)
-        own = form.ids(tf.constant(WORDS), one_to_one, len(WORDS))
-        with initialized_session(config=plain) as session:
-            own = session.run(own)
         rows[0], rows[own] = start[0], start[buckets]
         assert len(np.unique(own)) > len(np.unique(buckets))
         batch, step, words, output, _ = build(rows, one_to_one, len(WORDS))
@@ -110,10 +108,11 @@ def assert_loses_its_collisions(
 
     with fresh_graph(dict(options), **behaviour):
         batch, step, words, output, ids = build(start * 0, bucket, BUCKETS)
-        saver, trace = tf.train.Saver(), tracing()
+        weights, saver = tf.train.Saver(tf.trainable_variables()), tf.train.Saver()
+        trace = tracing()
         assert_decisions(collision_free=["table"])
         with initialized_session(config=plain) as session:
-            saver.restore(session, f"{folder}/static")
+            weights.restore(session, f"{folder}/static")
             np.testing.assert_equal(session.run([output, ids], {words: WORDS}), [before, buckets])
             steps = run(session, range(2))
             saver.save(session, f"{folder}/dynamic", write_meta_graph=False)
@@ -134,7 +133,7 @@ def assert_loses_its_collisions(
 
 @pytest.mark.parametrize("name", FORMS)
 def test_string_hash(name, tmp_path):
-    assert_loses_its_collisions(tmp_path, FORMS[name], parts=[None, 2][len(name) % 2])
+    assert_loses_its_collisions(tmp_path, FORMS[name], parts=2 if len(name) % 3 == 0 else None)
 
 
 # The other forms do the same to either kind of hash.

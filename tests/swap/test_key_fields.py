@@ -109,6 +109,27 @@ def test_buckets_stay_where_a_loop_adds_to_them(v2):
         assert Job(to_ids).record.reason.startswith("keeps its buckets")
 
 
+@pytest.mark.parametrize(
+    ("options", "to_ids", "reason"),
+    [
+        ({"keep_buckets": False}, lambda w: number(w) % ROWS * fed(w), "may be negative"),
+        ({"negative_ids": True}, two_fields, "may be negative"),
+        ({"out_of_range": "zeros"}, two_fields, "options allow ids outside"),
+    ],
+)
+def test_buckets_stay_where_an_id_with_no_key_could_not_fail_the_step(options, to_ids, reason):
+    tfra_compat.install(tables={"table": tfra_compat.TableOptions(**options)})
+    record = Job(to_ids).record
+    assert not record.collision_free and reason in record.reason
+
+
+def test_buckets_stay_where_the_program_writes_rows_by_number():
+    tfra_compat.install()
+    job = Job(two_fields)
+    tfra_compat.table(job.table).upsert([3], distinct_rows(1, DIM))
+    assert not job.record.collision_free and "may address buckets" in job.record.reason
+
+
 def test_the_reason_names_a_field_that_keeps_its_buckets():
     tfra_compat.install()
     record = Job(lambda w: tf.stack([string_hash(w, 5), 5 + number(w) % 7])).record
@@ -146,6 +167,7 @@ STRAYS = {
     "beyond the table": lambda w: [string_hash(w, 5), 5 + number(w)],
     "into the next field": lambda w: tf.stack([number(w), 3 + string_hash(w, 9)]),
     "offset": lambda w: string_hash(w, 5) + number(w),
+    "a kept modulo": lambda w: [string_hash(w, 5), 5 + number(w) % 7 * number(w)],
     "no mask": lambda w: (string_hash(w, 5) + 1) * number(w),
 }
 

@@ -22,20 +22,13 @@ def repeat(twin: Twin, at: int, wide: Tensor) -> Tensor:
     is_shift = node.op in origins.SUMS and (node.op, at) != ("Sub", 1)
     if is_shift or (node.op == "Mul" and origins.factor_of(value) == 1):
         other = twin.as_int64("operand", node.inputs[1 - at])
-        if not checks_a_mask(twin, at):
+        if node.op != "Mul" or not operands.is_open_mask(twin.graph, node.inputs[1 - at]):
             return twin.finish(node.op, wide, other)
         is_flag = twin.add("is_flag", "Equal", twin.add("square", "Mul", other, other), other)
         masked = twin.add("masked", "Mul", wide, other)
         return twin.finish("SelectV2", is_flag, masked, twin.constant("stray", _STRAY))
     above = twin.add("above", "Sub", wide, twin.as_int64("before", node.inputs[at]))
     return twin.finish("AddV2", twin.as_int64("after", twin.tensor), above)
-
-
-def checks_a_mask(twin: Twin, at: int) -> bool:
-    """Whether it multiplies by what only a run can show to be zeros and ones."""
-    graph, factor = twin.graph, twin.node.inputs[1 - at]
-    is_open = twin.node.op == "Mul" and operands.fixed(graph, factor) is None
-    return is_open and not operands.is_mask(graph, factor)
 
 
 def guard(twin: Twin, wide: Tensor, limit: Guard) -> Tensor:

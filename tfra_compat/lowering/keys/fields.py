@@ -58,7 +58,7 @@ class Fields:
         self.removed: dict[Tensor, frozenset[int]] = {}
         self.guards: dict[Tensor, Guard] = {}
         self.offers: dict[Tensor, str] = {}
-        self.has_negative_padding = False
+        self.has_negative_padding = self._has_open_mask = False
         self._vocabularies: dict[KeyField, set[Tensor | None]] = {}
 
     def copy(self) -> Fields:
@@ -75,6 +75,17 @@ class Fields:
     def fill_the_table(self) -> bool:
         return all(each.fills(self._table.rows) for each in self.all)
 
+    @property
+    def may_stray(self) -> bool:
+        """Whether a run may find an id that has no key, and put a negative number in its place."""
+        return bool(self.guards) or self._has_open_mask
+
+    @property
+    def are_signed(self) -> bool:
+        """Any id is a key once the modulo that fills a table is gone."""
+        rows = self._table.rows
+        return any(each.kind == MODULO and each.fills(rows) for each in self.hashed)
+
     def add(self, origins: list[Path], reader: str) -> None:
         """Notes the hashes."""
         for path in origins:
@@ -85,6 +96,7 @@ class Fields:
                     self._refuse(path, "would keep its buckets in only some of its lookups")
                 self._check_hash(path, field)
                 self.hashed.add(field)
+                self._has_open_mask |= path.has_open_mask
                 added = {operands.vocabulary_of(self._graph, each) for each in path.added}
                 self._vocabularies[field] = added | self._vocabularies.get(field, set())
                 if path.added:
@@ -109,7 +121,7 @@ class Fields:
                         self._add_plain(path, field.first, field.end)
                     elif self._keeps(path, field):
                         self._refuse(path, "would keep its buckets in only some of its lookups")
-                if path.added and kept is None:
+                if (path.added or path.has_open_mask) and kept is None:
                     self._guard(path, Guard(rows, has_rest=False))
             elif (value := self._constant(path)) is None:
                 self._add_ids(path, has_hashes)
@@ -126,6 +138,10 @@ class Fields:
                         where = graph.describe(reader)
                         raise Narrow(f"{where} addresses a bucket by a constant", reader)
                     self._add_plain(path, row, row + 1)
+        if self.may_stray and (self.are_signed or self._table.options.negative_ids):
+            raise Narrow(
+                "its keys may be negative, so it could not tell an id that has none", reader
+            )
 
     # Hashes
 

@@ -73,8 +73,10 @@ def _outside(graph: Graph, tensor: Tensor) -> Tensor:
     return _outside(graph, node.inputs[0]) if is_entrance else tensor
 
 
-def is_mask(graph: Graph, tensor: Tensor) -> bool:
-    """Whether it can hold only zeros and ones."""
+def is_open_mask(graph: Graph, tensor: Tensor) -> bool:
+    """Whether only a run can tell that this factor holds nothing but zeros and ones."""
+    if fixed(graph, tensor) is not None:
+        return False
 
     def earlier(each: Tensor) -> list[Tensor]:
         node = graph[each]
@@ -88,7 +90,7 @@ def is_mask(graph: Graph, tensor: Tensor) -> bool:
         value = fixed(graph, each)
         return value is not None and bool(np.isin(value, (0, 1)).all())
 
-    return all(earlier(each) or is_a_flag(each) for each in walk([tensor], earlier))
+    return not all(earlier(each) or is_a_flag(each) for each in walk([tensor], earlier))
 
 
 def bounds(graph: Graph, tensor: Tensor) -> tuple[int, int] | None:

@@ -71,6 +71,7 @@ class Path(NamedTuple):
       alone: The last tensor that holds these ids as they are, with no others beside them.
       feeder: The op that puts them into an accumulator, if they pass one.
       is_cut: The way goes on, but what it does to a row cannot be told.
+      has_open_mask: It is multiplied by what only a run can show to be zeros and ones.
     """
 
     tensor: Tensor
@@ -84,6 +85,7 @@ class Path(NamedTuple):
     alone: Tensor | None = None
     feeder: str = ""
     is_cut: bool = False
+    has_open_mask: bool = False
 
 
 class Way:
@@ -105,6 +107,13 @@ class Way:
         paths = walk([Path(ids, len(self._table.shards) > 1)], self._before)
         ends = (each for each in paths if not self._before(each))
         return [each._replace(is_cut=each.tensor in self.operands) for each in ends]
+
+    @property
+    def is_direct(self) -> bool:
+        """Whether the ids are only moved, by ops on plain tensors."""
+        graph = self._graph
+        moved = (tensor for tensor, sources in self.earlier.items() if sources)
+        return all(key_flow.sources(graph, each) or key_flow.feeders(graph, each) for each in moved)
 
     def sources(self, tensor: Tensor) -> list[Tensor]:
         if tensor not in self.earlier:
@@ -181,7 +190,8 @@ class Way:
             else:
                 yield before._replace(offsets=path.offsets.plus(path.scale * signs[1 - at] * value))
         elif node.op == "Mul":
-            yield before._replace(scale=path.scale * factor_of(value))
+            is_open = path.has_open_mask or operands.is_open_mask(self._graph, other)
+            yield before._replace(scale=path.scale * factor_of(value), has_open_mask=is_open)
         elif value is not None and path.offsets.shape == () and not path.added and path.scale > 0:
             row: float = path.scale * int(value.flat[0]) + path.offsets.values[0]
             row = min(max(row, path.least), path.most)

@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import functools
 
-from tfra_compat.checkpoints.key_fields import MODULO
 from tfra_compat.graph import key_flow
 from tfra_compat.graph.nodes import INT64, Tensor
 from tfra_compat.lowering.core.context import Context
@@ -47,10 +46,7 @@ def lower(context: Context, widening: Widening) -> None:
 def _describe_keys(context: Context, flow: Flow) -> None:
     graph, table = context.graph, flow.table
     fields = context.key_fields[table.name] = flow.fields.all
-    # Any id is a key once its modulo is gone.
-    signed = table.options.negative_ids or any(
-        each.kind == MODULO and each.fills(table.rows) for each in fields
-    )
+    signed = table.options.negative_ids or flow.fields.are_signed
     attrs = {"wide": True, "negative_ids": signed, "key_fields": sorted(map(str, fields))}
     for column in map(graph.__getitem__, map(context.root, table.columns)):
         graph.put(column.with_attrs(**attrs))
@@ -134,14 +130,8 @@ class _Cloner:
 
     def note_signs(self, flow: Flow) -> None:
         """Which twins are negative only where the stock ids are, so that a safe lookup can tell."""
-        operands = flow.way.operands
-        may_stray = flow.fields.guards or any(
-            arithmetic.checks_a_mask(Twin(self._graph, each, ""), operands[each])
-            for each in flow.recipes
-            if each in operands
-        )
-        is_signed = any(e.kind == MODULO and e.fills(flow.table.rows) for e in flow.fields.hashed)
-        for tensor in () if may_stray or is_signed else flow.recipes.keys() - self._regrouped:
+        may_differ = flow.fields.may_stray or flow.fields.are_signed
+        for tensor in () if may_differ else flow.recipes.keys() - self._regrouped:
             self._context.same_sign[self.twin(flow, tensor)] = tensor
 
 

@@ -69,7 +69,10 @@ class Widening:
         origins = self._origins(table, way)
         fields, failures = self._judge(table, origins, None)
         paths = [path for each in origins.values() for path in each]
-        saved = self._saved(table, fields, paths)
+        is_one_hash = bool(fields.hashed) and fields.fill_the_table and way.is_direct
+        has_fields = fields.hashed or fields.offers or any(each.steps for each in paths)
+        # To open a checkpoint takes time, and it has no say over other tables.
+        saved = self._saved(table) if has_fields and not is_one_hash else None
         if saved and saved.wide and saved.key_fields and saved.shape[0] == table.rows:
             fields, failures = self._judge(table, origins, saved.key_fields)
         if not fields.hashed and (failures or not fields.stored):
@@ -82,7 +85,7 @@ class Widening:
             raise Narrow(*next(iter(failures.values())))
         if whole_reads := self._context.plans[table.name].whole_reads:
             raise Narrow(f"{self._graph.describe(whole_reads[0])} reads all its buckets")
-        if not fields.stored:
+        if not fields.stored and not is_one_hash:
             self._require_no_loss(table, fields, saved)
         flow = Flow(self._graph, table, way, fields)
         for reader, ids in self._readers(table):
@@ -90,15 +93,10 @@ class Widening:
         self._follow_regrouped(flow)
         return flow
 
-    def _saved(self, table: Table, fields: Fields, origins: list[Path]) -> SavedTable | None:
-        """The table's checkpoint, unless that can have no say: to open it takes time."""
+    def _saved(self, table: Table) -> SavedTable | None:
         if table.name in self._decided or table.options.keep_buckets:
             return None
-        if fields.hashed:
-            has_fields = not fields.fill_the_table
-        else:
-            has_fields = bool(fields.offers) or any(each.steps for each in origins)
-        return self._context.outlook.saved(self._context.source, table) if has_fields else None
+        return self._context.outlook.saved(self._context.source, table)
 
     def _follow_late(self, table: Table) -> Flow:
         way = Way(self._context, table)
@@ -148,11 +146,9 @@ class Widening:
         return ""
 
     def _require_no_loss(self, table: Table, fields: Fields, saved: SavedTable | None) -> None:
-        """A table with other rows than its hash's may be used in ways that only suit ids."""
+        """Where the row is more than a hash, a table may be used in ways that only suit ids."""
         options = table.options
-        if fields.fill_the_table:
-            return
-        if fields.guards or fields.has_negative_padding:
+        if fields.may_stray or fields.has_negative_padding:
             if options.negative_ids or options.out_of_range not in (None, "error"):
                 raise Narrow("its options allow ids outside its rows, which a key cannot hold")
             if saved and not saved.wide and saved.met_ids_out_of_range():
