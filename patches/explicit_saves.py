@@ -19,6 +19,8 @@ from tfra_compat.lowering.uses.checkpoint_uses import CheckpointUse
 from tfra_compat.patches import way_back
 from tfra_compat.patches.session import running
 
+_BeforeRun = Callable[[str, str], None]
+
 
 def guard(saver: Any) -> None:
     """Takes a Saver that has been built. One that holds no table stays as it is."""
@@ -31,26 +33,24 @@ def guard(saver: Any) -> None:
     earlier = walk([save.op], lambda op: [*(each.op for each in op.inputs), *op.control_inputs])
     writers = [op for op in earlier if op.type == "TfraCompatShardSave"]
     if tables := {name.decode(): False for op in writers for name in op.get_attr("names")}:
-        watcher = way_back.WayBack()
-        path = [saver.saver_def.filename_tensor_name]
-        watcher.uses = {
-            saver.saver_def.save_tensor_name: [CheckpointUse(True, path, None, tables)],
-            saver.saver_def.restore_op_name: [CheckpointUse(False, path, None, tables)],
+        path, watcher = [saver.saver_def.filename_tensor_name], way_back.WayBack()
+        uses = {
+            saver.saver_def.save_tensor_name: CheckpointUse(True, path, None, tables),
+            saver.saver_def.restore_op_name: CheckpointUse(False, path, None, tables),
         }
-        saver.save = functools.partial(_call, saver, watcher, saver.save)
-        saver.restore = functools.partial(_call, saver, watcher, saver.restore)
+
+        def before_run(op: str, prefix: str) -> None:
+            watcher.before_run([(uses[op], prefix)] if op in uses else [])
+
+        saver.save = functools.partial(_call, saver, before_run, saver.save)
+        saver.restore = functools.partial(_call, saver, before_run, saver.restore)
 
 
 def _call(
-    saver: Any,
-    watcher: way_back.WayBack,
-    method: Callable[..., Any],
-    sess: Any,
-    *args: Any,
-    **kwargs: Any,
+    saver: Any, before_run: _BeforeRun, method: Any, sess: Any, *args: Any, **kwargs: Any
 ) -> Any:
     if isinstance(sess, SessionInterface) and not running(sess.graph):
-        sess = _Guarded(sess, saver.saver_def, watcher)
+        sess = _Guarded(sess, saver.saver_def, before_run)
     with way_back.rotating(saver):
         return method(sess, *args, **kwargs)
 
@@ -58,8 +58,8 @@ def _call(
 class _Guarded(SessionInterface):
     """Stands for a Session during one call of a Saver."""
 
-    def __init__(self, session: Any, saver_def: Any, watcher: way_back.WayBack) -> None:
-        self._guarded, self._saver_def, self._watcher = session, saver_def, watcher
+    def __init__(self, session: Any, saver_def: Any, before_run: _BeforeRun) -> None:
+        self._guarded, self._saver_def, self._before_run = session, saver_def, before_run
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._guarded, name)
@@ -73,7 +73,7 @@ class _Guarded(SessionInterface):
         if not isinstance(fetches, str) or path not in (feed_dict or ()):
             return self._guarded.run(fetches, feed_dict, *args, **kwargs)
         prefix = tf.compat.as_str(tf.compat.path_to_str(feed_dict[path]))
-        self._watcher.before_run([fetches], [(path, prefix)])
+        self._before_run(fetches, prefix)
         if fetches != self._saver_def.save_tensor_name or not tf.io.gfile.exists(prefix + ".index"):
             return self._guarded.run(fetches, feed_dict, *args, **kwargs)
         with partitions.replacing(prefix) as staged:

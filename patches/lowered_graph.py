@@ -15,7 +15,6 @@ import tensorflow.compat.v1 as tf
 from tfra_compat.graph.nodes import Tensor
 from tfra_compat.internals import c_api
 from tfra_compat.lowering.uses import checkpoint_uses
-from tfra_compat.lowering.uses.resharding import Restores
 from tfra_compat.options import Options
 from tfra_compat.patches import look_ahead, report, saved_layouts
 from tfra_compat.patches.private_graph import PrivateGraph
@@ -37,7 +36,7 @@ class LoweredGraph:
         self._unfetchable: dict[str, str] = {}
         self._unfetchable_with: dict[str, dict[str, str]] = {}
         self._feed_aliases: dict[str, list[Tensor]] = {}
-        self._restores: Restores | None = None
+        self._checkpoint_uses: dict[str, list[checkpoint_uses.CheckpointUse]] = {}
         self._idle_gates = functools.lru_cache(256)(self._find_idle_gates)
 
     def explain(self) -> list[TableRecord]:
@@ -76,8 +75,7 @@ class LoweredGraph:
             self._unfetchable.update(_by_name(lowered.graph.unfetchable))
             self._unfetchable_with.update(_by_name(lowered.graph.unfetchable_with))
             self._feed_aliases.update(_by_name(lowered.graph.feed_aliases))
-            self.way_back.uses = checkpoint_uses.find(lowered.graph)
-            self._restores = Restores(lowered.graph, lowered.restores) if lowered.restores else None
+            self._checkpoint_uses = checkpoint_uses.find(lowered.graph, lowered.restores)
             self._version = version
 
     def check(self, feeds: Iterable[str], fetches: Iterable[str]) -> None:
@@ -114,17 +112,16 @@ class LoweredGraph:
         targeted = tuple(map(c_api.TF_OperationName, targets))
         self._check_old_values(fed, fetched, targeted)
         wanted = [*(name.partition(":")[0] for name in fetched), *targeted]
-        self.way_back.before_run(wanted, zip(fed, feeds.values()))
+        values = dict(zip(fed, feeds.values()))
         more = {
             self.private.output(alias): value
-            for name, value in zip(fed, feeds.values())
+            for name, value in values.items()
             for alias in self._feed_aliases.get(name, ())
         }
-        if self._restores:
-            values = dict(zip(fed, feeds.values()))
-            if restores := list(self._restores.in_run(values, wanted)):
-                chosen = saved_layouts.choose(restores)
-                more.update((self.private.output(each), value) for each, value in chosen.items())
+        if uses := list(checkpoint_uses.in_run(self._checkpoint_uses, wanted, values)):
+            self.way_back.before_run(uses)
+            chosen = saved_layouts.choose(uses)
+            more.update((self.private.output(each), value) for each, value in chosen.items())
         if self._user.lowering.has_messages:
             idle = self._idle_gates(fed, (*fetched, *targeted))
             more.update((self.private.output(gate), empty) for gate, empty in idle.items())

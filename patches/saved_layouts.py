@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import collections
 import functools
+import os
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any
 
 import numpy as np
 import tensorflow.compat.v1 as tf
@@ -14,6 +14,7 @@ from tfra_compat.checkpoints import Checkpoint, Geometry
 from tfra_compat.graph.nodes import Tensor
 from tfra_compat.lowering.core.plans import Restore
 from tfra_compat.lowering.uses import resharding
+from tfra_compat.lowering.uses.checkpoint_uses import CheckpointUse
 from tfra_compat.lowering.uses.resharding import EITHER, NEVER
 from tfra_compat.patches import report
 from tfra_compat.serving import meta_graph
@@ -21,16 +22,16 @@ from tfra_compat.serving import meta_graph
 Layouts = Mapping[bytes, tuple[int, str]]
 
 
-def choose(restores: Iterable[tuple[Restore, Any]]) -> dict[Tensor, np.ndarray]:
+def choose(uses: Iterable[tuple[CheckpointUse, str]]) -> dict[Tensor, np.ndarray]:
     """Takes the restores of one run with their checkpoints, and returns what to feed."""
     by_checkpoint = collections.defaultdict(list)
-    for restore, path in restores:
-        if restore.table.options.reshard != NEVER and np.size(path) == 1:
-            by_checkpoint[tf.compat.as_bytes(np.asarray(path).item())].append(restore)
+    for use, prefix in uses:
+        for restore in (each for each in use.restores if each.table.options.reshard != NEVER):
+            by_checkpoint[prefix].append(restore)
     feeds = {}
     for prefix, group in by_checkpoint.items():
         try:
-            checkpoint = Checkpoint(prefix.decode(errors="surrogateescape"))
+            checkpoint = Checkpoint(prefix)
             saved = [_saved_as(checkpoint, each.name.decode()) for each in group]
         except (tf.errors.OpError, UnicodeError):
             continue  # The restore itself reports what is wrong with the checkpoint.
@@ -48,7 +49,7 @@ def choose(restores: Iterable[tuple[Restore, Any]]) -> dict[Tensor, np.ndarray]:
             if is_doubtful:
                 doubtful[restore.table.name] = partitions, len(restore.table.shards)
         if doubtful:
-            _warn(prefix.decode(errors="replace"), doubtful)
+            _warn(prefix, doubtful)
     return feeds
 
 
@@ -85,9 +86,9 @@ def _differs(restore: Restore, partitions: int, strategy: str) -> bool:
     return own.stride != Geometry(table.rows, partitions, strategy).stride
 
 
-def _read_meta_graph(prefix: bytes) -> Layouts:
+def _read_meta_graph(prefix: str) -> Layouts:
     try:
-        with tf.io.gfile.GFile(prefix + b".meta", "rb") as file:
+        with tf.io.gfile.GFile(os.fsencode(prefix + ".meta"), "rb") as file:
             meta = tf.MetaGraphDef.FromString(file.read())
         return resharding.saved_layouts(meta_graph.read(meta))
     except Exception:

@@ -12,7 +12,6 @@ import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
-import numpy as np
 import tensorflow.compat.v1 as tf
 
 from tfra_compat.checkpoints import keeping
@@ -51,22 +50,17 @@ class WayBack:
     """Follows the saves and restores of one Session."""
 
     def __init__(self) -> None:
-        self.uses: Mapping[str, Sequence[CheckpointUse]] = {}
         # By prefix, the tables that were restored from it.
         self._restored: dict[str, dict[str, bool]] = {}
         # Each checkpoint that needs no second look, with the Saver that has looked.
         self._settled: set[tuple[str, str]] = set()
         self._folders: dict[str, None] = {}
 
-    def before_run(self, wanted: Iterable[str], feeds: Iterable[tuple[str, Any]]) -> None:
-        """`wanted` has the names of the nodes to run."""
-        uses = dict.fromkeys(use for name in wanted for use in self.uses.get(name, ()))
-        fed = dict(feeds) if uses else {}
-        for use in sorted(uses, key=lambda use: use.saves):
-            value = next((fed[name] for name in use.path if name in fed), use.default_path)
-            if value is None or np.size(value) != 1:
+    def before_run(self, uses: Iterable[tuple[CheckpointUse, str]]) -> None:
+        """Takes the saves and restores of one run, with their prefixes."""
+        for use, prefix in sorted(uses, key=lambda each: each[0].saves):
+            if not use.tables:
                 continue
-            prefix = os.fsdecode(np.asarray(value).item())
             self._folders[os.path.dirname(prefix)] = None
             if use.saves:
                 self._before_save(prefix, use)

@@ -8,18 +8,14 @@ checkpoint's `.meta` graph says: see patches/saved_layouts.py.
 from __future__ import annotations
 
 import collections
-from collections.abc import Collection, Iterable, Iterator, Mapping
-from typing import Any
 
 from tfra_compat.graph import marks
 from tfra_compat.graph.families import is_training_op
-from tfra_compat.graph.graph import Graph, is_in_body
+from tfra_compat.graph.graph import Graph
 from tfra_compat.graph.nodes import Node
-from tfra_compat.graph.walk import walk
-from tfra_compat.lowering.core.plans import Restore
 from tfra_compat.lowering.discover.aliases import Aliases
 from tfra_compat.lowering.discover.tables import Discovery, Table, uses_of
-from tfra_compat.lowering.uses import checkpoint_uses, routing
+from tfra_compat.lowering.uses import routing
 from tfra_compat.lowering.uses.saving import is_whole_shard, names_and_slices
 from tfra_compat.options import Options
 
@@ -36,33 +32,6 @@ def default_for(table: Table, is_swapped: bool) -> str:
         # `tfra_compat.table()` takes keys, and has no counterpart in stock.
         return table.strategy if is_swapped else NEVER
     return IF_ALIKE if table.lookup_strategy == table.strategy else NEVER
-
-
-class Restores:
-    """The restores of a lowered graph, and which of them a run does."""
-
-    def __init__(self, graph: Graph, restores: list[Restore]) -> None:
-        self._graph = graph
-        # Nothing in a function's body can be fed.
-        self._restores = [each for each in restores if not is_in_body(each.op)]
-        self._after = graph.descendants((each.op for each in self._restores), controls=True)
-
-    def in_run(
-        self, feeds: Mapping[str, Any], wanted: Iterable[str]
-    ) -> Iterator[tuple[Restore, Any]]:
-        """Each with its checkpoint, unless the graph computes that. `wanted` names nodes."""
-
-        def sources(name: str) -> Collection[str]:
-            node = self._graph[name]
-            return self._after.intersection([*(each.node for each in node.inputs), *node.controls])
-
-        needed = set(walk(self._after.intersection(wanted), sources))
-        for restore in self._restores if needed else ():
-            if restore.op in needed:
-                tensors, default = checkpoint_uses.path_of(self._graph, restore.prefix)
-                path = next((feeds[name] for name in tensors if name in feeds), default)
-                if path is not None:
-                    yield restore, path
 
 
 def saved_layouts(graph: Graph) -> dict[bytes, tuple[int, str]]:
