@@ -121,17 +121,42 @@ void Cells::PrefaultAhead() noexcept {
   }
 }
 
+// The first bytes nearly always decide, and a packed cell has more than a place has.
+bool Cells::IsBlank(const char* value) const {
+  const char* blank = values_.block_.data();
+  return std::memcmp(value, blank, sizeof(Row)) == 0 && std::memcmp(value, blank, row_bytes_) == 0;
+}
+
+void Cells::GivePlace(Row row) noexcept {
+  came_in_order_ &= std::exchange(last_stored_, row) < row;
+  // Spreading cells that came in no order reads them in none, so it is done while they are few.
+  if (!came_in_order_ && !is_spread_ && stored_ > run_rows() / 8) Spread();
+  PlaceOf(row) = NextPlace(row);
+  ++stored_;
+}
+
 void Cells::Put(Row row, const char* value, double stamp) noexcept {
   if (!IsStored(row)) {
-    if (stamp == 0 && std::memcmp(value, values_.AtPlace(0), row_bytes_) == 0) return;
-    came_in_order_ &= std::exchange(last_stored_, row) < row;
-    // Spreading cells that came in no order reads them in none, so it is done while they are few.
-    if (!is_spread_ && !came_in_order_ && stored_ > run_rows() / 8) Spread();
-    PlaceOf(row) = NextPlace(row);
-    ++stored_;
+    if (stamp == 0 && IsBlank(value)) return;
+    GivePlace(row);
   }
   CopyRow(values_.At(row), value, row_bytes_);
   if (stamps_) stamps_->As<double>(row) = stamp;
+}
+
+// A column that is being loaded has no stamps, and its block has room for every place.
+void Cells::PutInRun(const int64_t* indices, size_t count, const char* values) noexcept {
+  const size_t bytes = row_bytes_;
+  char* const block = values_.block_.data();
+  const Row* const given = places();
+  for (const int64_t *index = indices, *end = index + count; index != end;
+       ++index, values += bytes) {
+    if (given && given[*index] == 0) {
+      if (IsBlank(values)) continue;
+      GivePlace(start() + *index);
+    }
+    CopyRow(block + (given ? given[*index] : *index + 1) * bytes, values, bytes);
+  }
 }
 
 void Cells::EndLoad() noexcept {
@@ -149,6 +174,8 @@ void Cells::DropRun() noexcept {
 }
 
 void Cells::Spread() noexcept {
+  is_spread_ = true;
+  if (came_in_order_ && stored_ == run_rows()) return;
   const auto source = [this](Row place) -> Row& { return places()[place - 1]; };
   // A cell that moves to a free place frees its own for the next.
   for (size_t free = run_rows(); free > stored_; --free) {
@@ -168,7 +195,6 @@ void Cells::Spread() noexcept {
       });
     }
   }
-  is_spread_ = true;
 }
 
 // The inverse of Spread.

@@ -65,6 +65,8 @@ class Cells {
   // Before a batch of calls to Put for rows of the run.
   void PrefaultAhead() noexcept;
   void Put(Row row, const char* value, double stamp = 0) noexcept;
+  // As Put, for the rows at `indices` of the run.
+  void PutInRun(const int64_t* indices, size_t count, const char* values) noexcept;
   void EndLoad() noexcept;
 
   void DropRun() noexcept;
@@ -84,6 +86,8 @@ class Cells {
   bool PaysToPack(size_t stored, size_t rows) const;
   void SetPlaces(Block places) noexcept;
   Row NextPlace(Row row) const { return is_spread_ ? row - start() + 1 : stored_ + 1; }
+  bool IsBlank(const char* value) const;
+  void GivePlace(Row row) noexcept;
   void CopyPlace(Row to, Row from) noexcept;
   void Spread() noexcept;
   void Gather() noexcept;

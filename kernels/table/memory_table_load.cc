@@ -78,8 +78,15 @@ class MemoryTable::Load final : public Loader {
       return table_.segments_[table_.SegmentOfKey(chunk.keys.data[i])];
     };
     for (size_t c = 0; !own && c < given.size(); ++c) given[c]->cells.PrefaultAhead();
-    constexpr size_t kLookAhead = 16;
     const size_t bytes = table_.row_bytes_;
+    // A static checkpoint comes this way, and needs no index.
+    if (!own && table_.dense_start_) {
+      for (size_t c = 0; c < given.size(); ++c) {
+        given[c]->cells.PutInRun(chunk.keys.data, chunk.keys.size, chunk.values[c]);
+      }
+      return;
+    }
+    constexpr size_t kLookAhead = 16;
     for (size_t i = 0; i < chunk.keys.size; ++i) {
       if (own && i + kLookAhead < chunk.keys.size) {
         segment_of(i + kLookAhead).own.Prefetch(chunk.keys.data[i + kLookAhead]);
