@@ -1,4 +1,4 @@
-"""Checks that a table far larger than memory trains, saves and resumes under Estimator."""
+"""Checks that a table far larger than memory trains, and what a migrated table takes."""
 
 from __future__ import annotations
 
@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 import tensorflow.compat.v1 as tf
 
+from benchmarks import migrated_memory
 from benchmarks.contenders import Swapped
 
 _ROWS, _DIMENSION = 2_000_000_000, 64
@@ -33,7 +34,7 @@ def _model_fn(features: Any, mode: str, params: dict[str, Any]) -> Any:
     return tf.estimator.EstimatorSpec(mode, loss=loss, train_op=train_op)
 
 
-def main() -> None:
+def _check_huge_table() -> None:
     params = {"contender": Swapped()}
     losses = []
     with tempfile.TemporaryDirectory(prefix="tfra-compat-memory-") as model_dir:
@@ -53,6 +54,11 @@ def main() -> None:
         sys.exit("error: the second run did not go on from the first one's rows")
     if peak > _LIMIT_BYTES:
         sys.exit(f"error: that is more than {_LIMIT_BYTES / 1e9} GB")
+
+
+def main() -> None:
+    _check_huge_table()
+    migrated_memory.main()
 
 
 if __name__ == "__main__":

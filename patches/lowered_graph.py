@@ -16,7 +16,7 @@ from tfra_compat.graph.nodes import Tensor
 from tfra_compat.internals import c_api
 from tfra_compat.lowering.uses import checkpoint_uses
 from tfra_compat.options import Options
-from tfra_compat.patches import look_ahead, report, saved_layouts
+from tfra_compat.patches import base_rows, look_ahead, report, saved_layouts
 from tfra_compat.patches.private_graph import PrivateGraph
 from tfra_compat.patches.user_graph import UserGraph
 from tfra_compat.patches.way_back import WayBack
@@ -37,6 +37,7 @@ class LoweredGraph:
         self._unfetchable_with: dict[str, dict[str, str]] = {}
         self._feed_aliases: dict[str, list[Tensor]] = {}
         self._checkpoint_uses: dict[str, list[checkpoint_uses.CheckpointUse]] = {}
+        self._tables_of_ids: set[str] = set()
         self._idle_gates = functools.lru_cache(256)(self._find_idle_gates)
 
     def explain(self) -> list[TableRecord]:
@@ -76,6 +77,7 @@ class LoweredGraph:
             self._unfetchable_with.update(_by_name(lowered.graph.unfetchable_with))
             self._feed_aliases.update(_by_name(lowered.graph.feed_aliases))
             self._checkpoint_uses = checkpoint_uses.find(lowered.graph, lowered.restores)
+            self._tables_of_ids = {name for name, each in lowered.tables.items() if not each.wide}
             self._version = version
 
     def check(self, feeds: Iterable[str], fetches: Iterable[str]) -> None:
@@ -120,6 +122,7 @@ class LoweredGraph:
         }
         if uses := list(checkpoint_uses.in_run(self._checkpoint_uses, wanted, values)):
             self.way_back.before_run(uses)
+            base_rows.warn_if_ungoverned(uses, self._tables_of_ids)
             chosen = saved_layouts.choose(uses)
             more.update((self.private.output(each), value) for each, value in chosen.items())
         if self._user.lowering.has_messages:

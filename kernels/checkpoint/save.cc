@@ -36,6 +36,13 @@ class ShardWriter {
                            [this](const RowChunk& chunk) { WriteChunk(chunk); });
   }
 
+  void WriteVariables(const std::function<void(size_t, const ChunkVisitor&)>& stream) {
+    for (size_t c = 0; c < columns_.size(); ++c) {
+      header_.base = header_.own = {};
+      stream(c, [&](const RowChunk& chunk) { WriteChunk(chunk, c); });
+    }
+  }
+
   void ReferToBase(const std::string& id, bool base_rows_are_initial, const Changes& changes) {
     header_.is_incremental = true;
     header_.base_rows_are_initial = base_rows_are_initial;
@@ -84,16 +91,18 @@ class ShardWriter {
     file_.Write(name, {"int64", LengthOf(keys_)}, keys_.data());
   }
 
-  void WriteChunk(const RowChunk& chunk) {
+  // The chunk has the values of the columns from `first` on.
+  void WriteChunk(const RowChunk& chunk, size_t first = 0) {
     const bool own = chunk.level == Level::kOwn;
     ShardHeader::Extent& extent = own ? header_.own : header_.base;
     header_.base_rows_are_initial |= chunk.level == Level::kInitial;
     const std::string prefix = ChunkPrefix(key_holder_, spec_.shard, own, extent.chunks);
-    WriteKeys(prefix + "keys", chunk.keys);
+    if (first == 0) WriteKeys(prefix + "keys", chunk.keys);
     if (chunk.usage) WriteUsage(file_, prefix, chunk);
     const TensorInfo info{NameOf(spec_.type), WithRows(chunk.keys.size, header_.row_shape)};
-    for (size_t c = 0; c < columns_.size(); ++c) {
-      file_.Write(ChunkPrefix(columns_[c].name, spec_.shard, own, extent.chunks) + "values", info,
+    for (size_t c = 0; c < chunk.values.size(); ++c) {
+      const std::string& name = columns_[first + c].name;
+      file_.Write(ChunkPrefix(name, spec_.shard, own, extent.chunks) + "values", info,
                   chunk.values[c]);
     }
     extent.rows += chunk.keys.size;
@@ -116,6 +125,19 @@ void SaveShard(const Storage& storage, const Shape& row_shape,
   writer.WritePolicy(storage);
   writer.Finish(writer.WriteRows(storage, &Storage::Scan));
   writer.WritePosition(storage);
+}
+
+void SaveVariables(const ShardSpec& spec, const Shape& row_shape,
+                   const std::vector<std::string>& names, const std::vector<Pool>& pools,
+                   const std::optional<PolicyState>& policy,
+                   const std::function<void(size_t, const ChunkVisitor&)>& stream,
+                   TensorWriter& file) {
+  std::vector<NamedColumn> columns;
+  for (const std::string& name : names) columns.push_back({name, {}});
+  ShardWriter writer(spec, row_shape, columns, file);
+  if (policy) WritePolicyState(file, ShardPrefix(names.front(), spec.shard), spec, *policy);
+  writer.WriteVariables(stream);
+  writer.Finish(pools);
 }
 
 std::string SavedPosition(TensorReader& file, const std::string& name, int shard) {

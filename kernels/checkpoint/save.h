@@ -26,6 +26,14 @@ struct NamedColumn {
 void SaveShard(const Storage& storage, const Shape& row_shape,
                const std::vector<NamedColumn>& columns, TensorWriter& file);
 
+// As SaveShard, for rows that are in no storage. `stream` gives the chunks of one variable at a
+// time, with the same keys for each, and their usage with the first.
+void SaveVariables(const ShardSpec& spec, const Shape& row_shape,
+                   const std::vector<std::string>& names, const std::vector<Pool>& pools,
+                   const std::optional<PolicyState>& policy,
+                   const std::function<void(size_t variable, const ChunkVisitor&)>& stream,
+                   TensorWriter& file);
+
 // What Storage::Position gave at the save, or nothing. `name` is that of the first column.
 std::string SavedPosition(TensorReader& file, const std::string& name, int shard);
 

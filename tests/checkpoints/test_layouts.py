@@ -1,7 +1,6 @@
 """Rows move to other partitions only where it is known how they were saved. Stock is the oracle."""
 
 import itertools
-import logging
 import os
 import shutil
 
@@ -79,10 +78,8 @@ def vocabulary(tmp_path_factory):
 
 
 @pytest.fixture
-def warnings(caplog, monkeypatch):
-    monkeypatch.setattr(logging.getLogger("tfra_compat"), "handlers", [caplog.handler])
-    monkeypatch.setattr(logging.getLogger("tfra_compat"), "propagate", False)
-    return lambda: [each.message for each in caplog.records if "by position" in each.message]
+def warnings(log):
+    return lambda: [each for each in log.messages if "by position" in each]
 
 
 def read(prefix, options, pairs, route="saver", vocabulary=None):

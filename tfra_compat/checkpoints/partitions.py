@@ -26,19 +26,19 @@ class Partition:
 
 
 def read_static(
-    checkpoint: Checkpoint, tables: Collection[str] = ()
+    checkpoint: Checkpoint, tables: Collection[str] = (), leave_out: Collection[str] = ()
 ) -> Iterator[tuple[Partition, np.ndarray]]:
     """All that is not a table, and the tensors of `tables`, each with its value.
 
     A variant, as of an iterator, comes serialized.
     """
     for name in checkpoint.tensor_names:
-        if MARKER in name and name.partition(MARKER)[0] not in tables:
+        if name in leave_out or (MARKER in name and name.partition(MARKER)[0] not in tables):
             continue
         found = Reply("Tensor", checkpoint.reader, name)
         dtype = tf.as_dtype(found["dtype"])
         for spec in found.texts("slice") or [""]:
-            with _session() as session:
+            with scratch_session() as session:
                 (restored,) = tf.raw_ops.RestoreV2(
                     prefix=checkpoint.prefix,
                     tensor_names=[name],
@@ -51,7 +51,7 @@ def read_static(
 
 
 def write(prefix: str, values: dict[Partition, np.ndarray]) -> None:
-    with _session() as session:
+    with scratch_session() as session:
         inputs = [tf.placeholder(tf.string if x.dtype == tf.variant else x.dtype) for x in values]
         save = tf.raw_ops.SaveV2(
             prefix=prefix,
@@ -68,12 +68,12 @@ def write(prefix: str, values: dict[Partition, np.ndarray]) -> None:
 @contextlib.contextmanager
 def replacing(prefix: str) -> Iterator[str]:
     """Yields where to write a checkpoint, which then takes the place of `prefix` in one step."""
-    with _session() as session:
+    with scratch_session() as session:
         staged = session.run(
             ops.tfra_compat_stage_save(prefix, tf.constant([], tf.string), merges=False)
         )
     yield staged.decode()
-    with _session() as session:
+    with scratch_session() as session:
         session.run(ops.tfra_compat_publish_save(staged, prefix))
 
 
@@ -87,9 +87,16 @@ class Writer:
         self._pending: dict[Partition, np.ndarray] = {}
         self._pending_bytes = 0
 
+    def next_part(self) -> str:
+        """Where to write a bundle for `add_part`."""
+        return os.path.join(self.prefix + "_temp", f"part-{len(self._parts):05d}")
+
+    def add_part(self, prefix: str) -> None:
+        self._parts.append(prefix)
+
     def make_room(self, size: int) -> None:
         if self._pending and self._pending_bytes + size > self._bytes_per_file:
-            self._parts.append(os.path.join(self.prefix + "_temp", f"part-{len(self._parts):05d}"))
+            self.add_part(self.next_part())
             write(self._parts[-1], self._pending)
             self._pending, self._pending_bytes = {}, 0
 
@@ -100,7 +107,7 @@ class Writer:
 
     def finish(self) -> None:
         self.make_room(self._bytes_per_file + 1)
-        with _session() as session:
+        with scratch_session() as session:
             session.run(
                 tf.raw_ops.MergeV2Checkpoints(
                     checkpoint_prefixes=self._parts, destination_prefix=self.prefix
@@ -109,7 +116,7 @@ class Writer:
 
 
 @contextlib.contextmanager
-def _session() -> Iterator[Any]:
+def scratch_session() -> Iterator[Any]:
     """Unlike an eager op, a Session does not copy what it is fed."""
     config = tf.ConfigProto(device_count={"GPU": 0})
     with tf.Graph().as_default(), tf.Session(config=config) as session:

@@ -2,17 +2,12 @@
 
 from __future__ import annotations
 
-import os
-
 import tensorflow.compat.v1 as tf
 
-from tfra_compat.checkpoints import partitions, static_form
+from tfra_compat.checkpoints import new_model, partitions, static_form
 from tfra_compat.checkpoints.geometry import EXPLICIT_ROWS
 from tfra_compat.checkpoints.saved_table import Checkpoint, SavedTable
-from tfra_compat.checkpoints.state_file import STATE_FILE, write_state
 from tfra_compat.checkpoints.summary import Progress
-
-_BYTES_PER_FILE = 64 << 20
 
 
 def convert(
@@ -23,12 +18,9 @@ def convert(
     Returns:
       Per table, how many keys `merge` left without a row of their own.
     """
-    source = checkpoint.prefix
-    name = os.path.basename(source)
     tables = [checkpoint.table(each) for each in checkpoint.table_names]
-    output = partitions.Writer(os.path.join(folder, name), _BYTES_PER_FILE)
     merged = {}
-    try:
+    with new_model.writing(checkpoint, folder) as output:
         for done, table in enumerate(tables):
             progress(done, len(tables) + 1, table.name)
             keys = add_table(table, merge, output)
@@ -37,14 +29,6 @@ def convert(
         progress(len(tables), len(tables) + 1, "static variables")
         for partition, value in partitions.read_static(checkpoint):
             output.add(partition, value)
-        output.finish()
-        if tf.io.gfile.exists(source + ".meta"):
-            tf.io.gfile.copy(source + ".meta", output.prefix + ".meta")
-        # Last, so that an interrupted conversion is not taken for a model.
-        write_state(folder, name)
-    except BaseException:
-        _remove_own_files(folder, name)
-        raise
     return merged
 
 
@@ -70,10 +54,3 @@ def add_table(table: SavedTable, merge: str | None, output: partitions.Writer) -
         )
         del partition
     return merged
-
-
-def _remove_own_files(folder: str, name: str) -> None:
-    for entry in tf.io.gfile.listdir(folder):
-        path = os.path.join(folder, entry)
-        if entry.startswith(name) or entry == STATE_FILE:
-            (tf.io.gfile.rmtree if tf.io.gfile.isdir(path) else tf.io.gfile.remove)(path)

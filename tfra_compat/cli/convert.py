@@ -1,4 +1,4 @@
-"""`tfra-compat convert`: the way out, to stock TensorFlow or to NumPy."""
+"""`tfra-compat convert`: to stock TensorFlow, to NumPy, or to tables without untrained rows."""
 
 from __future__ import annotations
 
@@ -7,34 +7,47 @@ import os
 from typing import TYPE_CHECKING
 
 from tfra_compat.cli import checkpoint_command
-from tfra_compat.cli.errors import UsageError
+from tfra_compat.cli.errors import CommandError, UsageError
 
 if TYPE_CHECKING:
     from tfra_compat.checkpoints import Checkpoint
+    from tfra_compat.checkpoints.to_dynamic import Candidate
 
-SUMMARY = "Convert a checkpoint for stock TensorFlow, or write its keys and rows for NumPy."
+SUMMARY = "Convert a checkpoint for stock TensorFlow or for NumPy, or drop its untrained rows."
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("source", metavar="SOURCE", help=checkpoint_command.SOURCE_HELP)
-    add("target", metavar="TARGET", help="a new model directory for static, a new file for npz")
-    add("--to", required=True, choices=("static", "npz"))
+    add("target", metavar="TARGET", help="a new model directory, or a new file for npz")
+    add("--to", required=True, choices=("static", "dynamic", "npz"))
     add(
         "--merge",
         choices=("mean", "drop"),
         help="for static: give keys that share a hash bucket the mean of their rows, or the row "
         "that the bucket had before they parted; both drop ids beyond the declared rows",
     )
+    add(
+        "--drop-untouched",
+        action="store_true",
+        help="for dynamic: drop the rows that the optimizer's slots show were never trained; "
+        "their ids then read new initial values",
+    )
 
 
 def execute(arguments: argparse.Namespace) -> int:
     if arguments.merge and arguments.to != "static":
-        raise UsageError("--merge goes with --to static; npz keeps every key")
+        raise UsageError("--merge goes with --to static")
+    if arguments.drop_untouched and arguments.to != "dynamic":
+        raise UsageError("--drop-untouched goes with --to dynamic")
+    if arguments.to == "dynamic" and not arguments.drop_untouched:
+        raise UsageError("--to dynamic needs --drop-untouched; a static checkpoint loads as it is")
     with checkpoint_command.opened(arguments.source) as checkpoint:
-        if not checkpoint.table_names:
+        if arguments.to == "dynamic":
+            _to_dynamic(checkpoint, arguments.target)
+        elif not checkpoint.table_names:
             raise UsageError(f"{checkpoint.prefix!r} holds no table; it is static already")
-        if arguments.to == "static":
+        elif arguments.to == "static":
             _to_static(checkpoint, arguments.target, arguments.merge)
         else:
             _to_npz(checkpoint, arguments.target)
@@ -42,17 +55,65 @@ def execute(arguments: argparse.Namespace) -> int:
     return 0
 
 
-def _to_static(checkpoint: Checkpoint, folder: str, merge: str | None) -> None:
+def _make_empty(folder: str) -> None:
     from tensorflow.io import gfile
-
-    from tfra_compat.checkpoints import to_static
 
     if gfile.exists(folder) and (not gfile.isdir(folder) or gfile.listdir(folder)):
         raise UsageError(f"{folder!r} exists; name a new or empty directory")
     gfile.makedirs(folder)
+
+
+def _to_static(checkpoint: Checkpoint, folder: str, merge: str | None) -> None:
+    from tfra_compat.checkpoints import to_static
+
+    _make_empty(folder)
     merged = to_static.convert(checkpoint, folder, merge, checkpoint_command.show_progress)
     for table, keys in merged.items():
         print(f"{table}: {keys:,} keys no longer have a row of their own")
+
+
+def _to_dynamic(checkpoint: Checkpoint, folder: str) -> None:
+    from tfra_compat.checkpoints import to_dynamic
+
+    tables = _candidates(checkpoint)
+    _make_empty(folder)
+    outcomes = to_dynamic.convert(checkpoint, folder, tables, checkpoint_command.show_progress)
+    for table, outcome in outcomes.items():
+        if isinstance(outcome, str):
+            print(f"{table}: left as it is, because {outcome}")
+            continue
+        reads = "the constant that they held" if outcome.is_exact else "new random initial values"
+        print(
+            f"{table}: dropped {outcome.rows:,} of {outcome.out_of:,} rows"
+            + (f". Their ids now read {reads}" if outcome.rows else "")
+        )
+
+
+def _candidates(checkpoint: Checkpoint) -> dict[str, Candidate | str]:
+    import tensorflow.compat.v1 as tf
+
+    from tfra_compat.lowering import untouched
+    from tfra_compat.serving import meta_graph
+
+    path = checkpoint.prefix + ".meta"
+    if not tf.io.gfile.exists(path):
+        raise CommandError(
+            f"{path} is missing. Only that graph says which variables are tables, how they start "
+            "and how they are trained"
+        )
+    with tf.io.gfile.GFile(path, "rb") as file:
+        content = file.read()
+    try:
+        graph = meta_graph.read(tf.MetaGraphDef.FromString(content))
+        tables = untouched.candidates(graph, checkpoint)
+    except tf.errors.OpError:
+        raise
+    except Exception as error:
+        # It may be damaged, or give a variable to an op that is not loaded here.
+        raise CommandError(f"cannot follow the graph in {path}: {error!r}") from None
+    if not tables:
+        raise CommandError(f"the graph in {path} looks no variable up")
+    return tables
 
 
 def _to_npz(checkpoint: Checkpoint, path: str) -> None:

@@ -174,6 +174,19 @@ def _sample(
     return made[tensor]
 
 
+def seeded_pool(graph: Graph, table: Table, assign: Node) -> tuple[Hashable, Tensor] | None:
+    """Adds a pool of what a variable's initializer assigns, if that is random or constant.
+
+    It is the same in every run. Variables that can share it get equal keys.
+    """
+    target, value = assign.inputs
+    recipe, name = _Recipe(graph, value), _whole_name(target.node)
+    if recipe.signature is None or graph.shape(value) != table.weights_of(target.node).shape:
+        return None
+    seed = zlib.crc32(name.encode())
+    return (name, recipe.signature), _sample(graph, assign, value, _pool_size(table), {}, seed)
+
+
 def use_common_pool(context: Context, table: Table, assign: Node, value: Tensor | None) -> None:
     """Gives restores a pool of `value` that the copies on all workers make alike.
 
