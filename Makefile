@@ -7,7 +7,7 @@
 #   make test-current  the demos and the comparisons with stock on TensorFlow 2.22, from the wheel
 #   make test-generated  2,000 generated programs against stock TensorFlow
 #   make test-c-api exports against TensorFlow's C library (needs micromamba, or LIBTENSORFLOW=...)
-#   make test-horovod  two Horovod ranks (the first run takes minutes to build Horovod)
+#   make test-horovod  two Horovod ranks (the first run builds Horovod)
 #   make test-installs  a wheel, an sdist and a git URL, each in a clean environment (or test-wheel, ...)
 #   make test-gpu-build  compile and link all device code (needs nvcc, and no GPU)
 #   make test-bazel build and test with Bazel (needs micromamba, or BAZEL=...)
@@ -26,13 +26,12 @@
 PYTHON ?= python3 python3.11 python3.10 python3.9 python
 VENV ?= .venv
 TFRA_VENV ?= .venv-tfra
-HOROVOD_VENV ?= .venv-horovod
 
 BIN := $(VENV)/bin
 OPS := tfra_compat/native/_ops.so
 
 .DELETE_ON_ERROR:
-.PHONY: demo-cluster plots test-generated test-horovod
+.PHONY: demo-cluster plots test-generated
 .PHONY: help demo test test-python test-programs test-c-api lint format bench install clean
 
 help:
@@ -58,9 +57,6 @@ test-programs: install
 test-generated: install
 	PYTHONPATH=tests $(BIN)/python -m harness.programs 2000
 
-test-horovod: $(HOROVOD_VENV)/.has-horovod $(OPS)
-	$(HOROVOD_VENV)/bin/python -m pytest tests/cluster/with_horovod/check_horovod.py $(PYTEST_ARGS)
-
 bench: install $(TFRA_VENV)/.has-tfra
 	$(BIN)/python -m benchmarks.speed --tfra-python $(TFRA_VENV)/bin/python $(BENCH_ARGS)
 	$(BIN)/python -m benchmarks.scale
@@ -85,7 +81,7 @@ IS_SUPPORTED := import ensurepip, sys; sys.exit(not (3, 9) <= sys.version_info <
 BUILD_REQUIRES := $(shell sed -n 's/^requires = \[\(.*\)\]/\1/p' pyproject.toml | tr -d ,) \
                   tensorflow==2.15.1
 
-$(BIN)/pip $(TFRA_VENV)/bin/pip $(HOROVOD_VENV)/bin/pip:
+$(BIN)/pip $(TFRA_VENV)/bin/pip:
 	@for python in $(PYTHON); do \
 	  if "$$python" -c '$(IS_SUPPORTED)' 2>/dev/null; then \
 	    echo "Creating $(@:/bin/pip=) with $$("$$python" --version)"; \
@@ -107,14 +103,6 @@ $(TFRA_VENV)/.has-tfra: benchmarks/requirements-tfra.txt | $(TFRA_VENV)/bin/pip
 	$(TFRA_VENV)/bin/python -m pip install -r $<
 	touch $@
 
-# Horovod compiles against the installed TensorFlow, and its build needs pkg_resources and CMake 3.
-$(HOROVOD_VENV)/.has-horovod: pyproject.toml setup.py | $(HOROVOD_VENV)/bin/pip $(OPS)
-	$(HOROVOD_VENV)/bin/python -m pip install $(BUILD_REQUIRES) 'setuptools<80' wheel 'cmake<4' pytest
-	PATH="$(abspath $(HOROVOD_VENV))/bin:$$PATH" \
-	  HOROVOD_WITH_TENSORFLOW=1 HOROVOD_WITH_GLOO=1 HOROVOD_WITHOUT_MPI=1 \
-	  $(HOROVOD_VENV)/bin/python -m pip install --no-build-isolation -e '.[horovod]'
-	touch $@
-
 $(OPS): tfra_compat/building/builder.py | $(VENV)/.has-$(if $(filter demo,$(MAKECMDGOALS)),demo,dev)
 	$(BIN)/python setup.py --quiet build_ext --inplace
 	touch $@
@@ -122,6 +110,7 @@ $(OPS): tfra_compat/building/builder.py | $(VENV)/.has-$(if $(filter demo,$(MAKE
 include kernels/kernels.mk
 include kernels/redis/redis.mk
 include tests/dynamic_embedding/tfra.mk
+include tests/cluster/with_horovod/horovod.mk
 include gpu/gpu.mk
 include kernels/portability.mk
 include kernels/bazel/bazel.mk

@@ -25,10 +25,12 @@ _ASYNCHRONOUS = {"tables": {"table": TableOptions(asynchronous=True)}}
 def launch(tasks):
     with contextlib.ExitStack() as stack:
 
-        def launch(function, *arguments, install=None, installs=None):
+        def launch(function, *arguments, install=None, installs=None, **variables):
             ranks = zip(stack.enter_context(environments()), installs or [install] * RANKS)
             return [
-                tasks.start(function, *arguments, install=options, environment=environment)
+                tasks.start(
+                    function, *arguments, install=options, environment=environment | variables
+                )
                 for environment, options in ranks
             ]
 
@@ -81,7 +83,8 @@ def test_estimator_under_horovodrun(tmp_path):
     script = Path(__file__).with_name("estimator_rank.py")
     horovodrun = [sys.executable, "-m", "horovod.runner.launch", "--gloo", f"-np={RANKS}"]
     command = [*horovodrun, "--start-timeout=300", sys.executable, "-m", "tfra_compat", "run"]
-    environment = {**os.environ, "PYTHONPATH": str(script.parents[2])}
+    path = os.pathsep.join([str(script.parents[2]), os.environ["PYTHONPATH"]])
+    environment = {**os.environ, "PYTHONPATH": path}
     subprocess.run([*command, script, tmp_path], env=environment, check=True, timeout=600)
     ranks = [pickle.loads((tmp_path / f"rank-{rank}").read_bytes()) for rank in range(RANKS)]
     assert_equal_and_resumed(*zip(*ranks))
@@ -138,12 +141,12 @@ def test_all_to_all_layer_learns_what_one_process_does(launch, unique, compiled)
     all_to_all.assert_like_one_process([rank.result() for rank in ranks])
 
 
-def test_all_to_all_layer_is_saved_by_all_ranks_or_not_at_all(launch, tmp_path, monkeypatch):
-    def outcomes(*names, compiled=False):
+def test_all_to_all_layer_is_saved_by_all_ranks_or_not_at_all(launch, tmp_path):
+    def outcomes(*names, compiled=False, **variables):
         paths = [name and str(tmp_path / name) for name in names]
-        return [rank.result() for rank in launch(all_to_all.save_and_restore, paths, compiled)]
+        ranks = launch(all_to_all.save_and_restore, paths, compiled, **variables)
+        return [rank.result() for rank in ranks]
 
     assert outcomes("a", "b") == outcomes("c", "d", compiled=True) == [7, 8]
     assert all("the same path" in outcome for outcome in outcomes("e", "e"))
-    monkeypatch.setenv("HOROVOD_STALL_CHECK_TIME_SECONDS", "5")
-    assert "all ranks must save" in outcomes("f", None)[0]
+    assert "all ranks must save" in outcomes("f", None, HOROVOD_STALL_CHECK_TIME_SECONDS="5")[0]
