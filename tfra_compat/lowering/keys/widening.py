@@ -171,7 +171,8 @@ class Widening:
             is_crossed = flow.is_crossed(tensor)
             if tensor in flow.regrouped:
                 # `unique_uses.py` sees only the bodies that discovery opened.
-                is_unseen = graph[tensor].op.startswith("Unique") and name not in source.nodes
+                is_known = name in source.nodes or name in graph.changed
+                is_unseen = graph[tensor].op.startswith("Unique") and not is_known
                 is_computed = tensor in way.operands or tensor in flow.fields.guards
                 if is_computed or is_crossed or is_unseen:
                     raise Narrow(f"{graph.describe(name)} works on the distinct buckets", name)
