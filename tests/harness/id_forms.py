@@ -49,7 +49,9 @@ def times_a_given_mask(words, bucket, n):
 
 
 def under_where(words, bucket, n):
-    ids = bucket(words, n) + 1
+    """As Keras's Hashing layer does it."""
+    ids = bucket(words, n)
+    ids += tf.ones_like(ids)
     return tf.where(_is_real(words), ids, tf.zeros_like(ids))
 
 

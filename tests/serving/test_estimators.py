@@ -9,11 +9,8 @@ from harness.exports import nodes_of, read_export, variables_of
 columns = tf.feature_column
 _DEEP = "dnn/input_from_feature_columns/input_layer"
 BY_WORD = [f"{_DEEP}/tags_weighted_by_scores_embedding/embedding_weights"]
-OTHERS = [
-    f"{_DEEP}/city_embedding/embedding_weights",
-    "linear/linear_model/city_X_user/weights",
-]
-BY_WORD += ["linear/linear_model/user/weights"]
+BY_WORD += [f"{_DEEP}/city_embedding/embedding_weights", "linear/linear_model/user/weights"]
+OTHERS = ["linear/linear_model/city_X_user/weights"]
 
 
 def examples(numbers):

@@ -239,6 +239,12 @@ def test_keys_of_gives_the_keys_that_the_graph_makes(tmp_path):
     assert len(set(keys)) > 3 * len(WORDS)
 
 
+def test_the_record_has_an_offset_that_fills_a_tensor(tmp_path):
+    path, _ = trained(tmp_path, lambda w: string_hash(w, 11) + tf.ones_like(w, tf.int64))
+    [field] = Checkpoint(path).table("table").key_fields
+    assert str(field) == "1 12 StringToHashBucketFast 11 1 1"
+
+
 def test_a_hash_that_fills_its_table_is_its_own_key():
     field = KeyField(0, ROWS, "StringToHashBucketFast", ROWS)
     with initialized_session(config=PLAIN) as session:

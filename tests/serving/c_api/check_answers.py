@@ -76,7 +76,7 @@ def test_a_canned_estimator_with_an_asset(tmp_path):
     class Check(tf.train.SessionRunHook):
         def begin(self):
             names = [f"linear/linear_model/{name}/weights" for name in ("city", "user")]
-            assert_decisions(dynamic=names[:1], collision_free=names[1:])
+            assert_decisions(collision_free=names)
 
     with fresh_graph({}):
         estimator = tf.estimator.LinearClassifier(wide, str(tmp_path / "model"))

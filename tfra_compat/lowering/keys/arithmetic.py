@@ -18,7 +18,7 @@ _STRAY = -(2**62)
 
 def repeat(twin: Twin, at: int, wide: Tensor) -> Tensor:
     """`wide` is the twin of input `at`."""
-    node, value = twin.node, operands.fixed(twin.graph, twin.node.inputs[1 - at])
+    node, value = twin.node, operands.operand(twin.graph, twin.node.inputs[1 - at])
     is_shift = node.op in origins.SUMS and (node.op, at) != ("Sub", 1)
     if is_shift or (node.op == "Mul" and origins.factor_of(value) == 1):
         other = twin.as_int64("operand", node.inputs[1 - at])

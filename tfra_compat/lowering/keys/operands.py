@@ -60,6 +60,14 @@ def fixed(graph: Graph, tensor: Tensor) -> np.ndarray | None:
     return None if value is None else np.asarray(value)
 
 
+def operand(graph: Graph, tensor: Tensor) -> np.ndarray | None:
+    """Likewise for an operand of elementwise arithmetic, where one value can stand for a fill."""
+    node = graph[tensor]
+    if node.op in ("OnesLike", "ZerosLike"):
+        return np.array(node.op == "OnesLike", np.int64)
+    return fixed(graph, node.inputs[1] if node.op == "Fill" else tensor)
+
+
 def _outside(graph: Graph, tensor: Tensor) -> Tensor:
     """The same value, before it entered branches, functions and loops that leave it as it is."""
     node = graph[tensor]
@@ -75,7 +83,7 @@ def _outside(graph: Graph, tensor: Tensor) -> Tensor:
 
 def is_open_mask(graph: Graph, tensor: Tensor) -> bool:
     """Whether only a run can tell that this factor holds nothing but zeros and ones."""
-    if fixed(graph, tensor) is not None:
+    if operand(graph, tensor) is not None:
         return False
 
     def earlier(each: Tensor) -> list[Tensor]:

@@ -100,7 +100,7 @@ class Way:
         self.operands: dict[Tensor, int] = {}
         self._moved_from = functools.cache(self._find_moved_from)
         self._before = functools.cache(lambda path: list(self._onward(path)))
-        self.fixed = functools.cache(functools.partial(operands.fixed, context.graph))
+        self.fixed = functools.cache(functools.partial(operands.operand, context.graph))
 
     def origins(self, ids: Tensor) -> list[Path]:
         """Of the ids that an op on one of the table's shards gets."""
