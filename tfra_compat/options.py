@@ -117,7 +117,7 @@ class TableOptions:
 
     Args:
       keep_buckets: True keeps every hash bucket. False removes them from string hashes, hashed
-        crosses and `ids % n`.
+        crosses and `ids % n`, also inside tf.data.
       periods: The `n` of each `ids % n` that stays under `keep_buckets=False`, such as `[24]` for
         the hour of the day.
       lazy_adam: True makes Adam move only the rows in the batch.
@@ -198,7 +198,7 @@ class Options:
     keep_buckets: bool | None = _flag(
         None,
         help="by default, string hashes lose their buckets; the first flag keeps all buckets, and "
-        "the second also removes those of crosses and of ids modulo a number",
+        "the second also removes those of crosses, of ids modulo a number and of hashes in tf.data",
     )
     lazy_adam: bool = _flag(False, help="let Adam move only the rows in the batch")
     regularize: str = _choice(

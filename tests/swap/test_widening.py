@@ -338,7 +338,7 @@ def hashed_in_a_dataset(words):
 @pytest.mark.parametrize(
     ("to_ids", "reason"),
     [
-        (hashed_in_a_dataset, "keeps its buckets: its ids come from IteratorGetNext"),
+        (hashed_in_a_dataset, "keeps its buckets: keep_buckets=False would remove those of String"),
         (lambda words: fast_hash(words) // 2, "keeps its buckets: its ids come from FloorDiv"),
         (lambda words: tf.range(tf.size(fast_hash(words))), "each id gets its own row"),
     ],

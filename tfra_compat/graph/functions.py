@@ -64,6 +64,18 @@ def expand(graph: Graph, call: Node) -> None:
 
 
 def _expand_body(graph: Graph, call: Node, prefix: str, function: FunctionDef) -> None:
+    signature = function.signature
+    for arg, given in zip(signature.input_arg, call.inputs[_first_argument(call) :]):
+        graph.load(Node(prefix + arg.name, "_Arg", (given,), (), "", _typed(arg.type)))
+    for position, result in enumerate(load_nodes(graph, prefix, function)):
+        dtype = signature.output_arg[position].type
+        graph.load(Node(f"{prefix}#{position}", "_Retval", (result,), (), "", _typed(dtype)))
+    effects = tuple(prefix + name for name in sorted(function.control_ret.values()))
+    graph.load(Node(prefix + _CONTROL_RESULTS, "NoOp", (), effects, "", {}))
+
+
+def load_nodes(graph: Graph, prefix: str, function: FunctionDef) -> list[Tensor]:
+    """Adds a function's nodes but not its arguments, and returns its results."""
     bare = {
         each.name: Node(prefix + each.name, each.op, (), (), each.device, each.attr)
         for each in function.node_def
@@ -77,18 +89,11 @@ def _expand_body(graph: Graph, call: Node, prefix: str, function: FunctionDef) -
         outputs = [(port.arg.name, port.offset) for port in graph.output_ports(bare[node])]
         return Tensor(prefix + node, outputs.index(wanted))
 
-    signature = function.signature
-    for arg, given in zip(signature.input_arg, call.inputs[_first_argument(call) :]):
-        graph.load(Node(prefix + arg.name, "_Arg", (given,), (), "", _typed(arg.type)))
     for each in function.node_def:
         inputs = tuple(resolve(name) for name in each.input if name[0] != "^")
         controls = tuple(prefix + name[1:] for name in each.input if name[0] == "^")
         graph.load(bare[each.name]._replace(inputs=inputs, controls=controls))
-    for position, arg in enumerate(signature.output_arg):
-        result = (resolve(function.ret[arg.name]),)
-        graph.load(Node(f"{prefix}#{position}", "_Retval", result, (), "", _typed(arg.type)))
-    effects = tuple(prefix + name for name in sorted(function.control_ret.values()))
-    graph.load(Node(prefix + _CONTROL_RESULTS, "NoOp", (), effects, "", {}))
+    return [resolve(function.ret[arg.name]) for arg in function.signature.output_arg]
 
 
 def _typed(dtype: int) -> dict[str, AttrValue]:
@@ -185,12 +190,13 @@ def _with_type(call: Node, attr: str, dtype: int) -> Node:
     return call
 
 
-def collapse(graph: Graph, table_values: set[Tensor]) -> None:
-    """Points each call whose body was edited to a new function.
+def collapse(graph: Graph, table_values: set[Tensor], within: tuple[str, ...] = ("",)) -> None:
+    """Points each call whose body was edited to a new function, if its name starts `within`.
 
     An argument among `table_values` that the body no longer needs is passed as an empty tensor.
     """
     calls = {call for name in graph.changed for call in enclosing_calls(name)}
+    calls = {name for name in calls if name.startswith(within) and is_call(graph, graph[name])}
     bodies = collections.defaultdict(list)
     for name in graph.nodes if calls else ():
         bodies[name.rpartition("|")[0] + "|"].append(name)

@@ -75,6 +75,8 @@ class Graph:
         self.unfetchable_with: dict[Tensor, dict[str, str]] = {}
         # A value fed to the key must also be fed to these.
         self.feed_aliases: dict[Tensor, list[Tensor]] = {}
+        # Of tensors that `hints` does not know.
+        self.shapes: dict[Tensor, tf.TensorShape] = {}
 
     def fork(self) -> Graph:
         """A copy with no edits yet. This graph must not change while the copy is in use."""
@@ -156,7 +158,7 @@ class Graph:
         node = self[tensor]
         if node.op == "Const":
             return tf.TensorShape(node.attr("value").tensor.tensor_shape)
-        return self.hints.shape(tensor)
+        return self.shapes[tensor] if tensor in self.shapes else self.hints.shape(tensor)
 
     def has_one_element(self, tensor: Tensor) -> bool:
         return bool(self.shape(tensor).num_elements() == 1)

@@ -28,6 +28,9 @@ class _RecordedShapes:
     def shape(self, tensor: Tensor) -> tf.TensorShape:
         # Wide keys have the shape of the buckets that they replace.
         shapes = self._shapes.get(narrow_name(tensor.node), ())
+        # The twin of any output of a call or an iterator is the first output of its own op.
+        if narrow_name(tensor.node) != tensor.node and tensor.port == 0 and len(shapes) > 1:
+            return tf.TensorShape(None)
         return tf.TensorShape(shapes[tensor.port] if tensor.port < len(shapes) else None)
 
     def source_line(self, node: str) -> None:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Collection, Container, Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
 from tfra_compat.checkpoints.key_fields import KeyField
@@ -14,6 +14,8 @@ from tfra_compat.graph.order import CONTROL
 from tfra_compat.graph.walk import walk
 from tfra_compat.lowering.core.outlook import Outlook
 from tfra_compat.lowering.core.plans import Choice, Plan, Restore, Stored
+from tfra_compat.lowering.datasets.carrying import Carrier
+from tfra_compat.lowering.datasets.pipelines import Pipelines
 from tfra_compat.lowering.discover.aliases import Aliases, Kind
 from tfra_compat.lowering.discover.tables import Obstacle, Table
 from tfra_compat.options import Options
@@ -33,15 +35,16 @@ class Context:
         graph: Graph,
         options: Options,
         decided: Mapping[str, Choice] | None = None,
-        running: Container[str] = (),
+        running: Mapping[str, Node] | None = None,
         regrouped: Collection[Tensor] = (),
         outlook: Outlook | None = None,
     ) -> None:
         self.options, self.outlook = options, outlook or Outlook()
-        self.decided, self.running, self.regrouped = decided or {}, running, set(regrouped)
+        self.decided, self.running, self.regrouped = decided or {}, running or {}, set(regrouped)
         self.aliases = Aliases(graph.fork())
         self.source = self.aliases.graph
         self.graph = self.source.fork()
+        self.datasets = Carrier(Pipelines(self.graph, self.running))
         # By table name, for all tables and for the swapped ones.
         self.plans: dict[str, Plan] = {}
         self.swapped: dict[str, Table] = {}

@@ -87,3 +87,4 @@ def _remove(context: Context, widening: Widening, uniques: _Uniques) -> None:
                 context.graph.unfetchable.update(dict.fromkeys(uses.changed, reason))
     wide_ids.lower(context, widening)
     context.refuse_late_uses(widening.refusals)
+    context.datasets.close()

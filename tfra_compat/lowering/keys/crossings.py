@@ -15,7 +15,7 @@ from typing import Protocol
 from tfra_compat.graph.nodes import Tensor
 from tfra_compat.lowering.core.context import Context
 from tfra_compat.lowering.discover.tables import Table
-from tfra_compat.lowering.keys import tensor_arrays
+from tfra_compat.lowering.keys import in_datasets, tensor_arrays
 
 
 class Crossing(Protocol):
@@ -39,4 +39,4 @@ class Crossing(Protocol):
         """
 
 
-CROSSINGS: tuple[Crossing, ...] = (tensor_arrays,)
+CROSSINGS: tuple[Crossing, ...] = (tensor_arrays, in_datasets)

@@ -112,6 +112,10 @@ class Fields:
             # The gradient of a v1 loop starts from zeros for the first row of each partition.
             if path.is_local and self._constant(path) == 0 and not are_constants:
                 continue
+            if path.obstacle:
+                raise Narrow(path.obstacle)
+            if path.offer:
+                self.offers[path.tensor] = path.offer
             if path.is_local or path.is_cut or moves.is_container(graph, path.tensor):
                 self._refuse_plain(path)
             elif made := list(self._bucket_fields(path)):

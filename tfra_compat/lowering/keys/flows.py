@@ -33,7 +33,9 @@ class Flow:
         later = self.later
         for tensor, sources in way.earlier.items():
             for source in sources:
-                later[source].append(tensor)
+                # A twin keeps its name when its iterator gets a further dataset.
+                if not way.late_feeder(tensor, source):
+                    later[source].append(tensor)
         self.recipes: dict[Tensor, set[str]] = {}
         causes = [(each, sorted(kept)) for each, kept in fields.removed.items()]
         for start, how in (*causes, *fields.guards.items()):

@@ -14,8 +14,9 @@ from tfra_compat.graph import key_flow
 from tfra_compat.graph.nodes import INT32, INT64, Node, Tensor
 from tfra_compat.graph.walk import walk
 from tfra_compat.lowering.core.context import Context
+from tfra_compat.lowering.datasets.iterators import READERS
 from tfra_compat.lowering.discover.tables import Table
-from tfra_compat.lowering.keys import buckets, moves, operands
+from tfra_compat.lowering.keys import buckets, in_datasets, moves, operands
 from tfra_compat.lowering.keys.crossings import CROSSINGS, Crossing
 
 SUMS = ("Add", "AddV2", "Sub")
@@ -69,9 +70,10 @@ class Path(NamedTuple):
       least, most: What the row is clamped to.
       steps: The arithmetic between it and the table, from the table on.
       alone: The last tensor that holds these ids as they are, with no others beside them.
-      feeder: The op that puts them into an accumulator, if they pass one.
+      feeder: The op that puts them into an accumulator, or into an iterator that already runs.
       is_cut: The way goes on, but what it does to a row cannot be told.
       has_open_mask: It is multiplied by what only a run can show to be zeros and ones.
+      obstacle, offer: As a dataset that the way ends at has them (see in_datasets.py).
     """
 
     tensor: Tensor
@@ -86,6 +88,8 @@ class Path(NamedTuple):
     feeder: str = ""
     is_cut: bool = False
     has_open_mask: bool = False
+    obstacle: str = ""
+    offer: str = ""
 
 
 class Way:
@@ -101,12 +105,22 @@ class Way:
         self._moved_from = functools.cache(self._find_moved_from)
         self._before = functools.cache(lambda path: list(self._onward(path)))
         self.fixed = functools.cache(functools.partial(operands.operand, context.graph))
+        self.verdict = functools.cache(functools.partial(in_datasets.judge, context, table))
 
     def origins(self, ids: Tensor) -> list[Path]:
         """Of the ids that an op on one of the table's shards gets."""
         paths = walk([Path(ids, len(self._table.shards) > 1)], self._before)
         ends = (each for each in paths if not self._before(each))
-        return [each._replace(is_cut=each.tensor in self.operands) for each in ends]
+        return list(map(self._ended, ends))
+
+    def _ended(self, path: Path) -> Path:
+        _, obstacle, offer = self.verdict(path.tensor)
+        return path._replace(is_cut=path.tensor in self.operands, obstacle=obstacle, offer=offer)
+
+    def late_feeder(self, tensor: Tensor, source: Tensor) -> str:
+        """The initializer by which `source` reaches an iterator that a Session already ran."""
+        is_outlet = self.crossings.get(tensor) is in_datasets
+        return self.verdict(tensor).sources[source] if is_outlet else ""
 
     @property
     def is_direct(self) -> bool:
@@ -124,13 +138,11 @@ class Way:
         return self.earlier[tensor]
 
     def _find_moved_from(self, tensor: Tensor) -> list[Tensor]:
-        if found := [node.inputs[at] for node, at in moves.entries(self._graph, tensor)]:
-            return found
         for crossing in CROSSINGS:
             if found := crossing.sources(self._context, self._table, tensor):
                 self.crossings[tensor] = crossing
                 return found
-        return []
+        return [node.inputs[at] for node, at in moves.entries(self._graph, tensor)]
 
     def _ids_operand(self, node: Node) -> int | None:
         """None for arithmetic that may merge the rows of one hash, or that mixes two."""
@@ -169,12 +181,13 @@ class Way:
         feeders = [each.name for each, _ in key_flow.feeders(self._graph, path.tensor)]
         offsets = self._offsets_before(node, sources, path.offsets)
         for at, source in enumerate(sources):
+            feeder = feeders[at] if feeders else self.late_feeder(path.tensor, source)
             yield path._replace(
                 tensor=source,
                 is_local=is_local,
                 offsets=offsets[at],
                 alone=source if len(sources) > 1 else path.alone,
-                feeder=feeders[at] if feeders else path.feeder,
+                feeder=feeder or path.feeder,
             )
 
     def _before_arithmetic(self, path: Path, node: Node) -> Iterator[Path]:
@@ -198,7 +211,9 @@ class Way:
             yield before._replace(least=row) if node.op == "Maximum" else before._replace(most=row)
 
     def _offsets_before(self, node: Node, sources: list[Tensor], after: Offsets) -> list[Offsets]:
-        if not after.shape or node.op in _IN_PLACE:
+        # A dataset adds and removes only leading axes.
+        is_outlet = node.op in ("Placeholder", *READERS)
+        if not after.shape or is_outlet or node.op in _IN_PLACE:
             return [after] * len(sources)
         if node.op in ("ConcatV2", "Pack"):
             shapes = [self._graph.shape(each) for each in sources]

@@ -20,7 +20,7 @@ from tfra_compat.graph.nodes import Node, Tensor
 from tfra_compat.graph.walk import walk
 from tfra_compat.lowering.core.context import Context
 from tfra_compat.lowering.discover.tables import Obstacle, Table
-from tfra_compat.lowering.keys import buckets, moves
+from tfra_compat.lowering.keys import buckets, in_datasets, moves
 from tfra_compat.lowering.keys.fields import Fields, Narrow
 from tfra_compat.lowering.keys.flows import Flow
 from tfra_compat.lowering.keys.moves import Access
@@ -186,6 +186,11 @@ class Widening:
                     raise Narrow(reason, name)
             elif not is_crossed:
                 continue
+            if is_crossed and in_datasets.is_too_late(
+                self._context, tensor, flow.twin_name(tensor)
+            ):
+                where = f"the iterator of {graph.describe(name)}"
+                raise Narrow(f"a Session was already running {where}", name)
             if self._is_running(flow, tensor):
                 raise Narrow(f"a Session was already running {graph.describe(name)}", name)
 

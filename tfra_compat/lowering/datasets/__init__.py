@@ -1,0 +1,1 @@
+"""Follows a component through tf.data, and carries another one beside it."""
