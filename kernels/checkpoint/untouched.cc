@@ -10,7 +10,6 @@
 #include "kernels/checkpoint/saved_policy.h"
 
 namespace tfra_compat {
-namespace {
 
 // Whether rows are what an initializer gives. Slots cannot show that a row was pretrained, or was
 // trained before they were last reset.
@@ -82,8 +81,6 @@ class InitialValues {
   int64_t rows_ = 0, misfits_ = 0;
   double sum_ = 0, squares_ = 0;
 };
-
-}  // namespace
 
 // One shard of the file, be it of a static variable or of a saved table.
 class UntouchedRows::Shard {
