@@ -16,7 +16,7 @@ import numpy as np
 import tensorflow.compat.v1 as tf
 
 from benchmarks.contenders import CONTENDERS, Static
-from benchmarks.workloads import WORKLOADS, Workload
+from benchmarks.workloads import SET_UP, WORKLOADS, Workload
 
 _TIMED_PASSES = 3
 # A contender whose steps take longer than this gets only a few batches.
@@ -50,6 +50,7 @@ def measure(
             return time.perf_counter() - start
 
         session.run(initialize)
+        session.run(graph.get_collection(SET_UP))
         step(feeds[0])
         start_up = time.perf_counter() - start
         contender.check(graph)

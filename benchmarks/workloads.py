@@ -13,6 +13,8 @@ from typing import Any
 import numpy as np
 
 Batch = dict[str, np.ndarray]
+# The collection of the ops that a model needs run once, after its initializers.
+SET_UP = "benchmark_set_up"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -53,7 +55,7 @@ def _ctr_batches(
 
 
 def _ctr(
-    contender: Any, inputs: dict[str, Any], rows: int = _CTR_ROWS, adam: bool = False
+    contender: Any, inputs: dict[str, Any], rows: int = _CTR_ROWS, adam: bool = False, l2: float = 0
 ) -> tuple[Any, Any]:
     import tensorflow.compat.v1 as tf
 
@@ -61,8 +63,28 @@ def _ctr(
     embedded = [contender.embed(f"table_{i}", (rows, _CTR_DIMENSION), ids) for i, ids in fields]
     hidden = tf.layers.dense(tf.concat(embedded, axis=1), 64, tf.nn.relu)
     loss = tf.losses.sigmoid_cross_entropy(inputs["labels"], tf.layers.dense(hidden, 1))
+    if l2:
+        loss += l2 * tf.add_n([tf.nn.l2_loss(each) for each in tf.trainable_variables()])
     optimizer = tf.train.AdamOptimizer() if adam else tf.train.AdagradOptimizer(_RATE)
     return loss, contender.adapt(optimizer).minimize(loss)
+
+
+def _penalised_batches(random: np.random.Generator, stride: int) -> list[Batch]:
+    batches = stride * random.integers(_CTR_ROWS // stride, size=(20, _CTR_TABLES, _CTR_BATCH_SIZE))
+    labels = (batches[:, 0, :, None] // stride % 2).astype(np.float32)
+    return [{"ids": ids, "labels": each} for ids, each in zip(batches, labels)]
+
+
+def _penalised(contender: Any, inputs: dict[str, Any], stride: int) -> tuple[Any, Any]:
+    """Each `stride`-th row exists before the first step, and no batch has another."""
+    import tensorflow.compat.v1 as tf
+
+    loss, step = _ctr(contender, inputs, l2=1e-5)
+    ids = tf.range(0, _CTR_ROWS, stride)
+    for table in tf.trainable_variables("table_"):
+        tf.add_to_collection(SET_UP, tf.scatter_add(table, ids, 0.0).op)
+    # A job fetches its loss, and with that the penalty.
+    return loss, tf.group(loss, step)
 
 
 def _word_batches(random: np.random.Generator) -> list[Batch]:
@@ -145,6 +167,18 @@ WORKLOADS = {
         _ctr_batches,
         functools.partial(_ctr, adam=True),
         ("static", "tfra", "tfra_compat", "tfra_compat_lazy"),
+    ),
+    "l2": Workload(
+        "ctr with an L2 penalty on all weights, and uniform ids in the 2% of the rows that exist",
+        functools.partial(_penalised_batches, stride=50),
+        functools.partial(_penalised, stride=50),
+        _NO_TFRA,
+    ),
+    "l2-full": Workload(
+        "l2 where all rows exist",
+        functools.partial(_penalised_batches, stride=1),
+        functools.partial(_penalised, stride=1),
+        _NO_TFRA,
     ),
     "small": Workload(
         "ctr with 100 tables of 1,000 x 16",

@@ -35,6 +35,9 @@ class LoweredGraph:
         self._unfeedable: dict[str, str] = {}
         self._unfetchable: dict[str, str] = {}
         self._unfetchable_with: dict[str, dict[str, str]] = {}
+        self._only_together: dict[tuple[str, ...], str] = {}
+        self._never_together: dict[tuple[str, ...], str] = {}
+        self._check_company = functools.lru_cache(256)(self._check_ops_of_run)
         self._feed_aliases: dict[str, list[Tensor]] = {}
         self._checkpoint_uses: dict[str, list[checkpoint_uses.CheckpointUse]] = {}
         self._tables_of_ids: set[str] = set()
@@ -75,6 +78,8 @@ class LoweredGraph:
             self._unfeedable.update(_by_name(lowered.graph.unfeedable))
             self._unfetchable.update(_by_name(lowered.graph.unfetchable))
             self._unfetchable_with.update(_by_name(lowered.graph.unfetchable_with))
+            self._only_together.update(lowered.graph.only_together)
+            self._never_together.update(lowered.graph.never_together)
             self._feed_aliases.update(_by_name(lowered.graph.feed_aliases))
             self._checkpoint_uses = checkpoint_uses.find(lowered.graph, lowered.restores)
             self._tables_of_ids = {name for name, each in lowered.tables.items() if not each.wide}
@@ -94,6 +99,8 @@ class LoweredGraph:
         self, feeds: Sequence[str], fetches: Sequence[str], targets: Iterable[str]
     ) -> None:
         """Refuses a run that fetches a whole table as it was before an update of that run."""
+        if self._only_together or self._never_together:
+            self._check_company(tuple(feeds), (*fetches, *targets))
         old = [name for name in fetches if name in self._unfetchable_with]
         needed = self._user.lowering.executed(feeds, [*fetches, *targets]) if old else ()
         for name in old:
@@ -103,6 +110,20 @@ class LoweredGraph:
                         f"tfra_compat: {name} needs all of the table '{table}' as it was before "
                         f"'{update}', and a hash table keeps no old copy. Fetch it in a run of "
                         f"its own, or keep the table static with exclude={re.escape(table)!r}"
+                    )
+
+    def _check_ops_of_run(self, feeds: tuple[str, ...], wanted: tuple[str, ...]) -> None:
+        """Refuses a run in which an op on a whole table would miss the values that it needs."""
+        needed = self._user.lowering.executed(feeds, wanted)
+        for rules, must_part in ((self._only_together, False), (self._never_together, True)):
+            for ops, table in rules.items():
+                runs = {name.partition("|")[0] in needed for name in ops}
+                if runs == ({True} if must_part else {True, False}):
+                    how = "in separate runs" if must_part else "together"
+                    raise ValueError(
+                        f"tfra_compat: {', '.join(map(repr, ops))} work on the same values of the "
+                        f"table '{table}', and a hash table keeps no old copy. Run them {how}, "
+                        f"or keep the table static with exclude={re.escape(table)!r}"
                     )
 
     def prepare_run(

@@ -121,8 +121,8 @@ class TableOptions:
       periods: The `n` of each `ids % n` that stays under `keep_buckets=False`, such as `[24]` for
         the hour of the day.
       lazy_adam: True makes Adam move only the rows in the batch.
-      regularize: "all" keeps a table static under a whole-table L1 or L2 penalty. "touched"
-        applies the penalty to the rows in the batch.
+      regularize: "all" applies a whole-table L1 or L2 penalty to every row, as stock TensorFlow
+        does. "touched" applies it to the rows in the batch, which is faster.
       negative_ids: True makes a negative id an ordinary key, whatever `out_of_range` says.
       out_of_range: What an id outside the declared rows does. "key" gives it a row of its own,
         unless it is negative, which is an error. "error" fails the step. "zeros" reads zeros and

@@ -186,7 +186,9 @@ void TableRestore::PlanDynamic(const std::string& name, const std::vector<Restor
       dense &= source->header.HasEveryBaseRow();
       initial &= source->header.base_rows_are_initial;
       initial &= !own_becomes_base || source->header.own.rows == 0;
-      one_pool &= source->pool.samples() == sources.front()->pool.samples();
+      // Trained pools can be a few steps apart, and the first then serves for all.
+      one_pool &= source->pool.samples() == sources.front()->pool.samples() ||
+                  source->pool.is_trained() || sources.front()->pool.is_trained();
     }
 
     const bool base_data = (base_rows > 0 || !one_pool) && !initial;

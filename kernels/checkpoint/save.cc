@@ -64,6 +64,7 @@ class ShardWriter {
       file_.Write(prefix + "header", {"int64", LengthOf(fields)}, fields.data());
       file_.Write(prefix + "keys_from", {"uint8", LengthOf(key_holder_)}, key_holder_.data());
       file_.Write(prefix + "pool", {NameOf(spec_.type), {pool_size}}, samples.data());
+      if (pools[c].is_trained()) file_.Write(prefix + "pool_is_trained", {"uint8", {0}}, "");
     }
   }
 

@@ -118,6 +118,7 @@ const SavedShard& SavedTable::Shard(int number) {
       header.Encode() != ReadHeader(file_, ShardPrefix(shard.keys_from, number)).Encode()) {
     Fail(ErrorCode::kDataLoss, prefix, "header contradicts the other headers");
   }
+  if (file_.Find(prefix + "pool_is_trained")) shard.pool.MarkTrained();
   if (header.is_incremental) shard.base = BaseOf(shard);
   CheckRowCounts(shard);
   return shards_.emplace(number, std::move(shard)).first->second;

@@ -60,8 +60,13 @@ struct ColumnRef {
 
   // An update by the model.
   void Update(const UpdateRequest& request, const ParallelFor& parallel) const {
+    WarnOfDropped(request.keys);
+    range().Update(storage(), request, parallel);
+  }
+
+  void WarnOfDropped(Keys keys) const {
     const bool is_unasked = !range().is_fixed() && range().mode() == OutOfRange::kZeros;
-    if (const auto dropped = is_unasked ? range().FirstOutside(request.keys) : std::nullopt) {
+    if (const auto dropped = is_unasked ? range().FirstOutside(keys) : std::nullopt) {
       std::call_once(*shard->warned_of_zeros, [&] {
         LOG(WARNING) << "tfra_compat: table '" << shard->table_name << "': id " << *dropped
                      << " is out of range, so it reads zeros and is not trained, as in stock "
@@ -69,7 +74,6 @@ struct ColumnRef {
                         "rows, and out_of_range='zeros' ends this warning";
       });
     }
-    range().Update(storage(), request, parallel);
   }
 
   // For UpdateRequest. A step is one run of a Session, or one turn of a loop in it.

@@ -34,6 +34,13 @@ class ChunkedArray {
     return *reinterpret_cast<T*>(At(row));
   }
 
+  // How many items lie one after another from `row` on.
+  static size_t AdjacentFrom(Row row) {
+    const uint64_t position = uint64_t{row} + (4 << kFirstChunkBits);
+    const uint64_t size = uint64_t{1} << (61 - __builtin_clzll(position));
+    return size - (position & (size - 1));
+  }
+
   // New items are zero.
   void Reserve(size_t items) {
     while (capacity_ < items) {

@@ -30,7 +30,8 @@
 // Locks, in the order in which they are taken:
 //   removal_     Held by a scan, and by whatever frees rows. Scans thus see stable row numbers, and
 //                a removal that waits for a scan does not hold up training.
-//   structure_   Shared by reads and updates. Exclusive to free rows or to change a column itself.
+//   structure_   Shared by reads and updates. Exclusive to free rows, to change a column itself,
+//                or to sweep.
 //   PolicyEnforcer::Lock
 //   MovingRows::step
 //   Segment::mutex  Guards the indexes, clocks and cells of the segment. Ascending, if several.
@@ -83,6 +84,8 @@ class MemoryTable final : public Storage {
                                      const ParallelFor& parallel) const override;
   void Update(const UpdateRequest& request, const ParallelFor& parallel) override;
   void Scale(ColumnId column, double factor) override;
+  void Sweep(const SweepRequest& request, const ParallelFor& parallel) override;
+  std::optional<double> Sum(const SweepRequest& request, const ParallelFor& parallel) override;
   void Remove(Keys keys) override;
   void Clear() override;
   std::vector<Pool> Scan(const std::vector<ColumnId>& columns, size_t rows_per_chunk,
@@ -104,6 +107,7 @@ class MemoryTable final : public Storage {
   class Load;            // memory_table_load.cc
   class Prober;          // memory_table_probe.h
   class Scanner;         // memory_table_scan.cc
+  class Sweeper;         // memory_table_sweep.cc
   class Updater;         // memory_table_update.cc
 
   struct alignas(64) Segment {

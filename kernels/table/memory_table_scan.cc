@@ -124,6 +124,7 @@ class MemoryTable::Scanner {
       const double decay = column->OwedDecay(0, kNoRow);
       if (decay != 1) table_.kernels_.scale(samples.data(), samples.size() / SizeOf(type), decay);
       pools.emplace_back(type, std::move(samples));
+      if (decay != 1 || column->pool.is_trained()) pools.back().MarkTrained();
     }
     return pools;
   }

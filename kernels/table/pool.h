@@ -58,6 +58,10 @@ class Pool {
   int bits() const { return bits_; }
   bool IsZero() const { return samples_.find_first_not_of('\0') == std::string::npos; }
 
+  // Whether steps have changed it, as they would have changed the rows that it stands for.
+  bool is_trained() const { return is_trained_; }
+  void MarkTrained() { is_trained_ = true; }
+
   void Draw(int64_t base_row, size_t width, char* out) const {
     if (element_size_ == 4) return DrawAs<4>(base_row, width, out);
     if (element_size_ == 8) return DrawAs<8>(base_row, width, out);
@@ -82,6 +86,7 @@ class Pool {
   size_t element_size_;
   std::string samples_;
   int bits_ = 0;
+  bool is_trained_ = false;
 };
 
 }  // namespace tfra_compat

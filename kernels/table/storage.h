@@ -90,6 +90,8 @@ struct UpdateRequest {
   std::optional<uint64_t> training_step = std::nullopt;
 };
 
+struct SweepRequest;  // program.h
+
 enum class Level {
   kInitial,  // Base rows that only hold the initial value of a small table.
   kBase,     // Base rows that hold data: a static checkpoint, or a pretrained value.
@@ -208,6 +210,16 @@ class Storage {
   virtual void Update(const UpdateRequest& request, const ParallelFor& parallel) = 0;
   // Multiplies every row of the column, on all levels. `factor` is finite and not negative.
   virtual void Scale(ColumnId column, double factor) = 0;
+
+  // Runs a program that writes, on the rows of all levels and on the pools, in one step. The keys
+  // of its gradients get their rows first. A storage need not offer this.
+  virtual void Sweep(const SweepRequest&, const ParallelFor&) {
+    Fail(ErrorCode::kUnimplemented, "this storage cannot update all its rows at once");
+  }
+  // Of a program that only reads, as sweep.h says. Nothing leaves it to SumByScanning there.
+  virtual std::optional<double> Sum(const SweepRequest&, const ParallelFor&) {
+    return std::nullopt;
+  }
 
   // The keys go back to reading the next level.
   virtual void Remove(Keys keys) = 0;

@@ -116,6 +116,34 @@ def test_job_resumes_on_more_and_on_fewer_servers(job, reset, tmp_path, optimize
         swapped.save(checkpoint := tmp_path / f"turn-{turn}", sharded)
 
 
+@pytest.mark.parametrize("refs", [False, True])
+def test_a_penalty_and_a_slot_that_was_placed_on_another_server(running, reset, tmp_path, refs):
+    def run(install):
+        with fresh_graph(install, refs), placed({**running[0], "ps": running[0]["ps"][:2]}):
+            table, words = model.make_table(), tf.placeholder(tf.string, [None])
+            speed = tf.get_variable("speed", table.shape, initializer=tf.zeros_initializer())
+            assert speed.device != table.device
+            loss = model.loss_of(table, words) + 1e-3 * tf.nn.l2_loss(table)
+            faster = 0.5 * speed + tf.gradients(loss, table)[0]
+            step = tf.group(table.assign_sub(faster), speed.assign(faster))
+            saver, state = tf.train.Saver(sharded=True), model.state(table)
+            with tf.Session(running[1]) as session:
+                if install is None:
+                    session.run(tf.global_variables_initializer())
+                    saver.save(session, f"{tmp_path}/start")
+                saver.restore(session, f"{tmp_path}/start")
+                for number in range(4):
+                    session.run(step, {words: model.batch(number)})
+                    saver.restore(session, saver.save(session, f"{tmp_path}/{bool(install)}"))
+                found = session.run([state, loss], {words: model.WORDS})
+            assert install is None or model.decisions(session.graph) == WIDE
+        reset()
+        return found
+
+    expected = run(None)
+    assert_close(run({"strict": True}), expected)
+
+
 def test_table_ops_run_on_the_servers_and_no_whole_table_leaves_them(job, tmp_path):
     swapped = job({})
     swapped.session.run(swapped.initializer)

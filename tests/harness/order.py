@@ -19,7 +19,7 @@ _ON_TABLES = frozenset(
     for name in (
         *("Find", "GpuFind", "ReadDeclaredRows", "ReadWrittenRows", "Export", "Size"),
         *("Update", "UpdateFromSlice", "GpuUpdate", "Scale", "Assign", "Initialize"),
-        *("Upsert", "Remove", "Clear", "Restore"),
+        *("Upsert", "Remove", "Clear", "Restore", "Sweep", "Sum", "Evaluate"),
     )
 )
 

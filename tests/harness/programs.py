@@ -126,6 +126,29 @@ class _Builder:
         with self._writing():
             self._wrote(self._optimizer().apply_gradients(self._gradients()))
 
+    def train_with_a_penalty(self):
+        """The step waits for the loss, which on a ref variable it would otherwise race with."""
+        with self._writing():
+            loss = tf.nn.l2_loss(self._rows(self._ids()) - 0.5)
+            # A partitioned variable joins its parts outside all control dependencies.
+            loss += self._rng.choice([tf.nn.l2_loss, tf.norm])(tf.concat(self._parts, 0)) / 4
+            self._outputs.append(loss)
+            with tf.control_dependencies([loss] if self._program.ref_variables else []):
+                gradients = tf.gradients(loss, self._parts, tf.ones([]))
+            if self._rng.random() < 0.3:
+                gradients, _ = tf.clip_by_global_norm(gradients, 1.0)
+            self._wrote(self._optimizer().apply_gradients(zip(gradients, self._parts)))
+
+    def shrink(self):
+        part = self._rng.choice(self._parts)
+
+        def write():
+            with tf.control_dependencies([tf.assign_sub(part, tf.tanh(part) / 4)]):
+                return tf.identity(1.0)
+
+        with self._writing():
+            self._wrote(self._nested(write, writes=True))
+
     def train_on_a_join(self):
         """The gradient comes back in pieces, with edges of the program's own in between."""
         with self._writing():
@@ -327,6 +350,8 @@ _STATEMENTS = {
     "count": 2,
     "check": 1,
     "train": 4,
+    "train_with_a_penalty": 2,
+    "shrink": 1.5,
     "train_on_a_join": 1,
     "scatter": 3,
     "decay": 2,

@@ -120,7 +120,7 @@ def test_an_op_between_the_parts_of_adam_is_not_dropped():
             by_type["AssignSub"]._add_control_input(tf.assign_add(counter, 1).op)
         return [step, counter]
 
-    assert_same(build, static="all its rows", ref_variables=True)
+    assert_same(build, ref_variables=True)
 
 
 @pytest.mark.parametrize("name", ["adam", "keras_adamax"])

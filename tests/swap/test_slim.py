@@ -57,12 +57,12 @@ def test_optimize_loss():
     assert_matches_stock(model, dynamic=["table"], crashes_on_stock=True)
 
 
-def test_regularizer_on_the_table_keeps_it_static():
+def test_regularizer_on_the_table():
     def model(batch):
         rows = lookup(batch.ids(), regularizer=slim.l2_regularizer(0.1))
         return train(rows, penalty=tf.losses.get_regularization_loss())
 
-    assert_matches_stock(model, static={"table": "regularize=.touched"})
+    assert_matches_stock(model, dynamic=["table"])
 
 
 def test_learning_train_saves_and_resumes(tmp_path):

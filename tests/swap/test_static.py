@@ -72,21 +72,12 @@ def test_gather_along_a_negative_first_axis_suggests_axis_zero(shape, parts):
     assert_matches_stock(model, static={"table": ["GatherV2", SOURCE_LINE, "axis=0"]})
 
 
-def test_whole_table_penalty_suggests_the_option():
+def test_a_penalty_on_the_norm_of_each_row():
     def model(batch):
-        rows = lookup(make_table(regularizer=tf.nn.l2_loss), batch)
-        return train(rows, penalty=tf.losses.get_regularization_loss())
+        table = make_table()
+        return train(lookup(table, batch), penalty=tf.reduce_sum(tf.norm(table, axis=1)))
 
-    assert_matches_stock(model, static={"table": ["L2Loss", SOURCE_LINE, "regularize=.touched"]})
-
-
-def test_moving_average():
-    def model(batch):
-        step = train(lookup(make_table(), batch))
-        average = tf.train.ExponentialMovingAverage(0.5).apply(tf.trainable_variables())
-        return InTurn(step, average)
-
-    assert_matches_stock(model, static={"table": [SOURCE_LINE, "moving average"]})
+    assert_matches_stock(model, static={"table": ["all its rows", SOURCE_LINE]})
 
 
 def test_both_partition_strategies():
@@ -126,7 +117,7 @@ def test_reason_names_the_op_and_the_line_that_made_it():
     table = make_table(parts=None)
     tf.nn.embedding_lookup(table, [1])
     line = inspect.currentframe().f_lineno + 1
-    table.assign_sub(tf.ones([ROWS, DIM]))
+    table.assign_sub(tf.random.normal([ROWS, DIM]))
     assert_decisions(static={"table": ["AssignSubVariableOp", rf"test_static\.py:{line}\b"]})
 
 

@@ -113,13 +113,13 @@ def test_a_table_concatenated_with_an_excluded_one_stays_static():
     assert_matches_stock(model, static=static, exclude="other")
 
 
-@pytest.mark.parametrize(("factor", "swapped"), [(0.5, True), (-1.0, False)])
-def test_scaling_the_whole_table(factor, swapped):
+@pytest.mark.parametrize("factor", [0.5, -0.5])
+def test_scaling_the_whole_table(factor):
     def model(batch):
         table = make_table(parts=None)
         return InTurn(train(lookup(table, batch.ids())), tf.assign(table, table * factor).op)
 
-    assert_matches_stock(model, **{"dynamic": ["table"]} if swapped else {"static": {"table": []}})
+    assert_matches_stock(model, dynamic=["table"])
 
 
 def test_a_summary_that_depends_on_the_order_of_the_rows_gets_them_all():

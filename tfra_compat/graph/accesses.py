@@ -8,6 +8,10 @@ from tfra_compat.graph import families, functions
 from tfra_compat.graph.graph import Graph
 from tfra_compat.graph.nodes import Node, Tensor
 
+# They take any number of sparse gradients.
+PROGRAM_OPS = ("TfraCompatEvaluate", "TfraCompatSum", "TfraCompatSweep")
+UPDATE_OPS = ("TfraCompatSweep", "TfraCompatUpdate")
+
 
 def handed_from(graph: Graph, handle: Tensor) -> Tensor:
     """The same handle, one op nearer to its column."""
@@ -68,3 +72,7 @@ def row_accesses(graph: Graph) -> Iterator[tuple[Node, int, str]]:
         node = graph[name]
         if node.op in ("TfraCompatFind", "TfraCompatUpdate"):
             yield node, ids_position(node), table_of(column_of(graph, node.inputs[0]))
+        elif node.op in PROGRAM_OPS:
+            first = node.attr("N").i
+            for position in range(first, first + node.attr("M").i):
+                yield node, position, table_of(column_of(graph, node.inputs[0]))

@@ -73,6 +73,9 @@ class Graph:
         self.unfetchable: dict[Tensor, str] = {}
         # By tensor, the updates that cannot be in a run that fetches it, and their tables.
         self.unfetchable_with: dict[Tensor, dict[str, str]] = {}
+        # Ops that a run must have all or none of, and pairs that it cannot have, with their table.
+        self.only_together: dict[tuple[str, ...], str] = {}
+        self.never_together: dict[tuple[str, ...], str] = {}
         # A value fed to the key must also be fed to these.
         self.feed_aliases: dict[Tensor, list[Tensor]] = {}
         # Of tensors that `hints` does not know.

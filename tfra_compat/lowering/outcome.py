@@ -10,7 +10,7 @@ from tfra_compat.graph.nodes import Tensor
 from tfra_compat.lowering.core.context import Context
 from tfra_compat.lowering.core.outlook import Needs
 from tfra_compat.lowering.core.plans import Choice, Plan, Restore
-from tfra_compat.lowering.discover.tables import Table, whole_name
+from tfra_compat.lowering.discover.tables import StorageObstacle, Table, whole_name
 from tfra_compat.records import TableRecord
 
 
@@ -38,6 +38,13 @@ def lowered(context: Context) -> Lowered:
         f"the table '{each.name}' cannot be in Redis: {each.reason}"
         for each in failures
         if options.for_table(each.name).storage.is_redis
+    ]
+    errors += [
+        f"the table '{name}' cannot be on the GPU: {plan.obstacles[0].reason}"
+        for name, plan in context.plans.items()
+        if name not in choices
+        and plan.table.options.storage == "gpu"
+        and isinstance(plan.obstacles[0], StorageObstacle)
     ]
     for name in dict.fromkeys(lookup.inputs[0].node for lookup in context.stray_lookups):
         reason = f"{context.source.describe(name)} is not a variable"

@@ -39,7 +39,12 @@ _SWAP = (
     fusion.sum_in_updates,
     negative_ids.keep_negative_ids,
 )
-_CLOSE = (values.wait_for_handles, placement.keep_on_host, values.close_functions)
+_CLOSE = (
+    values.wait_for_handles,
+    placement.move_slots_to_their_weights,
+    placement.keep_on_host,
+    values.close_functions,
+)
 _LATE_FUSIONS = (fusion.prepare_ids, distinct_ids.send_once, transfers.pack, slices.read_in_place)
 _FUSIONS = {fusion.sum_in_updates, *_LATE_FUSIONS}
 

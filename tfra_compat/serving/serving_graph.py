@@ -12,7 +12,7 @@ from collections.abc import Collection, Mapping, Sequence
 import tensorflow.compat.v1 as tf
 
 from tfra_compat.checkpoints import Geometry, SavedTable
-from tfra_compat.graph.accesses import column_of, table_of
+from tfra_compat.graph.accesses import UPDATE_OPS, column_of, table_of
 from tfra_compat.graph.families import is_training_op
 from tfra_compat.graph.graph import Graph
 from tfra_compat.graph.nodes import Node
@@ -22,7 +22,7 @@ from tfra_compat.lowering.discover.aliases import Aliases
 from tfra_compat.lowering.discover.tables import Discovery, Table
 from tfra_compat.lowering.uses import resharding, routing
 from tfra_compat.options import Options
-from tfra_compat.serving import meta_graph, pruning, stock_ops
+from tfra_compat.serving import meta_graph, pruning, stock_ops, sums
 from tfra_compat.serving.errors import ExportError
 from tfra_compat.serving.layout import Array, Layout
 from tfra_compat.serving.saver import Saver
@@ -77,25 +77,25 @@ class ServingGraph:
 
         self._source, self._graph = self._graph, self._lower(options)
         self._prune(slots)
-        self.looked_up = {
-            self._saved_name(table): table.options.export_dtype
-            for table in self._tables.values()
-            if table in self._read_by("TfraCompatFind")
-            or table not in self._read_by("TfraCompatReadDeclaredRows")
-        }
+        found, whole = (self._read_by(op) for op in _READS)
+        self.looked_up = {name: table.options.export_dtype for name, table in found.items()}
+        # Calls and loops may still pass its handle.
+        for table in set(self._tables.values()) - {*found.values(), *whole.values()}:
+            self.looked_up[self._saved_name(table)] = table.options.export_dtype
         self.live = {
             self._saved_name(table)
             for table in self._tables.values()
             if table.options.storage.is_redis
         }
-        self.read_whole = set(map(self._saved_name, self._read_by("TfraCompatReadDeclaredRows")))
+        self.read_whole = set(whole)
 
     def finish(
         self, layouts: Mapping[str, Layout], partitions: Mapping[str, Sequence[Array]]
     ) -> tf.MetaGraphDef:
         """Takes what was written for `looked_up` and for `read_whole`."""
         graph = self._graph.fork()
-        names = {name: self._saved_name(table) for name, table in self._tables.items()}
+        columns = graph.of_type("TfraCompatColumn")
+        names = {column.name: self._name_of(column) for column in columns}
         inputs = [info for s in self._meta.signature_def.values() for info in s.inputs.values()]
         arrays = stock_ops.replace_all(
             graph,
@@ -112,9 +112,14 @@ class ServingGraph:
     def _saved_name(self, table: Table) -> str:
         return self._saved_as[table.shards[0].name]
 
-    def _read_by(self, op: str) -> set[Table]:
+    def _name_of(self, column: Node) -> str:
+        """In the checkpoint. Empty if the Saver leaves it out."""
+        return self._saved_as.get(column.name.partition("/TfraCompat/")[0], "")
+
+    def _read_by(self, op: str) -> dict[str, Table]:
+        """By the name of the weights or the slot in the checkpoint."""
         columns = (column_of(self._graph, node.inputs[0]) for node in self._graph.of_type(op))
-        return {self._tables[table_of(column)] for column in columns}
+        return {self._name_of(column): self._tables[table_of(column)] for column in columns}
 
     # What must stay
 
@@ -168,10 +173,9 @@ class ServingGraph:
     def _prune(self, slots: Collection[str]) -> None:
         graph = self._graph
         self._check_signatures()
+        self._fold_sums()
         needed = pruning.ancestors(graph, self._roots())
-        if tf.saved_model.TRAINING in self._meta.meta_info_def.tags and graph.of_type(
-            "TfraCompatUpdate"
-        ):
+        if tf.saved_model.TRAINING in self._meta.meta_info_def.tags and graph.of_type(*UPDATE_OPS):
             self._refuse_training()
         unwanted = list(slots)
         for node in graph.nodes.values():
@@ -184,6 +188,19 @@ class ServingGraph:
             elif node.op == "TfraCompatReadDeclaredRows" and not is_needed:
                 unwanted.append(node.name)
         self._remove(unwanted)
+
+    def _fold_sums(self) -> None:
+        graph = self._graph
+        found = graph.of_type("TfraCompatSum")
+        needed = pruning.ancestors(graph, self._roots()) if found else ()
+        for node in (each for each in found if pruning.outermost(each.name) in needed):
+            columns = [column_of(graph, each) for each in node.inputs[: node.attr("N").i]]
+            saved = [self._saved.get(self._name_of(column)) for column in columns]
+            if all(saved):
+                table = self._tables[table_of(columns[0])]
+                sums.fold(
+                    graph, node, table, dict(zip((e.name for e in columns), filter(None, saved)))
+                )
 
     def _remove(self, names: Collection[str]) -> None:
         graph = self._graph
@@ -211,7 +228,11 @@ class ServingGraph:
         table = self._tables[table_of(column)]
         shard = table.shards[column.attr("shard").i]
         if column.attr("shared_name") != column.attr("shard_name"):
-            return f"which reads an optimizer slot of '{table.name}'. An export holds no slots"
+            # Such as a moving average. It becomes a table of its own in the export.
+            name = self._name_of(column)
+            is_whole = list(self._saved_as.values()).count(name) == len(table.shards)
+            if name not in self._saved or not is_whole or table.options.storage.is_redis:
+                return f"which reads a slot of '{table.name}' that is not saved as one table"
         if self._saved_as.get(shard.name) != self._saved_name(table):
             return f"which reads '{shard.name}', and the Saver leaves that partition out"
         if node.op == "TfraCompatReadDeclaredRows" and table.options.storage.is_redis:

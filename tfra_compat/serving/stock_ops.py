@@ -37,7 +37,7 @@ def replace_all(
     partitions: Mapping[str, Sequence[Array]],
     fed: Container[Tensor],
 ) -> list[Array]:
-    """Takes what was written for each table, by its name. Returns the arrays that are now read."""
+    """Takes what was written, by the name of each column. Returns the arrays that are now read."""
     replacer = _Replacer(graph, layouts, partitions, fed)
     for route, stitch in list(stitching.stitches(graph)):
         replacer.stitch(route, stitch)
@@ -82,9 +82,15 @@ class _Replacer:
         self._graph, self._layouts, self._partitions = graph, layouts, partitions
         self._fed, self._splicer = fed, Splicer(graph)
         self.handles = Handles(graph)
+        arrays = {name: each[0] for name, each in partitions.items()}
+        arrays.update((name, layout.rows) for name, layout in layouts.items())
+        self._some_array = {table_of(graph[name]): array for name, array in arrays.items()}
 
     def stitch(self, route: Node, stitch: Stitch) -> None:
         graph = self._graph
+        first, *others = (column_of(graph, find.inputs[0]).name for find in stitch.finds)
+        if any(self._layouts[each] is not self._layouts[first] for each in others):
+            return
         replaced = [node.name for node in stitch.rows]
         graph.retire(replaced, "an export holds all partitions as one")
         node = graph[stitch.node.name]
@@ -99,7 +105,7 @@ class _Replacer:
     def _read(self, node: Node, handle: Tensor, ids: Tensor, are_keys: bool) -> None:
         """The ids are either global keys, to be read as one list, or indices within a shard."""
         column = column_of(self._graph, handle)
-        layout, is_live = self._layouts[table_of(column)], live_rows.is_live(column)
+        layout, is_live = self._layouts[column.name], live_rows.is_live(column)
         geometry, shard = geometry_of(column), column.attr("shard").i
         size = geometry.declared_rows if are_keys else geometry.rows_in(shard)
         mode, bound = _out_of_range(column, layout), _hash_bound(self._graph, ids, self._fed)
@@ -143,7 +149,7 @@ class _Replacer:
 
     def declared_rows(self, node: Node) -> None:
         column = column_of(self._graph, node.inputs[0])
-        array = self._partitions[table_of(column)][column.attr("shard").i]
+        array = self._partitions[column.name][column.attr("shard").i]
 
         def build(handle: tf.Tensor) -> tf.Tensor:
             words = tf.raw_ops.ReadVariableOp(resource=handle, dtype=tf.int32)
@@ -187,10 +193,9 @@ class _Replacer:
 
     def column(self, column: Node) -> None:
         """Calls and loops still pass its handle along, so another takes its place."""
-        graph, table = self._graph, table_of(column)
+        graph = self._graph
         if graph.users(column.name):
-            layout = self._layouts.get(table)
-            stand_in = self.handles.declare(layout.rows if layout else self._partitions[table][0])
+            stand_in = self.handles.declare(self._some_array[table_of(column)])
             for user, position in graph.consumers(column.name):
                 graph.rewire(user.name, position, stand_in)
             graph.move_control_edges(column.name, [stand_in.node])

@@ -122,7 +122,11 @@ class Context:
         return self._roots[variable]
 
     def device(self, variable: str) -> str:
-        return self.aliases.variables[variable].node.device
+        """A slot is where its weights are."""
+        table = self.tables.get(variable)
+        return (
+            table.weights_of(variable) if table else self.aliases.variables[variable]
+        ).node.device
 
     def handle(self, alias: Tensor) -> Tensor:
         [handle] = self.handles(alias)

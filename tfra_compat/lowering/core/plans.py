@@ -18,6 +18,8 @@ class Rewrite(NamedTuple):
     apply: Callable[[], object]
     # The op at which the table is then read, if that is not the one that uses its value.
     reads_at: str | None = None
+    # Whether it has made sure itself that no update comes between a value and its use.
+    keeps_order: bool = False
 
 
 class Plan(NamedTuple):

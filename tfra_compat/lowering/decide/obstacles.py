@@ -8,7 +8,7 @@ from collections.abc import Iterator
 
 from tfra_compat.graph import families, functions
 from tfra_compat.graph.devices import host_of
-from tfra_compat.graph.families import ASSIGNS, is_training_op
+from tfra_compat.graph.families import is_training_op
 from tfra_compat.graph.graph import Graph, enclosing_calls
 from tfra_compat.graph.nodes import TABLE_DTYPES, Node
 from tfra_compat.lowering.core.outlook import Outlook
@@ -98,15 +98,13 @@ def of_other_uses(aliases: Aliases, table: Table, uses: list[Use]) -> Iterator[O
     graph = aliases.graph
 
     def changes_table(node: Node) -> bool:
-        return node.op in ASSIGNS and aliases.variable_of(node.inputs[0]) in table.columns
+        return node.op.startswith("Assign") and aliases.variable_of(node.inputs[0]) in table.columns
 
     order = {name: number for number, name in enumerate(graph.nodes)} if uses else {}
 
-    def rank(use: Use) -> tuple[bool, bool, int]:
-        """A read explains a dense gradient. A moving average explains the reads that serve it."""
-        is_slot = all(shard.name not in use.parts for shard in table.shards)
-        averages = is_slot and graph[use.node].op.startswith("AssignSub")
-        return not averages, use.direct, order[use.node]
+    def rank(use: Use) -> tuple[bool, int]:
+        """A read explains a dense gradient."""
+        return use.direct, order[use.node]
 
     for use in sorted(uses, key=rank):
         node, where = graph[use.node], graph.describe(use.node)
@@ -133,5 +131,5 @@ def _what_it_does(node: Node) -> str:
     if "Apply" in node.op and "Sparse" not in node.op:
         return "applies a dense gradient to all its rows"
     if node.op.startswith(("AssignAdd", "AssignSub")):
-        return "changes all its rows at once, as a moving average or a dense update does"
+        return "changes all its rows at once, and not element by element"
     return "uses the variable in a way that a hash table cannot serve"

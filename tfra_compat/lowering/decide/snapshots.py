@@ -9,29 +9,21 @@ from __future__ import annotations
 import functools
 from collections.abc import Iterable, Iterator
 
-from tfra_compat.graph import families, functions
-from tfra_compat.graph.families import is_training_op
-from tfra_compat.graph.graph import enclosing_calls, is_in_body
-from tfra_compat.graph.nodes import Node, Tensor
+from tfra_compat.graph import functions
+from tfra_compat.graph.graph import is_in_body
+from tfra_compat.graph.nodes import Tensor
 from tfra_compat.lowering.core.context import Context
 from tfra_compat.lowering.core.plans import Rewrite
 from tfra_compat.lowering.discover.aliases import Aliases, Use
 from tfra_compat.lowering.discover.tables import Obstacle, Table
+from tfra_compat.lowering.discover.timeline import Timeline
 from tfra_compat.lowering.uses import lookups
-
-
-def _writes(node: Node, use: Use) -> bool:
-    if node.op == "TfraCompatTableCall":
-        return node.attr("method").s in (b"clear", b"remove", b"upsert")
-    return use.direct and (is_training_op(node) or "Assign" in node.op)
 
 
 class Snapshots:
     def __init__(self, aliases: Aliases) -> None:
         self._aliases, self._graph = aliases, aliases.graph
-        self._has_loops = bool(self._graph.of_type("NextIteration", "RefNextIteration"))
-        self._after = functools.cache(self._find_after)
-        self._writers = functools.cache(self._find_writers)
+        self._timeline = Timeline(aliases)
 
     def obstacles(
         self, table: Table, uses: list[Use], rewrites: Iterable[Rewrite]
@@ -43,18 +35,20 @@ class Snapshots:
             if use.direct or node.op in lookups.SHAPE_OPS:
                 continue
             rewrite, value = served_by.get(use), node.inputs[use.position]
+            if rewrite and rewrite.keeps_order:
+                continue
             used = (rewrite and rewrite.reads_at) or use.node
             # A rewrite that also writes sees to the order of its own ops.
             own = {each.node for each in rewrite.uses} if rewrite else set()
             for taken, writer in self._updates(value, use.node):
                 is_foreign = writer not in own and taken != used
-                if is_foreign and self._may_intervene(taken, writer, used, value):
+                if is_foreign and self._timeline.may_intervene(taken, writer, used, value):
                     reason = (
                         f"{graph.describe(used)} needs its rows as they were before "
                         f"{graph.describe(writer)}, and a hash table keeps no old copy. Make that "
                         "op wait for this one, or read the variable again after it"
                     )
-                    yield Obstacle(reason, self._newest(used, writer))
+                    yield Obstacle(reason, self._timeline.newest(used, writer))
                     break
         yield from self._of_awaited_values(table)
 
@@ -69,7 +63,7 @@ class Snapshots:
             if any(writer in graph[taken].controls for taken, writer in updates):
                 continue
             for _, writer in updates:
-                if any(each == writer or self._precedes(each, writer) for each in waiting):
+                if any(each == writer or self._timeline.precedes(each, writer) for each in waiting):
                     reason = (
                         f"{graph.describe(writer)} waits for {graph.describe(value.node)}, which "
                         "keeps all its rows as they were before. Wait for a lookup instead"
@@ -86,7 +80,7 @@ class Snapshots:
             tensors = [each for name in skipped & retired for each in graph.outputs(graph[name])]
             for reader in [value.node] if alias.reads else readers:
                 for taken, writer in self._updates(value, reader):
-                    if not is_in_body(taken) and self._precedes(taken, writer):
+                    if not is_in_body(taken) and self._timeline.precedes(taken, writer):
                         for tensor in [*tensors, value] if alias.reads else tensors:
                             apart = context.graph.unfetchable_with.setdefault(tensor, {})
                             apart[writer.partition("|")[0]] = context.tables[alias.parts[0]].name
@@ -105,60 +99,4 @@ class Snapshots:
         """The op that takes each part of the value, with each op that writes to that part."""
         alias = self._aliases.of[value]
         for part, taken in zip(alias.parts, alias.reads or [reader]):
-            yield from ((taken, writer) for writer in self._writers(part))
-
-    def _find_writers(self, variable: str) -> list[str]:
-        uses = self._aliases.variables[variable].uses
-        return [use.node for use in uses if _writes(self._graph[use.node], use)]
-
-    def _may_intervene(self, taken: str, writer: str, used: str, value: Tensor) -> bool:
-        for across_rounds in (False, True) if self._has_loops else (True,):
-            precedes = functools.partial(self._precedes, across_rounds=across_rounds)
-            if precedes(writer, used) and not precedes(writer, taken):
-                return True
-            if precedes(taken, writer) and not precedes(used, writer):
-                return True
-        # The first round of a loop is in time, and the others are not.
-        return (
-            self._precedes(taken, writer) and self._enters_a_loop(value) and self._repeats(writer)
-        )
-
-    def _enters_a_loop(self, value: Tensor) -> bool:
-        """Whether it does so after it was taken."""
-        node, alias = self._graph[value], self._aliases.of[value]
-        if not alias.reads or set(alias.reads) == {node.name}:
-            return False
-        if node.op == "Enter" or (
-            node.op == "_Arg" and self._is_loop(enclosing_calls(node.name)[0])
-        ):
-            return True
-        sources = [each for each in node.inputs if each in self._aliases.of]
-        return any(map(self._enters_a_loop, sources))
-
-    def _repeats(self, name: str) -> bool:
-        calls = enclosing_calls(name)
-        after = (each for start in (name, *calls) for each in self._after(start, True))
-        ends_a_round = any(families.ends_a_round(self._graph[each]) for each in after)
-        return ends_a_round or any(map(self._is_loop, calls))
-
-    def _is_loop(self, name: str) -> bool:
-        return functions.is_loop(self._graph[name])
-
-    def _precedes(self, first: str, last: str, across_rounds: bool = True) -> bool:
-        """Ops in different functions are in the order of the calls that hold them."""
-        ways = ([*reversed(enclosing_calls(name)), name] for name in (first, last))
-        for one, other in zip(*ways):
-            if one != other:
-                return other in self._after(one, across_rounds)
-        return False
-
-    def _find_after(self, name: str, across_rounds: bool) -> set[str]:
-        def ends(node: Node) -> bool:
-            return not across_rounds and families.ends_a_round(node)
-
-        return self._graph.descendants([name], controls=True, stop=ends)
-
-    def _newest(self, *names: str) -> str:
-        """A Session may already run the others."""
-        outermost = {name.partition("|")[0]: name for name in names}
-        return next(outermost[name] for name in reversed(self._graph.nodes) if name in outermost)
+            yield from ((taken, writer) for writer in self._timeline.writers(part))

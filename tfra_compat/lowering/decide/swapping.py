@@ -24,6 +24,7 @@ from tfra_compat.lowering.uses import (
     updates,
     vocabularies,
 )
+from tfra_compat.lowering.uses.sweeps import planner as sweeps
 
 # Each is offered the uses that those before it left.
 PLANNERS = (
@@ -36,9 +37,10 @@ PLANNERS = (
     broadcasts.plan,
     adam.plan,
     updates.plan,
-    initializers.plan,
     summaries.plan,
     penalties.plan,
+    sweeps.plan,
+    initializers.plan,
 )
 _TOO_LATE = "a Session had run before the graph had a lookup in it. Build the graph first"
 

@@ -13,7 +13,7 @@ from tfra_compat.graph import constants, families, marks
 from tfra_compat.graph.families import ELEMENTWISE, is_training_op
 from tfra_compat.graph.graph import Graph
 from tfra_compat.graph.nodes import Node, Tensor
-from tfra_compat.lowering.discover import mirrors
+from tfra_compat.lowering.discover import followers, mirrors
 from tfra_compat.lowering.discover.aliases import Aliases, Use, Variable
 from tfra_compat.options import Options, TableOptions
 
@@ -26,6 +26,10 @@ class Obstacle(NamedTuple):
 
     reason: str
     node: str | None = None
+
+
+class StorageObstacle(Obstacle):
+    """One that a table in memory would not have."""
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -113,6 +117,8 @@ class Discovery:
             if marks.EXPORTED not in variable.node.attrs
             and (variable.name in obstacles or any(map(self._is_by_row, variable.uses)))
         ]
+        self._leaders = followers.leaders(aliases, looked_up)
+        looked_up = [aliases.variables[self._leaders.get(e.name, e.name)] for e in looked_up]
         groups = dict(map(self._partitions, looked_up))
         weights = {shard.name: shard for shards in groups.values() for shard in shards}
         slots = {slot: of for slot, of in self._slots(weights).items() if slot not in primaries}
@@ -159,6 +165,7 @@ class Discovery:
                 if owner is not variable and alike and owner.node.device == variable.node.device:
                     slots[variable.name] = owner.name
                     break
+        slots.update(self._leaders)
         return {slot: owner for slot, owner in slots.items() if owner not in slots}
 
     def _possible_owners(self, variable: Variable) -> Iterator[str | None]:

@@ -19,7 +19,7 @@ from tfra_compat.graph.graph import Graph, is_in_body
 from tfra_compat.graph.nodes import RESOURCE, Node, Tensor
 from tfra_compat.lowering.core.context import Context
 
-_ROW_OPS = ("TfraCompatFind", "TfraCompatUpdate")
+_ROW_OPS = ("TfraCompatFind", "TfraCompatSum", "TfraCompatSweep", "TfraCompatUpdate")
 
 
 class Gate(NamedTuple):

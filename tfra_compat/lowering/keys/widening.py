@@ -212,7 +212,7 @@ class Widening:
             for user in graph.users(split.name)
             if user.op.endswith("DynamicStitch")
         )
-        is_trained = any(node.op == "TfraCompatUpdate" for node, _ in self.accesses[table.name])
+        is_trained = any(node.op in accesses.UPDATE_OPS for node, _ in self.accesses[table.name])
         return is_trained and any(graph.shape(each)[:1].is_fully_defined() for each in stitches)
 
     def _follow_regrouped(self, flow: Flow) -> None:

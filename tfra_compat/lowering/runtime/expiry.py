@@ -61,7 +61,7 @@ def lower(context: Context) -> None:
 def _accesses(context: Context) -> Iterator[_Access]:
     graph = context.graph
     for node in [graph[name] for name in graph.changed]:
-        if node.op in ("TfraCompatUpdate", "TfraCompatUpsert"):
+        if node.op in (*accesses.UPDATE_OPS, "TfraCompatUpsert"):
             handles = node.inputs[:1]
         elif node.op == "TfraCompatSave":
             handles = node.inputs[1 : 1 + node.attr("N").i]

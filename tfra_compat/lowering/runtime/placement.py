@@ -12,6 +12,17 @@ def _is_accelerator(device: str) -> bool:
     return bool(device) and tf.DeviceSpec.from_string(device).device_type not in (None, "CPU")
 
 
+def move_slots_to_their_weights(context: Context) -> None:
+    """For the slots that were placed on another server, with the ops that were to stay by them."""
+    graph, variables = context.graph, context.aliases.variables
+    devices = {name: context.device(name) for name in context.tables}
+    moved = {name: to for name, to in devices.items() if to != variables[name].node.device}
+    moved.update({context.root(name).node: to for name, to in moved.items()})
+    for node in list(graph.nodes.values()) if moved else ():
+        for name in moved.keys() & {node.name, *node.colocation()}:
+            graph.put(node._replace(device=moved[name]))
+
+
 def keep_on_host(context: Context) -> None:
     """Moves table ops off accelerators, and frees the ops that were to stay beside them."""
     graph, carriers = context.graph, context.carriers

@@ -22,6 +22,7 @@ from tfra_compat.lowering.core.context import Context
 from tfra_compat.lowering.core.plans import Rewrite
 from tfra_compat.lowering.discover.aliases import Use
 from tfra_compat.lowering.discover.tables import Table
+from tfra_compat.lowering.uses import initial_copies
 
 # A table of at most this many elements keeps its whole initial value.
 _SMALL = 1 << 16
@@ -46,10 +47,29 @@ _SELECTING = frozenset({"Reshape", "Slice", "Split", "SplitV", "StridedSlice", "
 def plan(context: Context, table: Table, uses: list[Use]) -> Iterator[Rewrite]:
     # Partitions and mirrors that are initialised alike share a pool, so a row starts alike in all.
     pools: dict[Hashable, Tensor] = {}
-    for use in uses:
-        node = context.source[use.node]
-        if use.direct and node.op in ASSIGNS:
+    found = (initial_copies.find(context, table, each) for each in table.columns)
+    copies = list(filter(None, found)) if table.options.storage == "memory" else []
+    for each in copies:
+        inside = [use for use in uses if use.node.partition("|")[0] in each.nodes]
+        retire = functools.partial(initial_copies.retire, context, table, each)
+        yield Rewrite(inside, retire, keeps_order=True)
+    copying = {node.name: (node, each.source) for each in copies for node in each.assigns}
+    assigns = [use for use in uses if use.direct and context.source[use.node].op in ASSIGNS]
+    for use in assigns:
+        if use.node not in copying:
+            node = context.source[use.node]
             yield Rewrite([use], functools.partial(lower, context, table, node, pools))
+    for use in assigns:
+        if use.node in copying:
+            arguments = (context, table, *copying[use.node], pools)
+            yield Rewrite([use], functools.partial(_lower_copy, *arguments))
+
+
+def _lower_copy(
+    context: Context, table: Table, assign: Node, source: str, pools: dict[Hashable, Tensor]
+) -> None:
+    lower(context, table, assign, pools, like=source)
+    initial_copies.then_copy(context, assign, source)
 
 
 def _whole_name(variable: str) -> str:
@@ -119,7 +139,7 @@ def _is_private(context: Context, recipe: _Recipe, variable: str, ignored: str) 
         node.op in ASSIGNS
         and _whole_name(context.aliases.variable_of(node.inputs[0]) or "") == _whole_name(variable)
         for node in filter(is_end, ends)
-        if node.name != ignored
+        if node.name != ignored and node.name.partition("|")[0] not in context.graph.retired
     )
 
 
@@ -207,8 +227,12 @@ def lower(
     assign: Node,
     pools: dict[Hashable, Tensor],
     also_read_by: str = "",
+    like: str = "",
 ) -> None:
-    """`also_read_by` names a reader of the value that the caller does away with."""
+    """`also_read_by` names a reader of the value that the caller does away with.
+
+    `like` is the variable whose initial value it is, if that is another.
+    """
     graph = context.graph
     target, value = assign.inputs
     handle, variable = context.handle(target), context.aliases.of[target].parts[0]
@@ -217,14 +241,14 @@ def lower(
     if (
         recipe.signature is None
         or context.source.shape(value) != shape
-        or not _is_private(context, recipe, variable, also_read_by)
+        or not _is_private(context, recipe, like or variable, also_read_by)
     ):
         context.replace_effect(assign, "TfraCompatAssign", handle, value)
         return
 
     # Only a variable's own initializer, outside any control flow, shares its pool.
     is_initializer = target == Tensor(variable) and variable not in context.pools
-    key = (_whole_name(variable), recipe.signature) if is_initializer else assign.name
+    key = (_whole_name(like or variable), recipe.signature) if is_initializer else assign.name
     if key not in pools:
         pools[key] = _sample(graph, assign, value, _pool_size(table), {})
     if is_initializer:

@@ -11,13 +11,13 @@ import re
 from collections.abc import Iterable, Iterator
 
 from tfra_compat.graph import families
-from tfra_compat.graph.families import ELEMENTWISE, is_training_op
+from tfra_compat.graph.families import ELEMENTWISE
 from tfra_compat.graph.graph import Graph
 from tfra_compat.graph.nodes import Node, Tensor
 from tfra_compat.lowering.core.context import Context
 from tfra_compat.lowering.core.plans import Rewrite
 from tfra_compat.lowering.discover.aliases import Use
-from tfra_compat.lowering.discover.tables import Obstacle, Table, is_lookup
+from tfra_compat.lowering.discover.tables import Table, is_lookup
 from tfra_compat.lowering.uses import adam
 from tfra_compat.lowering.uses.row_wise import RowWise
 from tfra_compat.lowering.uses.updates import RULES, column_uses, lower_rule
@@ -27,21 +27,15 @@ _DENSE_APPLY = re.compile(
 )
 
 
-def plan(context: Context, table: Table, uses: list[Use]) -> Iterator[Rewrite | Obstacle]:
+def plan(context: Context, table: Table, uses: list[Use]) -> Iterator[Rewrite]:
     graph = context.source
     readers = [graph[use.node] for use in uses if not use.direct and table.holds(use)]
     penalties = {each.name: each for reader in readers for each in _penalties(graph, reader)}
-    if not penalties:
-        return
-    penalised = _Penalised(context, table, uses, list(penalties.values()))
-    if table.options.regularize == "touched":
-        yield Rewrite(penalised.claimed, penalised.lower)
-    elif penalised.updates or penalised.is_in_a_loss():
-        first = next(iter(penalties))
-        reason = f"{graph.describe(first)} penalises all its rows at every step"
-        if penalised.updates or not any(is_training_op(graph[use.node]) for use in uses):
-            reason += '. regularize="touched" applies the penalty to the rows in the batch'
-        yield Obstacle(reason, first)
+    if penalties and table.options.regularize == "touched":
+        penalised = _Penalised(context, table, uses, list(penalties.values()))
+        # Where nothing trains by it, `sweeps` gives the whole penalty.
+        if penalised.updates:
+            yield Rewrite(penalised.claimed, penalised.lower)
 
 
 def _penalties(graph: Graph, reader: Node) -> Iterator[Node]:
@@ -91,10 +85,6 @@ class _Penalised:
             if graph.descendants([use.node], stop=lambda node: node.name not in inside)
             <= inside | ends
         ]
-
-    def is_in_a_loss(self) -> bool:
-        looked_up = self.source.descendants(node.name for node in self.lookups)
-        return not looked_up.isdisjoint(self.source.descendants(e.name for e in self.penalties))
 
     def _gradient(self, update: Node) -> Tensor:
         named = self.source.named_inputs(update)

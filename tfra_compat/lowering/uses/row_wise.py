@@ -11,7 +11,7 @@ import functools
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from tfra_compat.graph import constants
+from tfra_compat.graph import bundles, constants
 from tfra_compat.graph.families import ELEMENTWISE
 from tfra_compat.graph.graph import derived_name
 from tfra_compat.graph.nodes import INT32, INT64, Node, Tensor
@@ -147,17 +147,10 @@ class RowWise:
         """Leaves nothing waiting for the whole expressions."""
         graph = self._graph
         for bundle in map(self._source.__getitem__, sorted(self.bundles)):
-            others = derived_name(bundle.name, "others")
-            if others not in graph.nodes:
-                graph.put(bundle.renamed(others))
-                for user, position in graph.consumers(bundle.name):
-                    graph.rewire(user.name, position, Tensor(others, user.inputs[position].port))
             for port, tensor in enumerate(bundle.inputs):
                 if tensor.node in self.nodes:
                     clone = next(v for (k, *_), v in self._restricted.items() if k == tensor)
-                    graph.rewire(others, port, clone)
-                    for user, position in graph.consumers(Tensor(others, port)):
-                        graph.rewire(user.name, position, Tensor(bundle.name, port))
+                    bundles.take_out(graph, Tensor(bundle.name, port), clone)
         for name, clones in self._clones.items():
             graph.move_control_edges(name, clones)
         graph.retire(sorted(self.nodes), reason)
