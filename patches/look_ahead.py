@@ -25,6 +25,7 @@ from tfra_compat.patches.user_graph import UserGraph
 
 # On a graph that an Estimator trains.
 _TRAINING = "_tfra_compat_training"
+_INPUT_OPS = "_tfra_compat_input_ops"
 # On a graph of any mode: the names of the tensors that `model_fn` returned.
 _OUTPUTS = "_tfra_compat_outputs"
 _INPUT = "training_input"
@@ -52,6 +53,7 @@ def _note_graph(
     graph = tf.get_default_graph()
     # One Estimator's model_fn may call another's, and the outer one is the job.
     if mode == "train" and not hasattr(graph, _TRAINING):
+        setattr(graph, _INPUT_OPS, {op.name for op in graph.get_operations()})
         # Many a model_fn pops its features.
         setattr(graph, _TRAINING, (time.monotonic(), estimator, _copied(features), _copied(labels)))
     spec = original(estimator, features, labels, mode, config)
@@ -91,7 +93,7 @@ def outlook_of(graph: tf.Graph, options: Options) -> Outlook:
     def resumed() -> str | None:
         return estimator.latest_checkpoint()
 
-    return Outlook(needs, resumed)
+    return Outlook(needs, resumed, inputs=getattr(graph, _INPUT_OPS))
 
 
 def _in_a_copy(ask: Callable[[str], dict[str, Needs]], seconds: float) -> dict[str, Needs]:

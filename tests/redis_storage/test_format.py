@@ -4,10 +4,20 @@ import json
 
 import pytest
 import tensorflow.compat.v1 as tf
-from harness import assert_close
+from harness import (
+    ROWS,
+    assert_close,
+    fresh_graph,
+    initialized_session,
+    loss_of,
+    make_table,
+    minimize,
+)
 from numpy.testing import assert_array_equal
 from redis_storage.data import make_fixture as stored
 from tensorflow.python.eager import context
+
+from tfra_compat import TableOptions
 
 IDS = [*range(31), 10**12, 10**12 + 1]
 
@@ -72,3 +82,21 @@ def test_a_return_to_it_is_noticed(server, stored_url, tmp_path):
             job.initialize().train()
         with pytest.raises(tf.errors.DataLossError, match="lost updates"):
             job.save(tmp_path / "model")
+
+
+def test_rows_that_are_there_by_bucket_are_read_with_keep_buckets_false(url):
+    storage, words = url(mode="share"), [str(each) for each in range(20)]
+
+    def rows_after(steps, keep_buckets):
+        tables = {"": TableOptions(storage=storage, keep_buckets=keep_buckets)}
+        with fresh_graph({"tables": tables}):
+            ids = tf.strings.to_hash_bucket_fast(words, ROWS - 1) + 1
+            rows = tf.nn.embedding_lookup(make_table(), ids)
+            step = minimize(loss_of(rows))
+            with initialized_session() as session:
+                for _ in range(steps):
+                    session.run(step)
+                return session.run(rows)
+
+    # The first format's writer kept the buckets of this form under any option.
+    assert_array_equal(rows_after(1, keep_buckets=True), rows_after(0, keep_buckets=False))

@@ -310,6 +310,76 @@ def test_a_field_that_was_trained_by_bucket_is_served_by_bucket(tmp_path):
         np.testing.assert_equal(session.run(job.rows[1].name), expected[1])
 
 
+def columns(words, second=4, is_hashed=True):
+    ids = [string_hash(words, 4), string_hash(words, second) if is_hashed else fed(words)]
+    return tf.add(tf.stack([*ids, fed(words)], 1), [0, 4, 9])
+
+
+def shapeless(words):
+    return tf.placeholder_with_default(words, None)
+
+
+# How training makes its ids, and how a graph that shows more or less of them makes the same.
+SAME_KEYS = {
+    "no shapes": (lambda w: columns(w, 5), lambda w: columns(shapeless(w), 5)),
+    "a constant offset": (
+        lambda w: string_hash(w, 4) + 4 * fed(w),
+        lambda w: string_hash(w, 4) + 4 * tf.constant([int(x) % 3 for x in WORDS], tf.int64),
+    ),
+    "a computed feature": (
+        lambda w: tf.stack([fed(w), 3 + string_hash(w, 9)]),
+        lambda w: tf.stack([tf.abs(fed(w)), 3 + string_hash(w, 9)]),
+    ),
+}
+
+
+@pytest.mark.parametrize("name", SAME_KEYS)
+def test_a_graph_that_makes_the_same_keys_in_another_way_is_served(name, tmp_path):
+    path, expected = trained(tmp_path, SAME_KEYS[name][0])
+    assert Checkpoint(path).table("table").wide
+    with fresh_graph({}), tf.Session(config=PLAIN) as session:
+        job = Job(SAME_KEYS[name][1])
+        job.saver.restore(session, path)
+        np.testing.assert_equal(session.run(job.rows), expected)
+        simple_save(session, tmp_path / "export", {"words": job.words}, {"rows": job.rows[0]})
+    with fresh_graph(), tf.Session(config=PLAIN) as session:
+        tf.saved_model.load(session, ["serve"], str(tmp_path / "export"))
+        np.testing.assert_equal(session.run(job.rows[0].name), expected[0])
+
+
+@pytest.mark.parametrize("was_hashed", [True, False])
+def test_a_graph_with_no_shapes_is_refused_if_it_hashes_other_columns(was_hashed, tmp_path):
+    path, _ = trained(tmp_path, lambda w: columns(w, is_hashed=was_hashed))
+    with pytest.raises(tf.errors.OpError, match="trained without hash"):
+        restored(path, lambda w: columns(shapeless(w), is_hashed=not was_hashed))
+
+
+def test_an_export_may_get_the_buckets_that_input_fn_makes_for_training(tmp_path):
+    def model_fn(features, mode):
+        rows = tf.gather(table_of(distinct_rows(ROWS, DIM), parts=None), features["ids"])
+        step = minimize(loss_of(rows)) if mode == "train" else None
+        return tf.estimator.EstimatorSpec(mode, rows, loss_of(rows), step)
+
+    def input_fn():
+        words = tf.data.make_one_shot_iterator(tf.data.Dataset.from_tensors(WORDS)).get_next()
+        return {"ids": string_hash(words, ROWS - 1) + 1}
+
+    def receiver():
+        given = {"ids": tf.placeholder(tf.int64, [None])}
+        return tf.estimator.export.ServingInputReceiver(given, given)
+
+    tfra_compat.install()
+    config = tf.estimator.RunConfig(session_config=PLAIN)
+    estimator = tf.estimator.Estimator(model_fn, str(tmp_path), config).train(input_fn)
+    export = estimator.export_saved_model(str(tmp_path / "export"), receiver)
+    expected = estimator.get_variable_value("table")
+    assert (expected != distinct_rows(ROWS, DIM)).any()
+    with fresh_graph(), tf.Session(config=PLAIN) as session:
+        signature = tf.saved_model.load(session, ["serve"], export).signature_def["serving_default"]
+        feeds = {signature.inputs["ids"].name: range(ROWS)}
+        np.testing.assert_equal(session.run(signature.outputs["output"].name, feeds), expected)
+
+
 def test_a_late_lookup_that_makes_other_keys_is_refused():
     tfra_compat.install()
     job = Job(two_fields)
@@ -397,6 +467,25 @@ def test_words_keep_their_rows_in_a_warm_start_with_a_new_vocabulary(tmp_path):
     tf.train.warm_start(path, var_name_to_vocab_info={name: vocabulary})
     with initialized_session(config=PLAIN) as session:
         assert_close(session.run(rows), expected * np.float32([[0], [1], [0], [0]]))
+
+
+def test_a_vocabulary_may_grow_into_spare_rows(tmp_path):
+    def with_words(count):
+        def to_ids(words):
+            known = tf.lookup.KeyValueTensorInitializer(WORDS[:count], np.arange(count))
+            return tf.lookup.StaticVocabularyTable(known, 2).lookup(words)
+
+        return to_ids
+
+    path, [before] = trained(tmp_path, with_words(3))
+    with fresh_graph({}), tf.Session(config=PLAIN) as session:
+        job = Job(with_words(5))
+        job.saver.restore(session, path)
+        session.run(tf.tables_initializer())
+        [rows] = session.run(job.rows)
+    np.testing.assert_equal(rows[:3], before[:3])
+    # As in stock TensorFlow, the new words take over the rows of the former buckets.
+    assert set(map(tuple, rows[3:5])) == set(map(tuple, before[3:]))
 
 
 @pytest.mark.parametrize("periods", [24, "24", [2.0], [True], [0]])

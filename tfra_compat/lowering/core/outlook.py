@@ -56,6 +56,8 @@ class Outlook:
     resumed: Callable[[], str | None] = lambda: None
     # The names of tensors that the program is known to fetch.
     outputs: Container[str] = ()
+    # The ops that `input_fn` made. An export has others in their place, which no graph shows yet.
+    inputs: Container[str] = ()
     # Of the run that the graph is lowered for, by tensor name. A Saver feeds its checkpoint.
     feeds: Mapping[str, Any] = dataclasses.field(default_factory=dict)
 

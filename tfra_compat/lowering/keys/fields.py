@@ -86,6 +86,15 @@ class Fields:
         rows = self._table.rows
         return any(each.kind == MODULO and each.fills(rows) for each in self.hashed)
 
+    def leaves_room_for_words(self, path: Path) -> bool:
+        """Whether more words would move this hash to rows that are free. Its field could not go."""
+        graph, rows = self._graph, self._table.rows
+        terms = (term for each in path.steps for term in graph[each].inputs)
+        if path.tensor not in self.removed or not any(operands.is_size(graph, x) for x in terms):
+            return False
+        starts = {rows, *(each.first for each in self.all)}
+        return any(each.end not in starts for each in self._bucket_fields(path))
+
     def add(self, origins: list[Path], reader: str) -> None:
         """Notes the hashes."""
         for path in origins:
@@ -156,12 +165,34 @@ class Fields:
         counts = counts.reshape(-1, 1) if path.offsets.shape is None else counts
         pairs = np.broadcast(counts, path.offsets.array())
         salt = buckets.salt(self._graph, node) or ()
+        stored, rows, fields = self.stored or (), self._table.rows, []
         for count, offset in sorted({(int(count), int(offset)) for count, offset in pairs}):
             first, last = sorted([offset, offset + path.scale * (count - 1)])
-            if path.added:
-                yield KeyField(0, self._table.rows, node.op, count, path.scale, None, salt)
+            anywhere = KeyField(0, rows, node.op, count, path.scale, None, salt)
+            # A key does not depend on whether the graph shows the offset, as this one may.
+            if path.added or (anywhere in stored and first >= 0 and last < rows):
+                fields.append(anywhere)
             else:
-                yield KeyField(first, last + 1, node.op, count, path.scale, offset, salt)
+                fields.append(KeyField(first, last + 1, node.op, count, path.scale, offset, salt))
+        yield from self._as_trained(fields) if path.offsets.shape is None else fields
+
+    def _as_trained(self, fields: list[KeyField]) -> Iterator[KeyField]:
+        """With no shapes, a graph does not show which of its offsets a hash gets."""
+        stored = self.stored or ()
+        counts = {each.buckets for each in fields if each in stored}
+        plain = [each for each in stored if not each.is_hashed]
+        for field in fields:
+            # Training may have got these buckets as plain ids.
+            is_possible = any(each.first <= field.first and field.end <= each.end for each in plain)
+            if is_possible or field in stored or field.buckets not in counts:
+                yield field
+
+    def _plain_offsets(self, path: Path) -> set[int]:
+        """Likewise. Where each trained field has a hash of its own, its offset is taken."""
+        offsets, stored = set(path.offsets.values), self.stored or ()
+        if path.offsets.shape is not None or len(self.removed) < len(self.hashed):
+            return offsets
+        return offsets - {each.offset for each in self.hashed if each in stored} or offsets
 
     def _keeps(self, path: Path, field: KeyField) -> bool:
         """Rows that were trained outrank the options."""
@@ -229,7 +260,7 @@ class Fields:
             self._refuse_plain(path)
         if not known and buckets.follows_a_hash(graph, path.tensor.node, rows):
             self._refuse_plain(path)
-        for offset in set(path.offsets.values):
+        for offset in self._plain_offsets(path):
             if known or path.most < math.inf:
                 ends = [self._row(path, each, offset) for each in known or (0, 2**62)]
                 self._add_plain(path, min(ends), max(ends) + 1)
@@ -243,7 +274,8 @@ class Fields:
                 continue
             # No offset shows that they are a field. If they are rows of the whole table, buckets
             # among them, the guard says so.
-            is_feature = has_hashes and _INPUTS.match(graph[path.tensor].op)
+            is_trained = KeyField(first, end) in (self.stored or ())
+            is_feature = has_hashes and (is_trained or _INPUTS.match(graph[path.tensor].op))
             if not (is_feature and path.alone and end > 1 and (path.scale, offset) == (1, 0)):
                 self._refuse_plain(path)
             self._guard(Path(path.alone), Guard(end, has_rest=False))

@@ -121,6 +121,11 @@ def vocabulary_of(graph: Graph, tensor: Tensor) -> Tensor | None:
     return _outside(graph, node.inputs[0]) if is_read else None
 
 
+def is_size(graph: Graph, tensor: Tensor) -> bool:
+    """Whether it is the number of words in a vocabulary."""
+    return graph[_outside(graph, tensor)].op == "LookupTableSizeV2"
+
+
 def _filler(graph: Graph, read: Node) -> Node | None:
     """The one op that fills the vocabulary that `read` reads."""
     handle = _outside(graph, read.inputs[0])

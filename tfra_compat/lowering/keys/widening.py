@@ -16,6 +16,7 @@ from collections.abc import Collection, Iterator, Mapping
 from tfra_compat.checkpoints import SavedTable
 from tfra_compat.checkpoints.key_fields import KeyField
 from tfra_compat.graph import accesses
+from tfra_compat.graph.graph import enclosing_calls
 from tfra_compat.graph.nodes import Node, Tensor
 from tfra_compat.graph.walk import walk
 from tfra_compat.lowering.core.context import Context
@@ -86,7 +87,7 @@ class Widening:
         if whole_reads := self._context.plans[table.name].whole_reads:
             raise Narrow(f"{self._graph.describe(whole_reads[0])} reads all its buckets")
         if not fields.stored and not is_one_hash:
-            self._require_no_loss(table, fields, saved)
+            self._require_no_loss(table, fields, origins, saved)
         flow = Flow(self._graph, table, way, fields)
         for reader, ids in self._readers(table):
             self._check_way(flow, reader, ids)
@@ -145,7 +146,9 @@ class Widening:
                 return f"its ids come from {graph.describe(name)}, not straight from their hash"
         return ""
 
-    def _require_no_loss(self, table: Table, fields: Fields, saved: SavedTable | None) -> None:
+    def _require_no_loss(
+        self, table: Table, fields: Fields, origins: _Origins, saved: SavedTable | None
+    ) -> None:
         """Where the row is more than a hash, a table may be used in ways that only suit ids."""
         options = table.options
         if fields.may_stray or fields.has_negative_padding:
@@ -153,14 +156,23 @@ class Widening:
                 raise Narrow("its options allow ids outside its rows, which a key cannot hold")
             if saved and not saved.wide and saved.met_ids_out_of_range():
                 raise Narrow("it was trained with ids outside its rows, which a key cannot hold")
+        # Rows may be there already, by bucket, and nothing would refuse a job with other fields.
+        if options.storage.is_redis:
+            raise Narrow("other jobs may use its rows in Redis, which has no record of its fields")
         if options.keep_buckets is False:
             return
-        remedy = "keep_buckets=False would remove them"
-        if options.storage.is_redis:
-            raise Narrow(f"other jobs may use its rows in Redis by bucket. {remedy}")
-        for node in self._graph.of_type("TfraCompatUpsert", "TfraCompatRemove"):
+        graph, remedy = self._graph, "keep_buckets=False would remove them"
+        for name in (each.node for each in fields.removed):
+            if [name, *enclosing_calls(name)][-1] in self._context.outlook.inputs:
+                where = f"{graph.describe(name)} is in input_fn"
+                raise Narrow(f"{where}, so an export may get bucket ids. {remedy}")
+        for path in (path for each in origins.values() for path in each):
+            if fields.leaves_room_for_words(path):
+                where = f"{graph.describe(path.tensor.node)} follows a vocabulary"
+                raise Narrow(f"{where} that has spare rows to grow into. {remedy}")
+        for node in graph.of_type("TfraCompatUpsert", "TfraCompatRemove"):
             if self._context.table_of(node.inputs[0]) is table:
-                raise Narrow(f"{self._graph.describe(node.name)} may address buckets. {remedy}")
+                raise Narrow(f"{graph.describe(node.name)} may address buckets. {remedy}")
 
     def _check_way(self, flow: Flow, reader: Node, ids: Tensor) -> None:
         graph, source, way = self._graph, self._context.source, flow.way
