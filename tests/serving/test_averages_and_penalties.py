@@ -3,7 +3,7 @@
 import pytest
 import tensorflow.compat.v1 as tf
 from harness import DIM, assert_close, assert_decisions, initialized_session, loss_of, make_table
-from harness.exports import answers_of, simple_save
+from harness.exports import answers_of, simple_save, variables_of
 
 import tfra_compat
 
@@ -32,3 +32,15 @@ def test_rows_their_average_and_the_penalty(parts, consumer, tmp_path):
         simple_save(session, tmp_path / "export", inputs, outputs)
     assert (expected["rows"] != expected["averaged"]).all()
     assert_close(consumer.v1_loader(tmp_path / "export", requests), [expected])
+
+
+def test_a_slot_that_no_signature_reads_is_left_out(tmp_path):
+    tfra_compat.install()
+    table, ids = make_table(parts=None), tf.placeholder(tf.int64, [None])
+    rows = tf.nn.embedding_lookup(table, ids)
+    averages = tf.train.ExponentialMovingAverage(0.5)
+    averages.apply([table])
+    tf.nn.embedding_lookup(averages.average(table), ids)
+    with initialized_session() as session:
+        simple_save(session, tmp_path / "export", {"ids": ids}, {"rows": rows})
+    assert {name.partition("/.")[0] for name in variables_of(tmp_path / "export")} == {"table"}

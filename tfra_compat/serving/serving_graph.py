@@ -185,9 +185,15 @@ class ServingGraph:
                     where = self._source.describe(pruning.outermost(node.name))
                     raise ExportError(f"{self._title} needs {where}, {reason}")
                 unwanted.append(node.name)
-            elif node.op == "TfraCompatReadDeclaredRows" and not is_needed:
+            elif not is_needed and self._adds_rows(node):
                 unwanted.append(node.name)
         self._remove(unwanted)
+
+    def _adds_rows(self, node: Node) -> bool:
+        """Whether the export would grow for it: it reads a table whole, or a slot."""
+        if node.op != "TfraCompatFind":
+            return node.op == "TfraCompatReadDeclaredRows"
+        return _is_slot(column_of(self._graph, node.inputs[0]))
 
     def _fold_sums(self) -> None:
         graph = self._graph
@@ -227,7 +233,7 @@ class ServingGraph:
         column = column_of(self._graph, node.inputs[0])
         table = self._tables[table_of(column)]
         shard = table.shards[column.attr("shard").i]
-        if column.attr("shared_name") != column.attr("shard_name"):
+        if _is_slot(column):
             # Such as a moving average. It becomes a table of its own in the export.
             name = self._name_of(column)
             is_whole = list(self._saved_as.values()).count(name) == len(table.shards)
@@ -258,6 +264,10 @@ class ServingGraph:
             f"{self._title} is a training graph, and an exported table is read-only. Export the "
             "graph that predicts or evaluates, and resume training from a checkpoint"
         )
+
+
+def _is_slot(column: Node) -> bool:
+    return bool(column.attr("shared_name") != column.attr("shard_name"))
 
 
 def _static_slots(aliases: Aliases) -> set[str]:
