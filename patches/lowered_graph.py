@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 import tensorflow.compat.v1 as tf
 
+from tfra_compat.graph.graph import RunFeed
 from tfra_compat.graph.nodes import Tensor
 from tfra_compat.internals import c_api
 from tfra_compat.lowering.uses import checkpoint_uses
@@ -41,7 +42,8 @@ class LoweredGraph:
         self._feed_aliases: dict[str, list[Tensor]] = {}
         self._checkpoint_uses: dict[str, list[checkpoint_uses.CheckpointUse]] = {}
         self._tables_of_ids: set[str] = set()
-        self._idle_gates = functools.lru_cache(256)(self._find_idle_gates)
+        self._run_feeds: dict[str, RunFeed] = {}
+        self._cuts = functools.lru_cache(256)(self._find_cuts)
 
     def explain(self) -> list[TableRecord]:
         with self._lock, self._user.graph._session_run_lock():
@@ -81,6 +83,7 @@ class LoweredGraph:
             self._only_together.update(lowered.graph.only_together)
             self._never_together.update(lowered.graph.never_together)
             self._feed_aliases.update(_by_name(lowered.graph.feed_aliases))
+            self._run_feeds.update(lowered.graph.run_feeds)
             self._checkpoint_uses = checkpoint_uses.find(lowered.graph, lowered.restores)
             self._tables_of_ids = {name for name, each in lowered.tables.items() if not each.wide}
             self._version = version
@@ -146,8 +149,8 @@ class LoweredGraph:
             base_rows.warn_if_ungoverned(uses, self._tables_of_ids)
             chosen = saved_layouts.choose(uses)
             more.update((self.private.output(each), value) for each, value in chosen.items())
-        if self._user.lowering.has_messages:
-            idle = self._idle_gates(fed, (*fetched, *targeted))
+        if self._run_feeds or self._user.lowering.has_messages:
+            idle = self._cuts(fed, (*fetched, *targeted))
             more.update((self.private.output(gate), empty) for gate, empty in idle.items())
         return {**feeds, **more} if more else feeds
 
@@ -174,8 +177,7 @@ class LoweredGraph:
         )
         self._check_fixed_feeds(fed, fetched)
         self._check_old_values(fed, fetched, options.target)
-        has_messages = self._user.lowering.has_messages
-        return self._idle_gates(fed, (*fetched, *options.target)) if has_messages else {}
+        return self._cuts(fed, (*fetched, *options.target))
 
     def _check_fixed_feeds(self, feeds: Sequence[str], fetches: Iterable[str]) -> None:
         self.check(feeds, fetches)
@@ -185,14 +187,21 @@ class LoweredGraph:
                 "Feed it through Session.run or Variable.load"
             )
 
-    def _find_idle_gates(
+    def _find_cuts(
         self, feeds: tuple[str, ...], wanted: tuple[str, ...]
     ) -> dict[Tensor, np.ndarray]:
-        return {
-            gate.tensor: np.empty(0, tf.as_dtype(gate.dtype).as_numpy_dtype)
-            for gate in self._user.lowering.gates(feeds, wanted)
-            if not gate.is_needed
-        }
+        """The values that stand in for what a run does not need."""
+        lowering, cuts = self._user.lowering, {}
+        needed = lowering.executed(feeds, wanted) if self._run_feeds else set()
+        for feed in self._run_feeds.values():
+            if feed.node in needed:
+                cuts.update(feed.without_ops if needed.isdisjoint(feed.ops) else feed.with_ops)
+        for gate in (
+            lowering.gates([*feeds, *map(str, cuts)], wanted) if lowering.has_messages else ()
+        ):
+            if not gate.is_needed:
+                cuts[gate.tensor] = np.empty(0, tf.as_dtype(gate.dtype).as_numpy_dtype)
+        return cuts
 
 
 def _by_name(by_tensor: dict[Tensor, Any]) -> dict[str, Any]:

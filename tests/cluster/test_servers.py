@@ -10,7 +10,21 @@ from cluster import model
 from cluster.oracle import WIDE
 from cluster.server_jobs import placed
 from cluster.tasks import Tasks, free_cluster, server
-from harness import assert_close, assert_ran_on_tables, fresh_graph, tracing
+from harness import (
+    DIM,
+    ROWS,
+    Batch,
+    assert_close,
+    assert_decisions,
+    assert_ran_on_tables,
+    distinct_rows,
+    forms,
+    fresh_graph,
+    initialized_session,
+    table_of,
+    tracing,
+    train,
+)
 
 import tfra_compat
 from tfra_compat import TableOptions
@@ -250,6 +264,29 @@ def test_checkpoint_folder_that_the_servers_do_not_see(job, workers_folder, monk
     with pytest.raises(tf.errors.OpError, match="every server sees it under the same path"):
         swapped.restore("model", sharded=False)
     assert_close(swapped.train([]), trained)
+
+
+@pytest.mark.parametrize(
+    "form",
+    [forms.behind("normalised"), forms.in_map_fn, forms.in_one_branch],
+    ids=lambda f: f.__name__,
+)
+def test_gradient_that_stock_makes_dense_reaches_the_servers_as_rows(form, running, reset):
+    cluster, target = running
+
+    def run(install):
+        reset()
+        with fresh_graph(install), placed({**cluster, "ps": cluster["ps"][:2]}):
+            batch, table = Batch(), table_of(distinct_rows(ROWS, DIM), parts=2)
+            rows = form(table, batch.ids(shape=[forms.LENGTH]), batch)
+            step = train(rows, optimizer=tf.train.MomentumOptimizer(0.1, 0.9))
+            if install is not None:
+                assert_decisions(dynamic=["table"])
+            with initialized_session(target) as session:
+                steps = [session.run(step, batch.feeds(number)) for number in range(6)]
+                return steps, session.run(list(table))
+
+    assert_close(run({}), run(None))
 
 
 def test_table_view_reaches_every_server(job):

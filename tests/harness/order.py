@@ -36,7 +36,7 @@ def verify(after):
     doers = _doers(before, after, bits)
     found = _earlier(after, doers, 0)
     for name, node in after.nodes.items():
-        original = name.partition(_DERIVED)[0] if node.op in _ON_TABLES else name
+        original = _served(before, name) if node.op in _ON_TABLES else name
         if not needed.get(original) or node.op == "_Arg" or found[name] is None:
             continue
         lost = needed[original] & ~found[name] & ~doers.get(name, 0)
@@ -61,6 +61,13 @@ def verify_all_lowerings():
     outcome.lowered = checked(outcome.lowered, lambda _, lowered: lowered.graph)
     pipeline.lower_for_export = checked(pipeline.lower_for_export, lambda _, graph: graph)
     stock_ops.replace_all = checked(stock_ops.replace_all, lambda graph, _: graph)
+
+
+def _served(before, name):
+    """A restated graph already has nodes that are named after others."""
+    while name not in before.nodes and _DERIVED in name:
+        name = name.rpartition(_DERIVED)[0]
+    return name
 
 
 def _is_stateful(graph, node):
@@ -112,7 +119,7 @@ def _doers(before, after, bits):
         doers[name] = doers.get(name, 0) | bits.get(event, 0)
 
     for name in after.changed:
-        node, original = after[name], name.partition(_DERIVED)[0]
+        node, original = after[name], _served(before, name)
         if original in bits and (
             node.op in ("NoOp", before[original].op) or _is_stateful(after, node)
         ):
@@ -125,7 +132,7 @@ def _doers(before, after, bits):
     for name, edges in after.order.stand_ins.items():
         for edge in edges:
             if edge.node not in before.nodes:
-                does(edge.node, name.partition(_DERIVED)[0])
+                does(edge.node, _served(before, name))
     return doers
 
 

@@ -155,10 +155,34 @@ class _Builder:
             rows = [self._rows(self._ids()) for _ in range(2)]
             with tf.control_dependencies([tf.assign_add(self._counter, 1).op]):
                 loss = tf.nn.l2_loss(tf.concat(rows, 1) - 0.5)
-            if isinstance(self._optimizer(), tf.train.Optimizer):
-                self._wrote(self._optimizer().minimize(loss, var_list=self._parts))
+            self._minimize(loss)
+
+    def train_through_control_flow(self):
+        """Stock's gradient is dense after a v2 loop, and lists all rows for a branch not taken."""
+        with self._writing():
+            ids = self._ids()
+
+            def look_up():
+                return tf.nn.embedding_lookup(self.table, ids, self._program.strategy)
+
+            # The gradient of a v1 loop has zeros for row 0, which move a bucket and not its keys.
+            # TensorFlow can also fail to build that of one v1 loop in another.
+            is_v2, options = self._program.control_flow_v2, self._program.options
+            inner = functools.partial(self._nested, look_up, writes=False, may_loop=is_v2)
+            loss = self._nested(inner, writes=False, may_loop=is_v2 or options["keep_buckets"])
+            self._outputs.append(loss)
+            self._minimize(loss)
+
+    def train_on_a_transform(self):
+        with self._writing():
+            if self._can_gather_from_a_copy():
+                # Not `convert_to_tensor`, which joins partitions without the block's control edges.
+                whole = self._transformed(tf.concat(self._parts, 0))
             else:
-                self._wrote(tf.group(self._optimizer().get_updates(loss, self._parts)))
+                whole = list(map(self._transformed, self._parts))
+            rows = tf.nn.embedding_lookup(whole, self._ids(), self._program.strategy)
+            self._outputs.append(rows)
+            self._minimize(tf.nn.l2_loss(rows - 0.5))
 
     def scatter(self):
         part = self._rng.choice(self._parts)
@@ -224,6 +248,8 @@ class _Builder:
                 copy = tf.concat(self._parts, 0)
             else:
                 copy = tf.raw_ops.Snapshot(input=self.table)
+            if self._rng.random() < 0.4:
+                copy = self._transformed(copy if self._program.parts else self.table)
         self._copies.append(copy)
         if self._rng.random() < 0.8 and self._can_gather_from_a_copy():
             self._read(tf.gather(copy, ids))
@@ -234,7 +260,7 @@ class _Builder:
         if not self._copies:
             self.copy()
         copy = self._rng.choice(self._copies)
-        ids = self._ids_of(_late(self._input()))
+        ids = self._ids_of(late(self._input()))
         kind = self._rng.choice(["awaited", "free", "after the write"])
         with tf.control_dependencies(self._last_write if kind == "after the write" else []):
             rows = tf.gather(copy, ids) if self._can_gather_from_a_copy() else tf.reduce_sum(copy)
@@ -286,6 +312,16 @@ class _Builder:
             )
         return tf.nn.safe_embedding_lookup_sparse(self.table, sparse, **strategy)
 
+    def _transformed(self, whole):
+        transforms = [lambda rows: rows * 1.5, lambda rows: tf.nn.l2_normalize(rows, 1), tf.tanh]
+        return self._rng.choice(transforms)(whole)
+
+    def _minimize(self, loss):
+        if isinstance(self._optimizer(), tf.train.Optimizer):
+            self._wrote(self._optimizer().minimize(loss, var_list=self._parts))
+        else:
+            self._wrote(tf.group(self._optimizer().get_updates(loss, self._parts)))
+
     def _gradients(self):
         loss = tf.nn.l2_loss(self._rows(self._ids()) - 0.5)
         self._outputs.append(loss)
@@ -295,12 +331,12 @@ class _Builder:
         """A table that is also looked up with `mod` would stay static for that reason."""
         return not self._program.parts or self._program.strategy == "div"
 
-    def _nested(self, compute, writes):
+    def _nested(self, compute, writes, may_loop=True):
         """Runs `compute` as it is, in a branch, in a loop or in a function."""
         program = self._program
         kinds = ["plain", "plain"]
         if not (writes and program.ref_variables and program.control_flow_v2):
-            kinds += ["cond", "loop"]
+            kinds += ["cond", "loop"] if may_loop else ["cond"]
         if not program.ref_variables:
             kinds.append("function")
         kind = self._rng.choice(kinds)
@@ -353,6 +389,8 @@ _STATEMENTS = {
     "train_with_a_penalty": 2,
     "shrink": 1.5,
     "train_on_a_join": 1,
+    "train_through_control_flow": 2,
+    "train_on_a_transform": 1.5,
     "scatter": 3,
     "decay": 2,
     "accumulate_in_variables": 1,
@@ -371,7 +409,7 @@ def _summed(gradient):
     return tf.IndexedSlices(tf.gather(sums, order), tf.gather(ids, order))
 
 
-def _late(values):
+def late(values):
     """So that an update wins the race, if nothing holds it back."""
 
     def wait():

@@ -119,3 +119,14 @@ def test_nested_functions(consumer, tmp_path):
         return tf.function(lambda ids: inner(ids) + inner(ids[::-1]), autograph=False)(batch.ids())
 
     assert_export_matches_stock(trained(nested), tmp_path, [consumer.v1_loader, consumer.v2_loader])
+
+
+@pytest.mark.parametrize("parts", [None, 3])
+def test_nearest_neighbours_in_a_normalised_copy(parts, consumer, tmp_path):
+    def model(batch):
+        table = make_table(parts=parts)
+        normalised = tf.nn.l2_normalize(table, 1)
+        scores = tf.matmul(lookup(normalised, batch.ids()), normalised, transpose_b=True)
+        return scores, minimize(loss_of(lookup(table, batch.ids())))
+
+    assert_export_matches_stock(model, tmp_path, [consumer.v1_loader])

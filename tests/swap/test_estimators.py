@@ -3,7 +3,7 @@
 import pytest
 import tensorflow as tf2
 import tensorflow.compat.v1 as tf
-from harness import DIM, assert_estimator_matches_stock, make_table
+from harness import DIM, assert_estimator_matches_stock, forms, make_table
 
 WORD = tf.feature_column.categorical_column_with_hash_bucket("word", 11)
 DEEP = [tf.feature_column.embedding_column(WORD, DIM), tf.feature_column.numeric_column("price")]
@@ -81,3 +81,21 @@ def test_custom_model_fn():
         lambda batch: ({"word": batch.words()}, batch.floats([1])),
         dynamic=["table"],
     )
+
+
+def test_custom_model_with_a_transform_and_a_loop():
+    def model_fn(features, labels, mode):
+        items = tf.nn.l2_normalize(make_table("items", parts=2), 1)
+        history = forms.in_map_fn(make_table(parts=2), features["history"], None)
+        scores = tf.reduce_sum(tf.gather(items, features["item"])[:, None] * history, [1, 2])
+        if mode == tf.estimator.ModeKeys.PREDICT:
+            return tf.estimator.EstimatorSpec(mode, scores)
+        loss = tf.losses.mean_squared_error(labels, scores)
+        step = tf.train.MomentumOptimizer(0.1, 0.9).minimize(loss, tf.train.get_global_step())
+        return tf.estimator.EstimatorSpec(mode, loss=loss, train_op=step)
+
+    def inputs(batch):
+        return {"item": batch.ids(), "history": batch.ids(shape=[3])}, batch.floats()
+
+    estimator = canned(tf.estimator.Estimator, model_fn=model_fn)
+    assert_estimator_matches_stock(estimator, inputs, dynamic=["items", "table"])

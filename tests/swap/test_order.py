@@ -5,7 +5,13 @@ import time
 import numpy as np
 import pytest
 import tensorflow.compat.v1 as tf
-from harness import assert_decisions, fresh_graph, initialized_session
+from harness import (
+    assert_decisions,
+    assert_matches_stock,
+    fresh_graph,
+    initialized_session,
+    make_table,
+)
 from harness.graphs import without_graph_rewrites
 from harness.optimizers import OPTIMIZERS
 
@@ -65,6 +71,21 @@ def test_a_decay_runs_the_step_that_it_waits_for(ref_variables):
         return [decay, decay, lookup(table, ids)]
 
     assert_same(build, ref_variables=ref_variables)
+
+
+@pytest.mark.parametrize("penalty", [0, 0.1], ids=["sparse_rule", "sweep"])
+def test_dense_adam_reads_its_ref_powers_after_the_step_before(penalty):
+    def model(batch):
+        table, optimizer, step = make_table(parts=None), tf.train.AdamOptimizer(0.1), tf.no_op()
+        for ids in [batch.ids() for _ in range(3)]:
+            with tf.control_dependencies([step]):
+                loss = tf.nn.l2_loss(tf.gather(tf.tanh(table), ids) - 1)
+                step = optimizer.minimize(
+                    loss + penalty * tf.nn.l2_loss(table) if penalty else loss
+                )
+        return step
+
+    assert_matches_stock(model, dynamic=["table"], ref_variables=True)
 
 
 def test_a_whole_ref_is_read_after_the_step_in_a_function_and_beside_another_variable():

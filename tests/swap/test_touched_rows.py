@@ -15,6 +15,7 @@ from harness import (
     distinct_rows,
     fresh_graph,
     initialized_session,
+    loss_of,
     make_table,
     minimize,
     table_of,
@@ -178,6 +179,38 @@ def test_value_of_the_penalty_covers_each_row_of_the_batch_once():
             before = session.run(rows, {ids: np.unique(batch)})
             value, _ = session.run([penalty, step], {ids: batch})
             assert_close(value, np.float32(np.square(before).sum() / 2))
+
+
+@pytest.mark.parametrize("name", ["slim_l2", "keras_l1_l2", "l2_loss"])
+@pytest.mark.parametrize("can_train", [True, False], ids=["training_graph", "evaluation_graph"])
+def test_run_that_does_not_train_reports_the_whole_penalty(name, can_train):
+    def evaluate(install):
+        with fresh_graph(install):
+            batch, (table, penalty) = Batch(), PENALTIES[name](3)
+            loss = loss_of(tf.nn.embedding_lookup(table, batch.ids())) + penalty
+            if can_train:
+                minimize(loss)
+            with initialized_session() as session:
+                alone = session.make_callable(penalty)()
+                values = [alone, session.run(loss, batch.feeds(0))]
+            if install:
+                assert_decisions(dynamic=["table"])
+            return values
+
+    assert_close(evaluate({"regularize": "touched"}), evaluate(None))
+
+
+def test_run_that_trains_does_not_sum_the_table():
+    tfra_compat.install(regularize="touched")
+    batch, (table, penalty), trace = Batch(), PENALTIES["slim_l2"](3), tracing()
+    step = train(tf.nn.embedding_lookup(table, batch.ids(), "div"), penalty=penalty)
+    with initialized_session() as session:
+        session.run(step["train"], batch.feeds(0), **trace)
+        value, rows = session.run([penalty, list(table)])
+    assert_close(value, np.float32(0.15 * np.square(np.concatenate(rows)).sum()))
+    ops = {node.op for graph in trace["run_metadata"].partition_graphs for node in graph.node}
+    assert "TfraCompatUpdate" in ops
+    assert ops.isdisjoint(["TfraCompatSum", "TfraCompatSweep"])
 
 
 def test_other_dense_gradients_still_keep_the_table_static():

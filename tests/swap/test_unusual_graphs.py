@@ -96,12 +96,19 @@ def test_a_lookup_in_a_value_from_before_the_update_keeps_the_table_static():
     assert_matches_stock(model, static={"table": "as they were before"})
 
 
-def test_a_table_that_is_padded_before_its_lookup_stays_static():
+def test_a_table_that_is_padded_before_its_lookup():
     def model(batch):
         padded = tf.concat([tf.zeros([1, DIM]), make_table()], 0)
         return train(lookup(padded, batch.ids()))
 
-    assert_matches_stock(model, static={"table": "ConcatV2"})
+    assert_matches_stock(model, dynamic=["table"])
+
+
+def test_a_table_under_tf_pad_stays_static():
+    def model(batch):
+        return train(lookup(tf.pad(make_table(), [[1, 0], [0, 0]]), batch.ids()))
+
+    assert_matches_stock(model, static={"table": "Pad"})
 
 
 def test_a_table_concatenated_with_an_excluded_one_stays_static():

@@ -58,3 +58,11 @@ def uniform_value(node: Node) -> np.ndarray | None:
         proto.tensor_shape.CopyFrom(tf.TensorShape([max([1, *listed])]).as_proto())
     values = tf.make_ndarray(proto).reshape(-1)
     return values[:1].reshape(()) if (values == values[0]).all() else None
+
+
+def is_zero(graph: Graph, tensor: Tensor) -> bool:
+    """Whether all its elements are, whatever its shape."""
+    node = graph[graph.skip_identities(tensor)]
+    if node.op == "Fill":
+        return is_zero(graph, node.inputs[1])
+    return node.op == "ZerosLike" or bool(uniform_value(node) == 0)

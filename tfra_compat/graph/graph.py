@@ -12,7 +12,7 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Callable, Container, Iterable, Iterator, Sequence
-from typing import Any, Protocol, Union
+from typing import Any, NamedTuple, Protocol, Union
 
 import tensorflow.compat.v1 as tf
 
@@ -32,6 +32,15 @@ class Hints(Protocol):
     def source_line(self, node: str) -> str | None: ...
 
     def global_step(self) -> str | None: ...
+
+
+class RunFeed(NamedTuple):
+    """What a Session feeds to the runs of `node` that have any of `ops`, and to the others."""
+
+    node: str
+    ops: frozenset[str]
+    with_ops: dict[Tensor, Any]
+    without_ops: dict[Tensor, Any]
 
 
 def derived_name(name: str, role: str) -> str:
@@ -76,6 +85,8 @@ class Graph:
         # Ops that a run must have all or none of, and pairs that it cannot have, with their table.
         self.only_together: dict[tuple[str, ...], str] = {}
         self.never_together: dict[tuple[str, ...], str] = {}
+        # Each under a name of its own.
+        self.run_feeds: dict[str, RunFeed] = {}
         # A value fed to the key must also be fed to these.
         self.feed_aliases: dict[Tensor, list[Tensor]] = {}
         # Of tensors that `hints` does not know.

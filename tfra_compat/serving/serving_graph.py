@@ -20,6 +20,7 @@ from tfra_compat.lowering import pipeline
 from tfra_compat.lowering.core.plans import Choice
 from tfra_compat.lowering.discover.aliases import Aliases
 from tfra_compat.lowering.discover.tables import Discovery, Table
+from tfra_compat.lowering.restate import restating
 from tfra_compat.lowering.uses import resharding, routing
 from tfra_compat.options import Options
 from tfra_compat.serving import meta_graph, pruning, stock_ops, sums
@@ -54,7 +55,7 @@ class ServingGraph:
         self._graph = meta_graph.read(meta)
         needed = pruning.ancestors(self._graph, self._roots())
         self._saver = Saver(self._graph, meta.saver_def)
-        aliases = Aliases(self._graph.fork())
+        aliases = _restated(Aliases(self._graph.fork()), options)
         self._saved_as = {
             variable: entry.name
             for entry in self._saver.entries
@@ -268,6 +269,19 @@ class ServingGraph:
 
 def _is_slot(column: Node) -> bool:
     return bool(column.attr("shared_name") != column.attr("shard_name"))
+
+
+def _restated(stock: Aliases, options: Options) -> Aliases:
+    """A transform of all partitions goes by position, so lowering reads a "mod" table whole."""
+
+    def by_mod(aliases: Aliases) -> set[str]:
+        tables = (routing.with_strategies(aliases, e) for e in Discovery(aliases, options).tables)
+        found = (each for each in tables if len(each.shards) > 1 and each.lookup_strategy == "mod")
+        return {name for table in found for name in table.columns}
+
+    restated = restating.restate(stock)
+    mixed = by_mod(stock) - by_mod(restated.aliases) if restated.variables else ()
+    return (restating.restate(stock, left_alone=mixed) if mixed else restated).aliases
 
 
 def _static_slots(aliases: Aliases) -> set[str]:

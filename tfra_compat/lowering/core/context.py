@@ -41,10 +41,7 @@ class Context:
     ) -> None:
         self.options, self.outlook = options, outlook or Outlook()
         self.decided, self.running, self.regrouped = decided or {}, running or {}, set(regrouped)
-        self.aliases = Aliases(graph.fork())
-        self.source = self.aliases.graph
-        self.graph = self.source.fork()
-        self.datasets = Carrier(Pipelines(self.graph, self.running))
+        self.start_from(Aliases(graph.fork()))
         # By table name, for all tables and for the swapped ones.
         self.plans: dict[str, Plan] = {}
         self.swapped: dict[str, Table] = {}
@@ -70,6 +67,12 @@ class Context:
         self.carriers: set[str] = set()
         # The whole reads that calls are given in place of a value.
         self.arguments: set[Tensor] = set()
+
+    def start_from(self, aliases: Aliases) -> None:
+        """Takes their graph for the user's. Nothing may have been edited yet."""
+        self.aliases, self.source = aliases, aliases.graph
+        self.graph = self.source.fork()
+        self.datasets = Carrier(Pipelines(self.graph, self.running))
         self.graph.order.handles_of = self._handles_to_wait_for
 
     @property

@@ -121,8 +121,8 @@ def _loop_hint(graph: Graph, table: Table) -> str:
     lookups = (use.node for shard in table.shards for use in shard.uses if is_lookup(graph, use))
     if any(functions.is_loop(graph[call]) for name in lookups for call in enclosing_calls(name)):
         return (
-            ". A lookup in a v2 while loop has a dense gradient: look the rows up before the loop, "
-            "or call tf.compat.v1.disable_control_flow_v2()"
+            ". The gradient of its v2 while loop is more than the rows of its lookups: "
+            "look the rows up before the loop"
         )
     return ""
 

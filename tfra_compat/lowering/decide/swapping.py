@@ -10,9 +10,11 @@ from tfra_compat.lowering.core.plans import Plan, Rewrite
 from tfra_compat.lowering.decide import obstacles
 from tfra_compat.lowering.decide.snapshots import Snapshots
 from tfra_compat.lowering.discover.tables import Discovery, Obstacle, Table, is_lookup, uses_of
+from tfra_compat.lowering.restate import restating
 from tfra_compat.lowering.uses import (
     adam,
     broadcasts,
+    densified,
     initializers,
     lookups,
     penalties,
@@ -37,6 +39,7 @@ PLANNERS = (
     broadcasts.plan,
     adam.plan,
     updates.plan,
+    densified.plan,
     summaries.plan,
     penalties.plan,
     sweeps.plan,
@@ -46,14 +49,7 @@ _TOO_LATE = "a Session had run before the graph had a lookup in it. Build the gr
 
 
 def swap_tables(context: Context) -> None:
-    discovery, snapshots = Discovery(context.aliases, context.options), Snapshots(context.aliases)
-    shared = obstacles.shared_variables(context.aliases)
-    context.stray_lookups = discovery.stray_lookups
-    for found in discovery.tables:
-        plan = context.plans[found.name] = _plan(context, found, shared, snapshots)
-        context.looked_up.update(dict.fromkeys(plan.table.columns, plan.table))
-    _keep_concatenations_together(context)
-
+    snapshots = _plan_restated(context)
     plans = [plan for plan in context.plans.values() if _is_swapped(context, plan.table)]
     for plan in plans:
         context.create(plan.table)
@@ -64,6 +60,48 @@ def swap_tables(context: Context) -> None:
             rewrite.apply()
     context.refuse_late_uses(refusals)
     snapshots.keep_fetches_apart(context)
+
+
+def _plan_restated(context: Context) -> Snapshots:
+    """A restatement stays only if it gets its tables swapped. Others keep the user's own ops."""
+    stock, left_alone = context.aliases, set[str]()
+    reasons: dict[str, tuple[Obstacle, ...]] = {}
+    while True:
+        restated = restating.restate(stock, context.running, left_alone)
+        context.start_from(restated.aliases)
+        restated.hand_over(context.graph)
+        snapshots = _plan_all(context)
+        plans = context.plans
+        for variable, obstacle in restated.obstacles:
+            if table := context.looked_up.get(variable):
+                plan = plans[table.name]
+                plans[table.name] = plan._replace(obstacles=(*plan.obstacles, obstacle))
+        served = {
+            name for each in plans.values() if not each.obstacles for name in each.table.columns
+        }
+        failed = restated.variables - served - left_alone
+        if not failed:
+            break
+        left_alone |= failed
+        for name, plan in plans.items():
+            if not failed.isdisjoint(plan.table.columns):
+                reasons.setdefault(name, plan.obstacles)
+    # What still stood in the way after the restatement is what the user has to change.
+    for name, found in reasons.items():
+        if name in plans and not _is_swapped(context, plans[name].table):
+            plans[name] = plans[name]._replace(obstacles=found)
+    return snapshots
+
+
+def _plan_all(context: Context) -> Snapshots:
+    discovery, snapshots = Discovery(context.aliases, context.options), Snapshots(context.aliases)
+    shared = obstacles.shared_variables(context.aliases)
+    context.stray_lookups, context.plans, context.looked_up = discovery.stray_lookups, {}, {}
+    for found in discovery.tables:
+        plan = context.plans[found.name] = _plan(context, found, shared, snapshots)
+        context.looked_up.update(dict.fromkeys(plan.table.columns, plan.table))
+    _keep_concatenations_together(context)
+    return snapshots
 
 
 def _is_swapped(context: Context, table: Table) -> bool:

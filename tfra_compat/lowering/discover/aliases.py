@@ -10,6 +10,7 @@ from __future__ import annotations
 import collections
 import dataclasses
 import enum
+from collections.abc import Container
 from typing import NamedTuple
 
 import tensorflow.compat.v1 as tf
@@ -58,10 +59,13 @@ class Variable:
 
 
 class Aliases:
-    """Expands, in `graph`, the calls that a variable is passed to."""
+    """Expands, in `graph`, the calls that a variable is passed to.
 
-    def __init__(self, graph: Graph) -> None:
-        self.graph = graph
+    The `idle` nodes are no uses: they run only if they are fetched.
+    """
+
+    def __init__(self, graph: Graph, idle: Container[str] = ()) -> None:
+        self.graph, self._idle = graph, idle
         self.variables = {
             node.name: Variable(node)
             for node in graph.of_type("VarHandleOp", "VariableV2", "Variable")
@@ -91,7 +95,7 @@ class Aliases:
 
     def _use(self, node: Node, position: int, direct: bool) -> None:
         parts = self.of[node.inputs[position]].parts
-        for part in dict.fromkeys(parts):
+        for part in dict.fromkeys(() if node.name in self._idle else parts):
             self.variables[part].uses.append(Use(node.name, position, parts, direct))
 
     def _follow_pending(self) -> None:
@@ -147,7 +151,11 @@ class Aliases:
         self._use(call, position, direct=True)
 
     def _is_idle_result(self, node: Node) -> bool:
-        """Once an If has a gradient, it returns all its tensors, whether needed or not."""
+        """Once a call has a gradient, it returns all its tensors, whether needed or not."""
+        if node.op == "_Retval" and self.of[node.inputs[0]].kind is Kind.HANDLE:
+            result = functions.result_of(node)
+            if self.graph[result].op.endswith("PartitionedCall"):
+                return not self.graph.consumers(result)
         if node.op != "OptionalFromValue":
             return node.name in self._loop_results
         return all(

@@ -197,12 +197,19 @@ class Discovery:
             if not sources and not of_variables:
                 self.stray_lookups.append(lookup)
             for name, reader in sources:
-                if name is not None:
+                if name is not None and not self._is_side_read(name, reader):
                     reason = (
                         f"{graph.describe(reader)} transforms all of it before the lookup. "
                         "Apply that to the rows after the lookup"
                     )
                     yield name, Obstacle(reason, reader)
+
+    def _is_side_read(self, variable: str, reader: str) -> bool:
+        """Whether it has true lookups too, and no training depends on this read of all its rows."""
+        graph = self._graph
+        return any(map(self._is_by_row, self._aliases.variables[variable].uses)) and not any(
+            is_training_op(graph[name]) for name in graph.descendants([reader])
+        )
 
     def _sources(
         self, tensor: Tensor, rank: int | None, seen: set[str]

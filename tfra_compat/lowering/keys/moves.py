@@ -27,6 +27,7 @@ _CONTAINERS: dict[str, tuple[tuple[int, ...], tuple[int, ...], str]] = {
     "TensorListPushBack": ((0, 1), (0,), "element_dtype"),
     "TensorListPopBack": ((0,), (0, 1), "element_dtype"),
     "TensorListStack": ((0,), (0,), "element_dtype"),
+    "TensorListConcatV2": ((0,), (0,), "element_dtype"),
     "Exit": ((0,), (0,), "T"),
     "NextIteration": ((0,), (0,), "T"),
 }
@@ -102,8 +103,11 @@ def is_container(graph: Graph, tensor: Tensor) -> bool:
 
 
 def is_empty(graph: Graph, tensor: Tensor) -> bool:
-    """Whether it is a container with no ids yet."""
-    return graph[tensor].op in _CONTAINERS and not _CONTAINERS[graph[tensor].op][0]
+    """Whether it is a container with no ids yet, or a constant with none."""
+    node = graph[tensor]
+    if node.op == "Const":
+        return bool(graph.shape(tensor).num_elements() == 0)
+    return node.op in _CONTAINERS and not _CONTAINERS[node.op][0]
 
 
 def with_keys(graph: Graph, node: Node, position: int, keys: Tensor, stock: Node) -> Node:
@@ -118,7 +122,9 @@ def with_keys(graph: Graph, node: Node, position: int, keys: Tensor, stock: Node
 
 def of_int64(node: Node) -> Node:
     """An op on a container, for int64 elements."""
-    return node.with_attrs(**{_CONTAINERS[node.op][2]: INT64})
+    attr = _CONTAINERS[node.op][2]
+    # An outer loop keeps the lists of an inner one in a list.
+    return node if node.attr(attr).type == _VARIANT else node.with_attrs(**{attr: INT64})
 
 
 def retype(graph: Graph, tensor: Tensor) -> None:

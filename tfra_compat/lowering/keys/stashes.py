@@ -2,6 +2,10 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+
+import tensorflow.compat.v1 as tf
+
 from tfra_compat.graph import functions
 from tfra_compat.graph.graph import Graph, enclosing_calls
 from tfra_compat.graph.nodes import INT64, Node, Tensor
@@ -10,6 +14,8 @@ from tfra_compat.graph.walk import walk
 # By the op that takes a tensor out, the op that puts it in and the input by which that gets it.
 _PUTS = {"StackPopV2": ("StackPushV2", 1), "OptionalGetValue": ("OptionalFromValue", 0)}
 _PASSING = ("Enter", "Identity", "Switch")
+_HOLDING = ("Identity", "OptionalFromValue", "TensorListPopBack", "TensorListPushBack", "_Arg")
+_VARIANT: int = tf.variant.as_datatype_enum
 _BRANCHINGS = ("Case", "If", "StatelessCase", "StatelessIf")
 
 
@@ -35,7 +41,7 @@ def takes(graph: Graph, put: Node, position: int) -> list[Tensor]:
 
 def retype(graph: Graph, take: Node) -> None:
     """Once int64 is put in."""
-    if take.op == "OptionalGetValue":
+    if take.op == "OptionalGetValue" and graph.dtype(Tensor(take.name)) != _VARIANT:
         graph.put(take.with_attrs(output_types=[INT64]))
     elif take.op == "StackPopV2":
         for each in (take, graph[_stack_of(graph, take)]):
@@ -70,7 +76,7 @@ def _wrapper(graph: Graph, take: Node) -> Node | None:
     argument = graph[graph.skip_identities(take.inputs[0])]
     if argument.op != "_Arg" or len(take.attr("output_types").list.type) != 1:
         return None
-    result = graph.skip_identities(argument.inputs[0])
+    result = _in_forward_pass(graph, argument.inputs[0])
     forward, backward = graph[result], graph[enclosing_calls(argument.name)[0]]
     if not _branch_alike(graph, forward, backward):
         return None
@@ -80,31 +86,66 @@ def _wrapper(graph: Graph, take: Node) -> Node | None:
     return put if put.op == "OptionalFromValue" else None
 
 
+def _in_forward_pass(graph: Graph, tensor: Tensor) -> Tensor:
+    """What a tensor stands for, past the lists and optionals of the calls around it."""
+    tensor = graph.skip_identities(tensor)
+    node, earlier = graph[tensor], None
+    if node.op == "_Arg":
+        call = graph[enclosing_calls(node.name)[0]]
+        position = functions.position_of(graph, node)
+        if not functions.is_loop(call) or functions.loop_invariant_result(graph, call, position):
+            earlier = node.inputs[0]
+    elif functions.is_loop(node):
+        functions.expand(graph, node)
+        if functions.loop_invariant_result(graph, node, tensor.port):
+            earlier = node.inputs[tensor.port]
+    elif node.op == "OptionalGetValue" and (put := _wrapper(graph, node)):
+        earlier = put.inputs[0]
+    elif (node.op, tensor.port) == ("TensorListPopBack", 1):
+        earlier = _pushed(graph, graph[graph.skip_identities(node.inputs[0])])
+    return _in_forward_pass(graph, earlier) if earlier else tensor
+
+
+def _pushed(graph: Graph, argument: Node) -> Tensor | None:
+    """The tensor whose values fill a list that a gradient's loop gets."""
+    result = _in_forward_pass(graph, argument.inputs[0]) if argument.op == "_Arg" else None
+    if not result or not functions.is_loop(graph[result]):
+        return None
+    [retval] = functions.results(graph, graph[result], result.port)
+    push = graph[graph.skip_identities(retval.inputs[0])]
+    return push.inputs[1] if push.op == "TensorListPushBack" else None
+
+
 def _unwrappers(graph: Graph, put: Node) -> list[Node]:
     """Empty unless they are all that can see what is in it."""
-    forward = graph[(enclosing_calls(put.name) or [put.name])[0]]
 
-    def onward(tensor: Tensor) -> list[Tensor]:
-        found = []
+    holders, unwrappers = set[str](), []
+
+    def onward(tensor: Tensor) -> Iterator[Tensor]:
+        if graph[tensor].op == "OptionalGetValue" and (wrapper := _wrapper(graph, graph[tensor])):
+            if wrapper.name == put.name:
+                unwrappers.append(graph[tensor])
+            # One in another branch gets what that branch put in.
+            if wrapper.name == put.name or wrapper.name not in holders:
+                return
+        holders.add(tensor.node)
         for node, position in graph.consumers(tensor):
-            if node.op == "_Retval" and enclosing_calls(node.name)[0] == forward.name:
-                found.append(functions.result_of(node))
-            elif _branch_alike(graph, forward, node):
+            if node.op == "_Retval":
+                yield functions.result_of(node)
+            elif functions.is_call(graph, node):
                 functions.expand(graph, node)
-                found.append(
-                    Tensor(functions.arguments(graph, node, position)[_branch_of(put)].name)
+                yield from (
+                    Tensor(each.name) for each in functions.arguments(graph, node, position)
                 )
-            elif node.op != "_Arg" and (node.op != "ZerosLike" or graph.users(node.name)):
-                found.append(Tensor(node.name))
-        return [] if graph[tensor].op == "OptionalGetValue" else found
+            elif node.op not in ("_Arg", "ZerosLike", "TensorListElementShape", "TensorListLength"):
+                yield from graph.outputs(node) or [Tensor(node.name)]
 
-    if forward.op not in _BRANCHINGS or len(put.inputs) != 1:
+    if not enclosing_calls(put.name) or len(put.inputs) != 1:
         return []
-    unwrappers = []
-    for node in map(graph.__getitem__, walk([Tensor(put.name)], onward)):
-        if node.op == "OptionalGetValue":
-            unwrappers.append(node)
-        elif node.op not in ("Identity", "_Arg") and node.name not in (put.name, forward.name):
+    for tensor in walk([Tensor(put.name)], onward):
+        node = graph[tensor]
+        is_known = node.op == "OptionalGetValue" and _wrapper(graph, node)
+        if not (is_known or node.op in _HOLDING or functions.is_call(graph, node)):
             return []
     return unwrappers
 
@@ -112,4 +153,4 @@ def _unwrappers(graph: Graph, put: Node) -> list[Node]:
 def _branch_alike(graph: Graph, one: Node, other: Node) -> bool:
     if one.op not in _BRANCHINGS or other.op not in _BRANCHINGS:
         return False
-    return graph.skip_identities(one.inputs[0]) == graph.skip_identities(other.inputs[0])
+    return _in_forward_pass(graph, one.inputs[0]) == _in_forward_pass(graph, other.inputs[0])

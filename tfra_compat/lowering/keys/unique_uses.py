@@ -84,12 +84,22 @@ class UniqueUses:
         self.dependents += [each.node for each in self.changed if str(each) in outputs]
 
     def _readers(self, tensor: Tensor) -> list[Node]:
-        # A branch hands its tensors to its gradient as optionals.
         return [
-            node
-            for node, _ in self._graph.consumers(tensor)
-            if node.op != "OptionalFromValue" and not is_gradient(self._graph, node.name)
+            node for node, _ in self._graph.consumers(tensor) if not self._is_for_gradient(node)
         ]
+
+    def _is_for_gradient(self, node: Node) -> bool:
+        """A branch hands its tensors to its gradient as optionals, and a loop in lists."""
+        graph = self._graph
+        if node.op == "OptionalFromValue" or is_gradient(graph, node.name):
+            return True
+        if node.op != "TensorListPushBack":
+            return False
+        users = graph.users(node.name)
+        lists = [functions.result_of(each) for each in users if each.op == "_Retval"]
+        readers = [user for each in lists for user, _ in graph.consumers(each)]
+        is_only_kept = bool(readers) and len(lists) == len(users)
+        return is_only_kept and all(map(self._is_for_gradient, readers))
 
     def _results(self, node: Node) -> list[Tensor]:
         return [functions.result_of(node)] if node.op == "_Retval" else self._graph.outputs(node)

@@ -8,7 +8,7 @@ weights -= rate * m / (sqrt(v) + epsilon)
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 
 from tfra_compat.graph import families
 from tfra_compat.graph.families import ASSIGNS
@@ -31,10 +31,14 @@ def rule_name(table: Table, amsgrad: bool) -> str:
     return ("lazy_" if table.options.lazy_adam else "") + ("amsgrad" if amsgrad else "adam")
 
 
-def scalars_of_dense_op(graph: Graph, apply: Node, frame: Tensor) -> list[Tensor]:
+def scalars_of_dense_op(
+    graph: Graph, apply: Node, frame: Tensor, merged: Container[str] = ()
+) -> list[Tensor]:
     """The scalars of the sparse step that does what ApplyAdam would."""
     named = graph.named_inputs(apply)
     one = graph.add_constant(apply, "one", 1, apply.attr("T").type, frame)
+    # Powers of beta in ref variables are read when the op would have read them.
+    graph.put(graph[one], apply, merged=merged)
 
     def complement(name: str) -> Tensor:
         return graph.add(apply, f"one_minus_{name}", "Sub", one, named[name])

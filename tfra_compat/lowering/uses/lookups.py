@@ -13,8 +13,8 @@ from tfra_compat.lowering.core.context import Context
 from tfra_compat.lowering.core.plans import Rewrite
 from tfra_compat.lowering.discover.aliases import Use
 from tfra_compat.lowering.discover.tables import Table, is_lookup
+from tfra_compat.lowering.restate import segments
 
-_SEGMENT_GRADIENTS = [f"SparseSegment{combiner}GradV2" for combiner in ("Sum", "Mean", "SqrtN")]
 _SAVED_FOR_GRADIENT = ("_Arg", "OptionalGetValue", "StackPopV2", "TensorListPopBack")
 SHAPE_OPS = ("Rank", "Shape", "Size", "VariableShape", "OnesLike", "ZerosLike")
 
@@ -118,22 +118,15 @@ def _lower_state(context: Context, table: Table, node: Node) -> None:
 
 
 def lift_range_checks(context: Context) -> None:
-    """The gradient of a one-part sparse lookup refuses ids beyond the declared rows.
-
-    It gets their positions among the distinct ids instead, which gives the same result.
-    """
+    """Those in the gradients of the one-part sparse lookups that were lowered."""
     graph, source = context.graph, context.source
+    stock = (source[name] for name in graph.changed if name in source.nodes)
     lowered = {
-        source[name].inputs[1]
-        for name in graph.changed
-        if name in source.nodes and source[name].op in families.SEGMENT_OPS
+        node.inputs[1]
+        for node in stock
+        if node.op in families.SEGMENT_OPS and context.is_swapped(node.inputs[0])
     }
-    for node in graph.of_type(*_SEGMENT_GRADIENTS) if lowered else ():
+    for node in graph.of_type(*segments.GRADIENTS) if lowered else ():
         # In the gradient of a loop or branch, the ids come back under another name.
-        if node.inputs[1] not in lowered and graph[node.inputs[1]].op not in _SAVED_FOR_GRADIENT:
-            continue
-        ids = graph.add(node, "ids", "TfraCompatSortedUnique", node.inputs[1])
-        inputs = (node.inputs[0], Tensor(ids.node, 1), node.inputs[2])
-        count = graph.add(node, "count", "Size", ids)
-        values = graph.add(node, "values", node.op, *inputs, count)
-        graph.replace(node, "IdentityN", [values, ids])
+        if node.inputs[1] in lowered or graph[node.inputs[1]].op in _SAVED_FOR_GRADIENT:
+            segments.lift_range_check(graph, node)

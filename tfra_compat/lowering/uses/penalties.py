@@ -1,7 +1,8 @@
 """Applies a whole-table L1 or L2 penalty to the rows of the batch: regularize="touched".
 
 A penalty makes TensorFlow compute a dense gradient. That expression is cloned for the rows that the
-lookups touched, and the update becomes sparse.
+lookups touched, and the update becomes sparse. The penalty itself covers those rows only in a run
+that trains. In any other it covers the table, so that an evaluation can compare models.
 """
 
 from __future__ import annotations
@@ -10,17 +11,22 @@ import hashlib
 import re
 from collections.abc import Iterable, Iterator
 
+import numpy as np
+import tensorflow.compat.v1 as tf
+
 from tfra_compat.graph import families
 from tfra_compat.graph.families import ELEMENTWISE
-from tfra_compat.graph.graph import Graph
-from tfra_compat.graph.nodes import Node, Tensor
+from tfra_compat.graph.graph import Graph, RunFeed, derived_name
+from tfra_compat.graph.nodes import BOOL, Node, Tensor
 from tfra_compat.lowering.core.context import Context
 from tfra_compat.lowering.core.plans import Rewrite
 from tfra_compat.lowering.discover.aliases import Use
 from tfra_compat.lowering.discover.tables import Table, is_lookup
-from tfra_compat.lowering.uses import adam
+from tfra_compat.lowering.uses import densified
 from tfra_compat.lowering.uses.row_wise import RowWise
-from tfra_compat.lowering.uses.updates import RULES, column_uses, lower_rule
+from tfra_compat.lowering.uses.sweeps import programs
+from tfra_compat.lowering.uses.sweeps.sinks import Sinks
+from tfra_compat.lowering.uses.updates import RULES, column_uses
 
 _DENSE_APPLY = re.compile(
     rf"(?:Resource)?Apply({'|'.join(RULES)}|Adam|AdamWithAmsgrad|GradientDescent)"
@@ -63,10 +69,13 @@ class _Penalised:
         self.lookups = [
             graph[use.node] for shard in table.shards for use in shard.uses if is_lookup(graph, use)
         ]
+        finder = Sinks(context, table, uses)
+        self.sums = {node.name: each for node in penalties if (each := finder.statistic(node, {}))}
         self.penalties = [
             node
             for node in penalties
-            if expressions.include(node.inputs[0], expressions.span(node.inputs[0]))
+            if node.name in self.sums
+            and expressions.include(node.inputs[0], expressions.span(node.inputs[0]))
         ]
         self.updates = [graph[use.node] for use in uses if self._includes_update(use, uses)]
         self.statistics = list(self._statistics())
@@ -86,18 +95,14 @@ class _Penalised:
             <= inside | ends
         ]
 
-    def _gradient(self, update: Node) -> Tensor:
-        named = self.source.named_inputs(update)
-        return named.get("grad") or named["delta"]
-
     def _includes_update(self, use: Use, uses: list[Use]) -> bool:
         node, expressions = self.source[use.node], self.expressions
         if not (use.direct and use.position == 0 and _DENSE_APPLY.fullmatch(node.op)):
             return False
-        gradient = self._gradient(node)
+        gradient = densified.gradient_of(self.source, node)
         return bool(
             column_uses(self.context, self.table, node, uses)
-            and not (node.op.endswith("Adam") and node.attr("use_nesterov").b)
+            and densified.has_rule(node)
             and expressions.span(gradient) == use.parts
             and expressions.scattered(gradient)
             and expressions.include(gradient, use.parts)
@@ -127,8 +132,8 @@ class _Penalised:
         for node, position in self.statistics:
             graph.rewire(node.name, position, self._touched_rows(node.inputs[position], node)[1])
         for update in self.updates:
-            rows = self._touched_rows(self._gradient(update), update)
-            lowered = self._lower_update(update, *rows)
+            rows = self._touched_rows(densified.gradient_of(self.source, update), update)
+            lowered = densified.lower_update(self.context, self.table, update, *rows)
             # The loss reports the penalty of the rows as they were before the step.
             graph.wait_for(lowered, reported)
         expressions.retire(f"the penalty on '{self.table.name}' covers the rows in the batch")
@@ -139,17 +144,39 @@ class _Penalised:
         terms = alias = penalty.inputs[0]
         if alias not in context.aliases.of:
             alias = self.source[terms].inputs[0]
-        frame = context.handles(alias)[0]
         lookups = self._lookups_in_loss(penalty) if self._is_unconditional(alias) else []
-        pieces, reads = [], []
-        for part in expressions.span(terms):
-            own = [each for each in lookups if context.aliases.variable_of(each.inputs[0]) == part]
-            ids = [each.inputs[1] for each in own]
-            rows = expressions.choose(penalty, _role([penalty.name, part]), part, ids, frame)
+        ids = {
+            part: [e.inputs[1] for e in lookups if context.aliases.variable_of(e.inputs[0]) == part]
+            for part in expressions.span(terms)
+        }
+        programs.lower_statistic(context, self.table, self.sums[penalty.name])
+        if not all(ids.values()):
+            return []
+        pieces, reads, frame = [], [], context.handles(alias)[0]
+        for part, own in ids.items():
+            rows = expressions.choose(penalty, _role([penalty.name, part]), part, own, frame)
             pieces.append(expressions.restrict(terms, rows, penalty))
             reads += expressions.reads[rows.role]
-        context.graph.rewire(penalty.name, 0, context.join(penalty, "terms", pieces, frame))
+        of_batch = penalty.renamed(derived_name(penalty.name, "of_batch"))
+        joined = context.join(penalty, "terms", pieces, frame)
+        self._choose_by_run(penalty, context.graph.put(of_batch.with_input(0, joined), penalty))
         return reads
+
+    def _choose_by_run(self, penalty: Node, of_batch: Tensor) -> None:
+        """A Session feeds the sum that a run does not need, which is then not computed."""
+        graph, total = self.context.graph, Tensor(penalty.name)
+        of_table = graph.put(graph[total].renamed(derived_name(penalty.name, "of_table")))
+        no = graph.add_constant(penalty, "no", False, BOOL)
+        trains = graph.add(penalty, "trains", "PlaceholderWithDefault", no, shape=[])
+        graph.replace(graph[total], "SelectV2", trains, of_batch, of_table)
+        # Where a step only waits for the penalty, Grappler would have it run the op that is fed.
+        graph.relay(penalty.name, 2, graph.add(penalty, "kept_apart", "Merge", [of_table]))
+        dtype = tf.as_dtype(graph.dtype(total)).as_numpy_dtype
+        zero = np.zeros([1] * self.sums[penalty.name].rank, dtype)
+        updates = frozenset(each.name.partition("|")[0] for each in self.updates)
+        graph.run_feeds[penalty.name] = RunFeed(
+            penalty.name, updates, {trains: np.array(True), of_table: zero}, {of_batch: zero}
+        )
 
     def _lookups_in_loss(self, penalty: Node) -> list[Node]:
         """The lookups that every loss with this penalty has. Others would need other inputs."""
@@ -175,19 +202,4 @@ class _Penalised:
         ids = list(dict.fromkeys(node.inputs[1] for node in scattered))
         role = _role(node.name for node in scattered)
         rows = expressions.choose(scattered[0], role, part, ids, frame=scattered[0].inputs[2])
-        assert rows.ids
         return rows.ids, expressions.restrict(gradient, rows, reader)
-
-    def _lower_update(self, update: Node, ids: Tensor, gradient: Tensor) -> str:
-        context, named = self.context, self.source.named_inputs(update)
-        kind = update.op.rpartition("Apply")[2]
-        if kind in RULES:
-            return lower_rule(context, update, RULES[kind], ids, gradient)
-        columns = [named[key] for key in ("var", "m", "v", "vhat") if key in named]
-        if kind == "GradientDescent":
-            gradient = context.graph.add(update, "step", "Mul", gradient, named["alpha"])
-            rule, scalars = "sub", []
-        else:
-            rule = adam.rule_name(self.table, "vhat" in named)
-            scalars = adam.scalars_of_dense_op(context.graph, update, context.handle(columns[0]))
-        return context.update(update, rule, columns, ids, gradient, scalars)

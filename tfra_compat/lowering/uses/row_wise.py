@@ -30,8 +30,7 @@ class Rows(NamedTuple):
     # Sets the clones for these rows apart from those for others.
     role: str
     frame: Tensor
-    # None chooses all that were written.
-    ids: Tensor | None
+    ids: Tensor
     # For each tensor of ids that was merged into `ids`, where its elements went.
     positions: dict[Tensor, Tensor]
 
@@ -107,9 +106,7 @@ class RowWise:
     def choose(
         self, near: Node, role: str, variable: str, ids: Sequence[Tensor], frame: Tensor
     ) -> Rows:
-        """The rows that any of `ids` names, or with no ids all that were written."""
-        if not ids:
-            return Rows(variable, role, frame, None, {})
+        """The rows that any of `ids` names."""
         graph = self._graph
         near = near._replace(device=self._context.device(variable))
         add = functools.partial(graph.add, near)
@@ -159,8 +156,6 @@ class RowWise:
         context = self._context
         handle = context.handles(value)[context.aliases.of[value].parts.index(rows.variable)]
         role = f"{rows.role}_{near.inputs.index(value) if near.name != value.node else value.port}"
-        if rows.ids is None:
-            return context.read(near, role, "TfraCompatReadWrittenRows", rows.variable, handle)
         found = context.read(near, role, "TfraCompatFind", rows.variable, handle, rows.ids)
         self.reads[rows.role].append(found.node)
         return found

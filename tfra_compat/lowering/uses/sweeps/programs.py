@@ -123,13 +123,13 @@ def lower_writes(context: Context, table: Table, schedule: Schedule, group: list
     graph, last = context.graph, group[-1].node
     program = _Program(context, table, group[0].span[0])
     loads = _loads_by_version(context, schedule, group)
+    merged = schedule.between(group) if len(group) > 1 else set()
     for write in (None, *group):
         if write:
-            _emit_write(context, program, write)
+            _emit_write(context, program, write, merged)
         for load in loads.get(write, ()):
             program.value(load)
     sweep = program.node(context.effect_name(last), "TfraCompatSweep")
-    merged = schedule.between(group) if len(group) > 1 else set()
     graph.put(sweep, *(each.node for each in group), merged=merged)
     for other in group[:-1]:
         context.replace_effect(other.node._replace(controls=(sweep.name,)), "NoOp", merged=merged)
@@ -155,7 +155,7 @@ def _loads_by_version(
     return found
 
 
-def _emit_write(context: Context, program: _Program, write: Sink) -> None:
+def _emit_write(context: Context, program: _Program, write: Sink, merged: set[str]) -> None:
     graph, node = context.graph, write.node
     values = list(map(program.value, write.terms))
     if not write.rule:
@@ -175,5 +175,5 @@ def _emit_write(context: Context, program: _Program, write: Sink) -> None:
     else:
         # Every row is in this step's batch.
         name, flag = "lazy_amsgrad" if "vhat" in named else "lazy_adam", False
-        scalars = adam.scalars_of_dense_op(graph, node, frame)
+        scalars = adam.scalars_of_dense_op(graph, node, frame, merged)
     program.emit("apply", name, int(flag), *values, *columns, *map(program.scalar, scalars))

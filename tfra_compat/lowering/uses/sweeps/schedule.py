@@ -158,8 +158,14 @@ class Schedule:
         def is_in_time(name: str) -> bool:
             return is_pure(name) or self.precedes(name, write.name)
 
+        # No control edge can enter a v1 loop.
+        loops = (
+            {each for each in self._branches.around(Tensor(sink.name)) if each[1] == -1}
+            for sink in (write, statistic)
+        )
         return (
             waiter(write, statistic) is not None
+            and len(set(map(bool, loops))) == 1
             and (write.name in self._context.running) <= (statistic.name in self._context.running)
             and not self.precedes(write.name, statistic.name)
             and all(map(is_in_time, walk([statistic.name], earlier)))

@@ -124,13 +124,13 @@ class Sinks:
             return graph[name].op in _REDUCTIONS or bool(inputs_of(graph[name], 0))
 
         for name in sorted(walk(starts, lambda name: onward(name) if is_on_the_way(name) else ())):
-            if sink := self._statistic(graph[name], spans):
+            if sink := self.statistic(graph[name], spans):
                 yield sink
 
     def _is_one_value(self, node: Node) -> bool:
         return bool(self.parser.shape(Tensor(node.name)).num_elements() == 1)
 
-    def _statistic(self, node: Node, spans: Mapping[Tensor, tuple[str, ...]]) -> Sink | None:
+    def statistic(self, node: Node, spans: Mapping[Tensor, tuple[str, ...]]) -> Sink | None:
         is_histogram = node.op == "HistogramSummary"
         is_sum = node.op in (*_REDUCTIONS, "EuclideanNorm", "L2Loss") and self._is_one_value(node)
         if not is_histogram and not is_sum:
