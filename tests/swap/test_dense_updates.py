@@ -16,6 +16,7 @@ from harness import (
     make_table,
     table_of,
 )
+from harness.graphs import without_graph_rewrites
 
 import tfra_compat
 
@@ -25,7 +26,7 @@ each_kind_of_variable = pytest.mark.parametrize("ref_variables", [False, True])
 
 def table_and_loss(batch, name="table", l2=0.0):
     table = make_table(name, [ROWS, DIM], None)
-    loss = loss_of(tf.nn.embedding_lookup(table, batch.ids(SEEN))) / 4
+    loss = tf.nn.l2_loss(tf.nn.embedding_lookup(table, batch.ids(SEEN)) - batch.floats([DIM])) / 8
     return table, loss + l2 * tf.nn.l2_loss(table) if l2 else loss
 
 
@@ -119,7 +120,9 @@ def test_updates(ref_variables):
     def model(batch):
         return {name: update(batch, name) for name, update in UPDATES.items()}
 
-    assert_matches_stock(model, dynamic=UPDATES, steps=100, ref_variables=ref_variables)
+    # Grappler would take most of the time of a graph with so many tables.
+    behaviour = {"ref_variables": ref_variables, "config": without_graph_rewrites()}
+    assert_matches_stock(model, dynamic=UPDATES, steps=100, **behaviour)
 
 
 @pytest.mark.parametrize("control_flow_v2", [False, True])

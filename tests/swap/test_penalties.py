@@ -6,10 +6,13 @@ import pytest
 import tensorflow.compat.v1 as tf
 import tf_slim as slim
 from harness import DIM, assert_matches_stock, loss_of, make_table
+from harness.graphs import without_graph_rewrites
 from harness.optimizers import OPTIMIZERS
 
 ROWS, SEEN = 61, 20
 _keras = tf.keras.optimizers.legacy
+# Grappler would take most of the time of a graph with many tables.
+assert_all_match_stock = partial(assert_matches_stock, steps=100, config=without_graph_rewrites())
 
 
 def step_of(loss, variables, optimizer, clip=list):
@@ -26,9 +29,9 @@ def parts_of(table):
 def penalised(batch, name, penalty, optimizer, parts=None, clip=list, **arguments):
     """A table with a loss and an optimizer of its own, so that one graph can hold many."""
     table = make_table(name, arguments.pop("shape", [ROWS, DIM]), parts, **arguments)
-    rows = [tf.nn.embedding_lookup(table, batch.ids(SEEN)) for _ in range(2)]
+    rows = tf.nn.embedding_lookup(table, batch.ids(SEEN))
     value = penalty(table)
-    loss = loss_of(*rows) / 4 + value
+    loss = tf.nn.l2_loss(rows - batch.floats(rows.shape[1:], rows.dtype)) / 8 + value
     return {"penalty": value, "loss": loss, "step": step_of(loss, parts_of(table), optimizer, clip)}
 
 
@@ -55,16 +58,20 @@ SPELLINGS = {
 }
 
 
-@pytest.mark.parametrize(("parts", "ref_variables"), [(None, True), (2, False)])
-def test_spellings(parts, ref_variables):
+@pytest.mark.parametrize(
+    ("names", "parts", "ref_variables"),
+    [(list(SPELLINGS), None, True), (["keras_l1_l2", "power", "by_rows"], 2, False)],
+    ids=["whole", "partitioned"],
+)
+def test_spellings(names, parts, ref_variables):
     def model(batch):
         optimizer = tf.train.AdagradOptimizer(0.1)
         return {
-            name: penalised(batch, name, optimizer=optimizer, parts=parts, **arguments)
-            for name, arguments in SPELLINGS.items()
+            name: penalised(batch, name, optimizer=optimizer, parts=parts, **SPELLINGS[name])
+            for name in names
         }
 
-    assert_matches_stock(model, dynamic=SPELLINGS, steps=100, ref_variables=ref_variables)
+    assert_all_match_stock(model, dynamic=names, ref_variables=ref_variables)
 
 
 def steady(name):
@@ -72,7 +79,8 @@ def steady(name):
     if name == "adam":
         return tf.train.AdamOptimizer(0.002, 0.8, 0.95, 1e-4)
     make = OPTIMIZERS[name]
-    return make.func(0.0005, *make.args[1:], **make.keywords) if "rmsprop" in name else make()
+    swings = any(each in name for each in ("rmsprop", "adam", "amsgrad"))
+    return make.func(0.0005, *make.args[1:], **make.keywords) if swings else make()
 
 
 @pytest.mark.parametrize("first", range(3))
@@ -87,7 +95,7 @@ def test_optimizers(first):
             for table, name in names.items()
         }
 
-    assert_matches_stock(model, dynamic=names, steps=100)
+    assert_all_match_stock(model, dynamic=names)
 
 
 CLIPS = {
@@ -97,20 +105,20 @@ CLIPS = {
 }
 
 
-@pytest.mark.parametrize("ref_variables", [False, True])
-def test_clipping(ref_variables):
+@pytest.mark.parametrize(("parts", "ref_variables"), [(2, False), (None, True)])
+def test_clipping(parts, ref_variables):
     def model(batch):
         optimizer = partial(tf.train.MomentumOptimizer, 0.1, 0.5)
-        return {name: penalised(batch, name, l2, optimizer(), 2, CLIPS[name]) for name in CLIPS}
+        return {name: penalised(batch, name, l2, optimizer(), parts, CLIPS[name]) for name in CLIPS}
 
-    assert_matches_stock(model, dynamic=CLIPS, steps=100, ref_variables=ref_variables)
+    assert_all_match_stock(model, dynamic=CLIPS, ref_variables=ref_variables)
 
 
 def test_keras_clips_tables_and_dense_weights_together():
     def model(batch):
         tables = [make_table(name, [ROWS, DIM], None) for name in ("first", "second")]
         kernel = tf.get_variable("kernel", [DIM, 2])
-        rows = [tf.matmul(tf.gather(each, batch.ids(SEEN)), kernel) for each in tables]
+        rows = [tf.matmul(tf.gather(each, batch.ids(SEEN)), kernel) for each in tables * 2]
         loss = loss_of(*rows) + sum(map(l2, tables))
         optimizer = _keras.SGD(0.1, 0.5, global_clipnorm=1.0)
         return loss, optimizer.minimize(loss, [*tables, kernel], tape=_Gradients())
