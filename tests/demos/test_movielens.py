@@ -49,6 +49,6 @@ def test_a_bad_ratings_file_gets_one_line(pytestconfig, tmp_path, contents, caus
     assert cause in message
 
 
-@pytest.mark.parametrize("name", ["movielens.py", "wide_and_deep.py"])
+@pytest.mark.parametrize("name", ["movielens.py", "ranker.py", "wide_and_deep.py"])
 def test_the_models_know_nothing_of_the_swap(pytestconfig, name):
     assert "tfra" not in (pytestconfig.rootpath / "estimator_demos" / name).read_text().lower()
