@@ -37,7 +37,9 @@ class _Planner:
         finder = Sinks(context, table, uses)
         self._sinks = list(filter(self._is_offered, finder.writes()))
         self._is_written = bool(self._sinks)
-        statistics = filter(self._is_offered, finder.statistics(self._sinks))
+        statistics = list(filter(self._is_offered, finder.statistics(self._sinks)))
+        # `regularizer=` leaves copies of its penalty that nothing reads, in every mode's graph.
+        self._has_regularizer = any("/Regularizer/" in each.name for each in statistics)
         self._sinks += list(filter(self._is_wanted, statistics))
 
     def plan(self) -> Iterator[Rewrite | Obstacle]:
@@ -67,7 +69,7 @@ class _Planner:
             return True
         if not _is_penalty(statistic):
             return False
-        if self._is_written:
+        if self._is_written or self._has_regularizer:
             return True
         later = graph.descendants([statistic.name])
         return not later.isdisjoint(self._model) or any(is_training_op(graph[e]) for e in later)
