@@ -6,9 +6,31 @@
 
 #include "kernels/table/memory_table_policy.h"
 #include "kernels/table/memory_table_probe.h"
+#include "kernels/table/program.h"
 #include "kernels/table/requests.h"
 
 namespace tfra_compat {
+namespace {
+
+// Adam's step on every row and on the pools, for the momentum that a dense step left in those. It
+// ends a momentum that no longer moves anything, so that later steps are sparse again.
+void SweepAdam(Storage& storage, const UpdateRequest& request, const ParallelFor& parallel) {
+  const char* apply = request.settings.rule == Rule::kAdam
+                          ? "apply lazy_adam 0 0 0 1 2 0 1 2 3 4 5"
+                          : "apply lazy_amsgrad 0 0 0 1 2 3 0 1 2 3 4 5";
+  const auto& scalars = request.settings.scalars;
+  const Program program({"scattered 0", apply, "load 1", "Abs 2", "number 1e-30", "Greater 4 3",
+                         "number 0", "Select 5 6 2", "store 1 7"},
+                        request.columns.size(), scalars.size(), 1);
+  storage.Sweep({program,
+                 request.columns,
+                 {scalars.begin(), scalars.end()},
+                 {{request.keys, request.operands}},
+                 request.training_step},
+                parallel);
+}
+
+}  // namespace
 
 class MemoryTable::Updater {
  public:
@@ -302,9 +324,16 @@ class MemoryTable::Updater {
 void MemoryTable::Update(const UpdateRequest& request, const ParallelFor& parallel) {
   CheckUpdate(spec_, request);
   const std::vector<ColumnId>& ids = request.columns;
-  const std::shared_lock structure = MovesAbsentRows(request.settings.rule)
-                                         ? LockForDecay({ids[1], ids[2]}, ids[1])
-                                         : std::shared_lock(structure_);
+  const bool is_adam = MovesAbsentRows(request.settings.rule);
+  std::shared_lock structure =
+      is_adam ? LockForDecay({ids[1], ids[2]}, ids[1]) : std::shared_lock(structure_);
+  if (is_adam && !dense_start_ && request.operand_stride == row_bytes_) {
+    if (const Pool& momentum = Initialized(ids[1]).pool;
+        momentum.is_trained() && !momentum.IsZero()) {
+      structure.unlock();
+      return SweepAdam(*this, request, parallel);
+    }
+  }
   const auto turn = enforcer_ ? enforcer_->Lock() : std::unique_lock<std::mutex>();
   Updater(*this, request).Run(parallel);
   if (spec_.policy.max_rows > 0) return;

@@ -283,6 +283,16 @@ def test_other_dense_updates_stay_static():
     assert_matches_stock(model, static={each.__name__[1:]: why for each, why in reasons.items()})
 
 
+def test_a_static_table_keeps_its_reason_once_a_session_runs():
+    tfra_compat.install()
+    table = make_table(shape=[ROWS, DIM], parts=None)
+    loss = loss_of(tf.nn.embedding_lookup(table, [1])) + tf.nn.l2_loss(table)
+    _with_a_peak(table, *gradient_of(loss, table))
+    with initialized_session() as session:
+        session.run(tf.no_op())
+        assert_decisions(static={"table": "Max .* needs the dense update"})
+
+
 @pytest.mark.parametrize(("storage", "where"), [("redis://127.0.0.1:1", "Redis"), ("gpu", "GPU")])
 def test_a_storage_that_cannot_do_it_is_an_error(storage, where):
     tfra_compat.install(tables={"table": tfra_compat.TableOptions(storage=storage)})

@@ -112,6 +112,32 @@ def test_each_further_key_of_a_bucket_adds_its_row_to_the_sums():
         assert_close(session.run(penalty), np.float32(terms.sum() / 2))
 
 
+@pytest.mark.parametrize("ref_variables", [False, True])
+def test_assignments_that_are_run_by_fetching_their_results(ref_variables):
+    def run(install):
+        with fresh_graph(install, ref_variables):
+            turns, tables = [], []
+            for name in ("none", "gain", "clear"):
+                table = table_of(START, name, parts=None)
+                ids = tf.strings.to_hash_bucket_fast(["a", "b"], BUCKETS)
+                tables.append(tf.nn.embedding_lookup(table, ids))
+                [gradient] = tf.gradients(loss_of(tables[-1]) + tf.nn.l2_loss(table), table)
+                total = tf.Variable(tf.zeros(table.shape), trainable=False)
+                add, clear = total.assign_add(gradient), total.assign(tf.zeros(table.shape))
+                turns += [
+                    add if name == "gain" else tf.group(add),
+                    tf.train.GradientDescentOptimizer(0.1).apply_gradients([(total, table)]),
+                    clear if name == "clear" else tf.group(clear),
+                ]
+            if install is not None:
+                assert_decisions(dynamic=["gain", "clear"], collision_free=["none"])
+            with initialized_session() as session:
+                fetched = [session.run(each) for each in turns * 2]
+                return [each for each in fetched if each is not None], session.run(tables[1:])
+
+    assert_close(run({}), run(None))
+
+
 ROWS = 40_000
 IDS = np.arange(0, ROWS, 97)
 
@@ -144,6 +170,33 @@ def test_trained_pools_are_saved_resharded_and_converted(tmp_path):
             np.testing.assert_allclose(
                 penalties, expected[0], rtol=5e-3 if install is None else 1e-5
             )
+
+
+@pytest.mark.parametrize("amsgrad", [False, True])
+def test_momentum_from_a_penalty_runs_out_under_sparse_steps(amsgrad, tmp_path):
+    def run(install):
+        with fresh_graph(install):
+            table = make_table(shape=[ROWS, DIM], parts=None, initializer=tf.ones_initializer())
+            loss, rows = loss_of(tf.gather(table, [1, 2, 1])), tf.gather(table, [1, 2, 3])
+            adam = tf.keras.optimizers.legacy.Adam(0.01, beta_1=0.2, amsgrad=amsgrad)
+            dense, sparse = (
+                tf.group(adam.get_updates(each, [table]))
+                for each in (loss + tf.nn.l2_loss(table), loss)
+            )
+            saver, results = tf.train.Saver(), []
+            if install is not None:
+                assert_decisions(dynamic=["table"])
+            with initialized_session() as session:
+                session.run(dense)
+                path = saver.save(session, f"{tmp_path}/{install is None}")
+            with tf.Session() as session:
+                saver.restore(session, path)
+                for step in [sparse] * 60 + [dense, sparse]:
+                    session.run(step)
+                    results.append(session.run(rows))
+            return results
+
+    assert_close(run({}), run(None))
 
 
 def test_pools_that_are_some_steps_apart_are_not_expanded(tmp_path):

@@ -20,6 +20,8 @@ class Rewrite(NamedTuple):
     reads_at: str | None = None
     # Whether it has made sure itself that no update comes between a value and its use.
     keeps_order: bool = False
+    # The ops whose output has all rows, and which a program is likely to fetch.
+    whole_reads: tuple[str, ...] = ()
 
 
 class Plan(NamedTuple):

@@ -149,6 +149,7 @@ def _plan(context: Context, table: Table, shared: set[str], snapshots: Snapshots
     if not choice and not found:
         found += obstacles.of_other_modes(context.source, table, context.outlook)
     whole_reads = tuple(use.node for use in left if not use.direct)
+    whole_reads += tuple(name for each in rewrites for name in each.whole_reads)
     return Plan(table, tuple(found), tuple(rewrites), whole_reads)
 
 

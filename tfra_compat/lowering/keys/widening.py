@@ -85,7 +85,7 @@ class Widening:
         if failures:
             raise Narrow(*next(iter(failures.values())))
         if whole_reads := self._context.plans[table.name].whole_reads:
-            raise Narrow(f"{self._graph.describe(whole_reads[0])} reads all its buckets")
+            raise Narrow(f"{self._context.source.describe(whole_reads[0])} reads all its buckets")
         if not fields.stored and not is_one_hash:
             self._require_no_loss(table, fields, origins, saved)
         flow = Flow(self._graph, table, way, fields)

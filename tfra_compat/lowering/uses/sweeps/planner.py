@@ -8,7 +8,7 @@ import re
 from collections.abc import Iterator
 
 from tfra_compat.graph import bundles
-from tfra_compat.graph.families import is_training_op
+from tfra_compat.graph.families import ASSIGNS, is_training_op
 from tfra_compat.graph.gradients import is_gradient
 from tfra_compat.graph.nodes import Node, Tensor
 from tfra_compat.graph.walk import walk
@@ -116,7 +116,8 @@ class _Planner:
         graph, found = self._graph, {}
         served = {name for sink in self._sinks for name in (sink.name, *sink.nodes)}
         # What a Session already runs stays as it is, and a later op reads the declared rows.
-        for sink in (each for each in self._sinks if each.name not in self._context.running):
+        running = self._context.running if self._table.name in self._context.decided else ()
+        for sink in (each for each in self._sinks if each.name not in running):
             for user in self._consumers(sink):
                 if user.name not in served and not self._is_unused(user.name):
                     where = graph.describe(user.name)
@@ -133,7 +134,26 @@ class _Planner:
         served = inside | {sink.name for sink in sinks}
         claimed = [use for use in self._uses if use.node in served]
         lower = functools.partial(self._lower, schedule, inside)
-        return Rewrite(claimed, lower, keeps_order=True)
+        return Rewrite(claimed, lower, keeps_order=True, whole_reads=tuple(self._loose_results()))
+
+    def _loose_results(self) -> Iterator[str]:
+        """An assignment that no op waits for is run by fetching its result, which has all rows."""
+        graph, aliases = self._graph, self._context.aliases
+        writes = [sink.name for sink in self._sinks if sink.targets]
+        # Such as the one that clears an accumulator.
+        resets = [
+            use.node
+            for use in self._uses
+            if use.direct
+            and graph[use.node].op in ASSIGNS
+            and self._table.weights_of(use.parts[0]).name != use.parts[0]
+            and use.node != f"{use.parts[0]}/Assign"
+        ]
+        for name in dict.fromkeys(writes + resets) if writes else ():
+            later = graph.descendants([name], controls=True)
+            results = sorted(each for each in later if Tensor(each) in aliases.of)
+            if later <= {name, *results}:
+                yield from results
 
     def _lower(self, schedule: Schedule, inside: set[str]) -> None:
         context, table, graph = self._context, self._table, self._context.graph
