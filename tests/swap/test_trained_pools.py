@@ -92,6 +92,36 @@ def test_without_collisions_a_table_without_buckets_equals_stock(parts):
     assert_close(run({}), run(None))
 
 
+@pytest.mark.parametrize("options", [{}, {"regularize": "touched"}])
+def test_a_graph_that_does_not_train_opens_what_a_regularizer_trained(options, tmp_path):
+    regularizers = {
+        "plain": tf.nn.l2_loss,
+        "keras": tf.keras.regularizers.l1_l2(),
+        "inside": lambda table: tf.reduce_sum(0.1 * tf.abs(table)),
+    }
+    words, results = words_by_bucket()[0][:2], []
+    for mode in ("train", "evaluate", "predict"):
+        with fresh_graph(options):
+            ids = tf.strings.to_hash_bucket_fast(words, BUCKETS)
+            rows = [
+                tf.nn.embedding_lookup(table_of(START, name, None, regularizer=each), ids)
+                for name, each in regularizers.items()
+            ]
+            if mode != "predict":
+                loss = loss_of(*rows) + tf.losses.get_regularization_loss()
+            if mode == "train":
+                step = tf.train.GradientDescentOptimizer(0.1).minimize(loss)
+            saver = tf.train.Saver()
+            assert_decisions(collision_free=regularizers)
+            with initialized_session() as session:
+                if mode == "train":
+                    session.run(step)
+                    saver.save(session, f"{tmp_path}/model")
+                saver.restore(session, f"{tmp_path}/model")
+                results.append(session.run(rows))
+    assert_close(results[1:], results[:1] * 2)
+
+
 def test_each_further_key_of_a_bucket_adds_its_row_to_the_sums():
     [first, second, third, *_], *others = words_by_bucket()
     tfra_compat.install()

@@ -72,7 +72,25 @@ class _Planner:
         if self._is_written or self._has_regularizer:
             return True
         later = graph.descendants([statistic.name])
-        return not later.isdisjoint(self._model) or any(is_training_op(graph[e]) for e in later)
+        if not later.isdisjoint(self._model) or any(is_training_op(graph[e]) for e in later):
+            return True
+        return not self._table.options.keep_buckets and self._is_meant_for_a_loss(statistic, later)
+
+    def _is_meant_for_a_loss(self, statistic: Sink, later: set[str]) -> bool:
+        """Whether it looks like a regularizer, and not like a norm that someone watches.
+
+        A graph that predicts often builds its penalties too, and `get_variable` tries out each
+        regularizer once. Those must not cost the table its keys.
+        """
+        graph = self._graph
+        if any(graph[each].op == "Sqrt" for each in later):
+            return False
+        factors = (e for each in parts_of(statistic.terms, "Mul") for e in each.operands)
+        return (
+            statistic.node.op == "L2Loss"
+            or any(each.is_uniform for each in factors)
+            or any(user.op == "Mul" for user, _ in graph.consumers(statistic.name))
+        )
 
     @functools.cached_property
     def _model(self) -> set[str]:
