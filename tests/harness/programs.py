@@ -56,7 +56,7 @@ class Program:
         self.hashed = rng.random() < 0.5
         self.optimizer = rng.choice(sorted(TRAIN_OPTIMIZERS if self.ref_variables else OPTIMIZERS))
         self.options = {"keep_buckets": rng.choice([True, None, None]), "fuse": rng.random() < 0.8}
-        self.grappler = rng.random() < 0.2
+        self.grappler = rng.random() < 0.5
         self.device = rng.choice(["", "", _SERVER])
         self.form, self.bucket = _PLAIN_HASH, id_forms.string_hash
         if rng.random() < 0.6:

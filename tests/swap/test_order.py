@@ -61,6 +61,19 @@ def test_a_lookup_runs_the_step_that_it_waits_for(parts, ref_variables):
     assert_same(lambda: lookup_after_a_step(parts), ref_variables=ref_variables)
 
 
+@pytest.mark.parametrize("fuse", [False, True])
+def test_grappler_cannot_take_the_wait_away_with_a_needless_reshape(fuse):
+    with fresh_graph({"fuse": fuse}, ref_variables=True):
+        table, _, step = counting_table(2)
+        fed = tf.placeholder(tf.int64, [None])
+        ids = tf.reshape(fed + 1, [-1])
+        with tf.control_dependencies([step]):
+            rows = lookup(table, ids, "div")
+        with initialized_session() as session:
+            assert [session.run(rows, {fed: [0]}).tolist() for _ in range(2)] == [[2], [3]]
+        assert_decisions(["t"], None)
+
+
 @variable_kinds
 def test_a_decay_runs_the_step_that_it_waits_for(ref_variables):
     def build():

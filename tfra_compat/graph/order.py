@@ -27,10 +27,17 @@ CONTROL = -1
 _CONTROL_FLOW = ("Enter", "Exit", "Merge", "NextIteration", "Switch", "_Arg")
 # They give the same thing whenever they run.
 _SOURCES = ("TfraCompatColumn", "VarHandleOp", "Variable", "VariableV2")
+# Where such an op changes nothing, Grappler removes it, and with it all that only its shape or
+# bounds waited for.
+_REMOVABLE = ("BroadcastTo", "Reshape", "Slice", "StridedSlice", "Transpose")
 
 
 def edges_of(node: Node) -> list[Tensor]:
     return [*node.inputs, *(Tensor(name, CONTROL) for name in node.controls)]
+
+
+def _lasting_edges_of(node: Node) -> list[Tensor]:
+    return edges_of(node._replace(inputs=node.inputs[:1]) if node.op in _REMOVABLE else node)
 
 
 @functools.cache
@@ -62,7 +69,7 @@ class Order:
         # A set of edges is an integer, with a bit for each of these.
         self._edges: list[Tensor] = []
         self.bit_of: dict[Tensor, int] = {}
-        self._behind: dict[str, int] = {}
+        self._behind: dict[object, dict[str, int]] = collections.defaultdict(dict)
 
     def lost(self, new: Node, edges: Iterable[Tensor], merged: Container[str] = ()) -> list[Tensor]:
         """The edges that `new` lacks to run after all that `edges` lead to, but for `merged`."""
@@ -113,12 +120,12 @@ class Order:
             return self.stand_ins[edge.node]
         return handles if edge.port != CONTROL else self.handles_of(edge)
 
-    def waits_of(self, name: str) -> int:
+    def waits_of(self, name: str, edges: Callable[[Node], list[Tensor]] = edges_of) -> int:
         """The control edges and the barriers that are nearest behind a node of `base`."""
-        base, behind, pending = self._base, self._behind, [name]
+        base, behind, pending = self._base, self._behind[edges], [name]
         while name not in behind:
             node, bits, count = base.nodes[pending[-1]], 0, len(pending)
-            for edge in edges_of(node) if node.op not in (*_SOURCES, "_Arg") else ():
+            for edge in edges(node) if node.op not in (*_SOURCES, "_Arg") else ():
                 if edge.port == CONTROL or is_barrier(base.nodes[edge.node].op):
                     bits |= 1 << self._bit(edge)
                 elif edge.node in behind:
@@ -168,7 +175,7 @@ class _Kept:
         bits = 0
         for edge in self._edges:
             if edge.node in self._base.nodes and self._base[edge].op != "Merge":
-                bits |= self._order.waits_of(edge.node)
+                bits |= self._order.waits_of(edge.node, _lasting_edges_of)
         return bits
 
     def _search(self) -> None:
@@ -180,7 +187,7 @@ class _Kept:
         if original := self._graph.cloned_barrier(node):
             self._edges.add(Tensor(original.name, edge.port))
             self._names.add(original.name)
-        for each in edges_of(node) if node.op not in ("Merge", "_Arg") else ():
+        for each in _lasting_edges_of(node) if node.op not in ("Merge", "_Arg") else ():
             if each not in self._edges:
                 self._edges.add(each)
                 self._names.add(each.node)
