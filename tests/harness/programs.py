@@ -448,7 +448,8 @@ def compare(seed):
         built = program.build()
         print(vars(program), built.statements)
         [record] = [each for each in tfra_compat.explain() if each.name == "table"]
-        actual = _run(program, built, program.grappler)
+        # Grappler can itself let a static variable's update overtake a read.
+        actual = _run(program, built, program.grappler and record.dynamic)
         tfra_compat.uninstall()
         expected = _run(program, built, grappler=False)
     checks.assert_close(actual, expected)

@@ -74,6 +74,30 @@ def test_grappler_cannot_take_the_wait_away_with_a_needless_reshape(fuse):
         assert_decisions(["t"], None)
 
 
+def test_grappler_cannot_count_on_a_lookup_that_the_run_leaves_out_of_a_message():
+    with fresh_graph({}):
+        with tf.device("/job:localhost/replica:0/task:0"):
+            table = tf.get_variable("t", initializer=tf.range(4.0))
+        counter, fed = tf.get_variable("counter", initializer=0), tf.placeholder(tf.int64, [None])
+        with tf.control_dependencies([tf.assign_add(counter, 1, name="count").op]):
+            ids, other_ids = tf.identity(fed), tf.identity(fed)
+        rows, _ = lookup(table, ids), lookup(table, -other_ids)
+        with initialized_session() as session:
+            session.run(rows, {fed: [1]})
+            assert session.run(counter) == 1
+        assert_decisions(["t"], None)
+
+
+def test_a_v2_branch_that_looks_up_a_ref_variable_waits_for_its_decay():
+    def build():
+        table, ids, _ = counting_table(2)
+        part, flag = next(iter(table)), tf.placeholder_with_default(True, [])
+        with tf.control_dependencies([tf.assign(part, part * 0.5)]):
+            return [tf.cond(flag, lambda: lookup(table, ids, "div"), lambda: tf.zeros([1]))] * 2
+
+    assert_same(build, ref_variables=True, control_flow_v2=True)
+
+
 @variable_kinds
 def test_a_decay_runs_the_step_that_it_waits_for(ref_variables):
     def build():

@@ -5,6 +5,8 @@ most of its step on those. Here the tensors are packed on one side and unpacked 
 
 A pack would make a run compute all its members, whatever is fetched. So each member enters through
 a gate, and the Session feeds an empty tensor to the gates of those that a run does not need.
+A gate is a Merge, because Grappler drops a control edge if another path leads the same way. It
+counts paths through fed tensors too, but none through a Merge.
 """
 
 from __future__ import annotations
@@ -92,7 +94,7 @@ def _pack(graph: Graph, members: dict[Tensor, list[_Edge]]) -> None:
     near, role = graph[first.reader], f"message_{first.position}"
     source = host_of(graph[tensor].device)
     entries = [
-        graph.add(near, f"{role}/gate_{number}", "Identity", member, device=source)
+        graph.add(near, f"{role}/gate_{number}", "Merge", [member], device=source)
         for number, member in enumerate(members)
     ]
     packed = graph.add(near, f"{role}/pack", "TfraCompatPackMessage", entries, device=source)

@@ -7,6 +7,7 @@ from typing import Any
 from tfra_compat.graph import families, functions
 from tfra_compat.graph.graph import derived_name, is_in_body
 from tfra_compat.graph.nodes import Node, Tensor
+from tfra_compat.graph.order import CONTROL
 from tfra_compat.lowering.core.context import Context
 from tfra_compat.lowering.discover.aliases import Kind
 
@@ -36,7 +37,7 @@ def read_declared_rows(context: Context) -> None:
             context.graph.rewire(user.name, position, whole)
             if functions.is_call(context.graph, user):
                 context.arguments.add(whole)
-                context.graph.skip(name, [tensor])
+                context.graph.skip(name, [tensor, *(Tensor(e, CONTROL) for e in user.controls)])
 
 
 def _preconditions(context: Context, node: Node) -> tuple[str, ...]:
