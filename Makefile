@@ -3,7 +3,7 @@
 #   make demo       MovieLens with and without the swap, side by side
 #   make demo-cluster  a chief, workers, parameter servers and an evaluator on this machine
 #   make test       the hash table's C++ tests, then pytest (PYTEST_ARGS=...)
-#   make test-programs  the slow tests, which start whole programs: clusters, Redis, demos
+#   make test-programs  the slow tests, which start whole programs: clusters, Redis, TFRA, demos
 #   make test-current  the demos and the comparisons with stock on TensorFlow 2.22, from the wheel
 #   make test-generated  2,000 generated programs against stock TensorFlow
 #   make test-c-api exports against TensorFlow's C library (needs micromamba, or LIBTENSORFLOW=...)
@@ -46,7 +46,8 @@ demo-cluster: install
 test: test-table test-python
 
 PYTEST := $(BIN)/python -m pytest --numprocesses=auto --maxprocesses=4 --dist=loadfile
-PROGRAM_TESTS := $(addprefix tests/,cluster demos gpu install manual redis_storage tf1)
+PROGRAM_TESTS := $(addprefix tests/,cli cluster demos dynamic_embedding gpu install knowledge_bank \
+                                    manual redis_storage tf1)
 
 test-python: install
 	$(PYTEST) $(addprefix --ignore=,$(PROGRAM_TESTS)) $(PYTEST_ARGS)

@@ -9,4 +9,4 @@ $(TFRA_ALONE)/.has-tfra: benchmarks/requirements-tfra.txt | $(VENV)/.has-dev
 	  setuptools tensorflow-recommenders-addons
 	touch $@
 
-test-python: $(TFRA_ALONE)/.has-tfra
+test-programs: $(TFRA_ALONE)/.has-tfra
