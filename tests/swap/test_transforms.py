@@ -167,7 +167,8 @@ def test_id_outside_a_slice_or_a_padding_fails(transform, bad_id):
     assert [each.dynamic for each in tfra_compat.explain()] == [True]
     with initialized_session() as session:
         np.testing.assert_array_equal(session.run(rows, {ids: [7, 0]}), session.run(whole)[[7, 0]])
-        with pytest.raises(tf.errors.InvalidArgumentError, match=r"not in \[0, "):
+        # The padding and the table are both asked for a negative id, and either may fail first.
+        with pytest.raises(tf.errors.InvalidArgumentError, match=r"not in \[0, |id -1 is negative"):
             session.run(rows, {ids: [1, bad_id]})
         with pytest.raises(ValueError, match="transformed after their lookup"):
             session.run(rows, {ids: [1], whole: np.zeros(whole.shape)})
