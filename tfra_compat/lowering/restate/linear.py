@@ -8,9 +8,8 @@ stay zero, and repeated ids may be summed afterwards as well as before.
 
 from __future__ import annotations
 
-import re
-
 from tfra_compat.graph import constants
+from tfra_compat.graph.gradients import is_gradient
 from tfra_compat.graph.graph import Graph, derived_name, is_in_body
 from tfra_compat.graph.nodes import TABLE_DTYPES, Node, Tensor
 from tfra_compat.lowering.restate import row_ops
@@ -20,7 +19,6 @@ from tfra_compat.lowering.restate.transforms import Transforms, role_for
 # By ids, their rows.
 Pieces = dict[Tensor, Tensor]
 
-_GRADIENT_SCOPE = re.compile(r"_grad(_\d+)?/|(^|/)gradient_tape/")
 # Linear in all their values together, or in those after the condition.
 _SUMS = ("Add", "AddN", "AddV2", "ConcatV2", "Sub")
 _SELECTS = ("Select", "SelectV2")
@@ -53,7 +51,7 @@ class Linear:
                 self._supersede(node, pieces)
             elif any(each in self._sparse for each in node.inputs) and (
                 # The optimizer's own arithmetic is left as the planners know it.
-                node.op in ("AddN", "Identity") or _GRADIENT_SCOPE.search(name)
+                node.op in ("AddN", "Identity") or is_gradient(self._source, name)
             ):
                 self._follow(node)
 
@@ -149,13 +147,13 @@ class Linear:
     def _of_slice(self, node: Node, start: int, pieces: Pieces) -> Pieces:
         """The gradient of a concatenation along the rows, or of a slice of them."""
         draft, graph, transforms = self._draft, self._graph, self._transforms
-        is_gradient = node.op == "StridedSliceGrad"
-        total, *row_shape = draft.shape(node.inputs[-1 if is_gradient else 0]) or ()
+        is_of_a_slice = node.op == "StridedSliceGrad"
+        total, *row_shape = draft.shape(node.inputs[-1 if is_of_a_slice else 0]) or ()
         count = (draft.shape(Tensor(node.name)) or ())[0]
         found: dict[Tensor, list[Tensor]] = {}
         for ids, rows in pieces.items():
             scope = draft.scope(node, role_for(ids), ids)
-            if is_gradient:
+            if is_of_a_slice:
                 ids = transforms.shifted(ids, start, total, count)
                 rows = scope.add("rows", "Identity", rows)
             elif split := transforms.splits.get((ids, self._partition_sizes(node))):
