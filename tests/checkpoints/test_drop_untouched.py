@@ -272,10 +272,16 @@ def test_a_canned_estimator_resumes(tmp_path, convert):
         ids = np.array(TRAINED)[:, None]
         return tf.data.Dataset.from_tensors(({"id": ids}, ids / 100))
 
+    class AllSwapped(tf.train.SessionRunHook):
+        def end(self, session):
+            assert [each.dynamic for each in tfra_compat.explain(session.graph)] == [True, True]
+
     model = estimator(tmp_path / "source").train(batch)
     expected = model.evaluate(batch)["loss"]
     printed, converted = convert(model.latest_checkpoint())
     assert printed.count(f"dropped {len(UNTRAINED)} of 300 rows") == 2
     with fresh_graph({}):
         resumed = estimator(os.path.dirname(converted))
-        assert resumed.evaluate(batch)["loss"] == pytest.approx(expected, rel=1e-6)
+        assert resumed.evaluate(batch, hooks=[AllSwapped()])["loss"] == pytest.approx(
+            expected, rel=1e-6
+        )
