@@ -74,4 +74,4 @@ def explain(graph: tf.Graph | None) -> list[TableRecord]:
     if is_installed() and not session.runs_unswapped(graph):
         return records
     reason = session.OPENED_TOO_EARLY if is_installed() else "install() was not called"
-    return [TableRecord(each.name, False, False, reason) for each in records]
+    return [TableRecord(each.name, False, False, reason, each.mode) for each in records]

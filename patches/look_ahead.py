@@ -6,6 +6,7 @@ input's ops, since a second call of `input_fn` might take the next file from a s
 
 from __future__ import annotations
 
+import contextvars
 import copy
 import functools
 import tempfile
@@ -28,13 +29,16 @@ _TRAINING = "_tfra_compat_training"
 _INPUT_OPS = "_tfra_compat_input_ops"
 # On a graph of any mode: the names of the tensors that `model_fn` returned.
 _OUTPUTS = "_tfra_compat_outputs"
+_MODE = "_tfra_compat_mode"
 _INPUT = "training_input"
 _OTHER_MODES = {"eval": "evaluation", "infer": "prediction"}
 # The other modes may take this long, and this many times as long as building the training graph.
 _PATIENCE_SECONDS, _PATIENCE_FACTOR = 60, 10
 
-# By Estimator, and then by variable.
-_known: weakref.WeakKeyDictionary[Any, dict[str, Needs]] = weakref.WeakKeyDictionary()
+_is_exporting = contextvars.ContextVar("is_exporting", default=False)
+# By Estimator: the options that it was last asked under, and its needs by variable.
+_known: weakref.WeakKeyDictionary[Any, tuple[Options, dict[str, Needs]]]
+_known = weakref.WeakKeyDictionary()
 
 
 def patches() -> list[OnImport]:
@@ -44,7 +48,23 @@ def patches() -> list[OnImport]:
 def _patches_of(module: Any) -> list[Wrap]:
     require(module.Estimator, "_create_and_assert_global_step", ["self", "graph"])
     parameters = ["self", "features", "labels", "mode", "config"]
-    return [Wrap(module.Estimator, "_call_model_fn", parameters, _note_graph)]
+    return [
+        Wrap(module.Estimator, "_call_model_fn", parameters, _note_graph),
+        Wrap(module.Estimator, "_add_meta_graph_for_mode", ["self"], _note_export),
+    ]
+
+
+def mode_of(graph: tf.Graph) -> str:
+    """As a record has it."""
+    return getattr(graph, _MODE, "")
+
+
+def _note_export(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    token = _is_exporting.set(True)
+    try:
+        return original(*args, **kwargs)
+    finally:
+        _is_exporting.reset(token)
 
 
 def _note_graph(
@@ -52,6 +72,9 @@ def _note_graph(
 ) -> Any:
     graph = tf.get_default_graph()
     # One Estimator's model_fn may call another's, and the outer one is the job.
+    if not mode_of(graph):
+        named = "predict" if mode == "infer" else mode
+        setattr(graph, _MODE, "export" if _is_exporting.get() else named)
     if mode == "train" and not hasattr(graph, _TRAINING):
         setattr(graph, _INPUT_OPS, {op.name for op in graph.get_operations()})
         # Many a model_fn pops its features.
@@ -83,11 +106,11 @@ def outlook_of(graph: tf.Graph, options: Options) -> Outlook:
     start, estimator, *inputs = getattr(graph, _TRAINING)
 
     def needs(name: str) -> Needs:
-        if estimator not in _known:
+        if estimator not in _known or _known[estimator][0] != options:
             ask = functools.partial(_needs_of_other_modes, estimator, graph, inputs, options)
             seconds = _PATIENCE_SECONDS + _PATIENCE_FACTOR * (time.monotonic() - start)
-            _known[estimator] = _in_a_copy(ask, seconds)
-        return _known[estimator].get(name, Needs())
+            _known[estimator] = options, _in_a_copy(ask, seconds)
+        return _known[estimator][1].get(name, Needs())
 
     @functools.cache
     def resumed() -> str | None:

@@ -17,7 +17,8 @@ from tfra_compat.graph.nodes import Tensor
 from tfra_compat.internals import c_api
 from tfra_compat.lowering.uses import checkpoint_uses
 from tfra_compat.options import Options
-from tfra_compat.patches import base_rows, look_ahead, report, saved_layouts
+from tfra_compat.patches import base_rows, look_ahead, saved_layouts
+from tfra_compat.patches.claims import Claims
 from tfra_compat.patches.private_graph import PrivateGraph
 from tfra_compat.patches.user_graph import UserGraph
 from tfra_compat.patches.way_back import WayBack
@@ -29,7 +30,7 @@ class LoweredGraph:
         self.private = PrivateGraph()
         self.way_back = WayBack()
         self._user = UserGraph(graph, options)
-        self._options = options
+        self._claims = Claims(graph, options)
         self._outlook = look_ahead.outlook_of(graph, options)
         self._lock = threading.Lock()
         self._version: int | None = None
@@ -48,7 +49,8 @@ class LoweredGraph:
     def explain(self) -> list[TableRecord]:
         with self._lock, self._user.graph._session_run_lock():
             self._user.read_new_ops()
-            return self._user.lowering.lower(dataclasses.replace(self._outlook)).records
+            lowered = self._user.lowering.lower(dataclasses.replace(self._outlook))
+            return self._claims.records(lowered.records)
 
     def catch_up(self, feeds: dict[Any, Any] | None = None) -> None:
         """Lowers and imports the ops that were added since the last call.
@@ -66,12 +68,7 @@ class LoweredGraph:
                 self._user.read_new_ops()
             named = {tensor.deref().name: value for tensor, value in (feeds or {}).items()}
             lowered = lowering.lower(dataclasses.replace(self._outlook, feeds=named))
-            report.announce(lowered.records, self._options)
-            if self._options.strict and lowered.failures:
-                lines = "".join(f"\n  {each.name}: {each.reason}" for each in lowered.failures)
-                raise ValueError(f"tfra_compat: strict=True, and these tables stay static:{lines}")
-            if lowered.errors:
-                raise ValueError(f"tfra_compat: {lowered.errors[0]}")
+            self._claims.take(lowered)
             news = lowering.news(lowered)
             news.versions.CopyFrom(graph.graph_def_versions)
             news.library.gradient.extend(self._user.gradient_functions)
@@ -134,17 +131,20 @@ class LoweredGraph:
     ) -> dict[Any, Any]:
         """Checks a run's C API tensors, and returns all that must be fed."""
         fed, fetched = tuple(map(_name_of, feeds)), tuple(map(_name_of, fetches))
-        self.check(fed, fetched)
         targeted = tuple(map(c_api.TF_OperationName, targets))
-        self._check_old_values(fed, fetched, targeted)
         wanted = [*(name.partition(":")[0] for name in fetched), *targeted]
         values = dict(zip(fed, feeds.values()))
+        if uses := list(checkpoint_uses.in_run(self._checkpoint_uses, wanted, values)):
+            self._claims.before_run(uses)
+        self._claims.announce()
+        self.check(fed, fetched)
+        self._check_old_values(fed, fetched, targeted)
         more = {
             self.private.output(alias): value
             for name, value in values.items()
             for alias in self._feed_aliases.get(name, ())
         }
-        if uses := list(checkpoint_uses.in_run(self._checkpoint_uses, wanted, values)):
+        if uses:
             self.way_back.before_run(uses)
             base_rows.warn_if_ungoverned(uses, self._tables_of_ids)
             chosen = saved_layouts.choose(uses)
@@ -180,6 +180,7 @@ class LoweredGraph:
         return self._cuts(fed, (*fetched, *options.target))
 
     def _check_fixed_feeds(self, feeds: Sequence[str], fetches: Iterable[str]) -> None:
+        self._claims.announce()
         self.check(feeds, fetches)
         for name in filter(self._feed_aliases.__contains__, feeds):
             raise ValueError(

@@ -23,7 +23,7 @@ __all__ = ["TableOptions", "explain", "install", "table", "uninstall"]
 def install(
     include: Patterns = None,
     exclude: Patterns = None,
-    strict: bool = False,
+    strict: bool | str = False,
     keep_buckets: bool | None = None,
     lazy_adam: bool = False,
     regularize: str = "all",
@@ -38,7 +38,8 @@ def install(
     Args:
       include: A regex, or several. Only variables whose names match are swapped.
       exclude: A regex, or several. Variables whose names match stay static.
-      strict: Make it an error when a selected table has to stay static.
+      strict: Make it an error when a selected table has to stay static. "collision_free" also
+        makes it one when the table's values may share rows.
       keep_buckets: The default for `TableOptions.keep_buckets`. None removes the buckets of
         string hashes only.
       lazy_adam: The default for `TableOptions.lazy_adam`.

@@ -19,6 +19,7 @@ from tfra_compat.storage_location import StorageLocation
 Patterns = Union[str, "re.Pattern[str]", Iterable[Union[str, "re.Pattern[str]"]], None]
 
 EXPORT_DTYPES = ("float16", "bfloat16", "int8")
+COLLISION_FREE = "collision_free"
 _KEYWORDS_ONLY = {"kw_only": True} if sys.version_info >= (3, 10) else {}
 _REGULARIZE_MODES = ("all", "touched")
 _NOT_IN_REDIS = ("admit_after", "expire_after_steps", "max_rows", "export_dtype")
@@ -57,6 +58,12 @@ def _choice(default: str | None, choices: tuple[str, ...], **metadata: object) -
         return value
 
     return _option(default, check, choices=choices, **metadata)
+
+
+def _strictness(name: str, value: object) -> bool | str:
+    if isinstance(value, bool) or (isinstance(value, str) and value == COLLISION_FREE):
+        return value
+    raise TypeError(f"{name} must be True or False, or {COLLISION_FREE!r}, not {value!r}")
 
 
 def _count(largest: int) -> Any:
@@ -144,6 +151,8 @@ class TableOptions:
       reshard: "mod" or "div" restores each id's own row from a checkpoint that was trained with
         that strategy. "never" keeps rows at their positions, as stock TensorFlow does. None goes
         by id only where the checkpoint shows that this graph looks it up as it was trained.
+      strict: True makes it an error if the table stays static, and "collision_free" also if its
+        values may share rows.
     """
 
     keep_buckets: bool | None = _flag(None)
@@ -164,6 +173,7 @@ class TableOptions:
     export_dtype: str | None = _choice(None, EXPORT_DTYPES)
     asynchronous: bool = _flag(False)
     reshard: str | None = _choice(None, ("mod", "div", "never"))
+    strict: bool | str | None = _option(None, _strictness)
 
     def __post_init__(self) -> None:
         for field in dataclasses.fields(self):
@@ -194,7 +204,12 @@ class Options:
     exclude: tuple[re.Pattern[str], ...] = _option(
         (), _compile_all, metavar="RE", help="keep names that match static; repeatable"
     )
-    strict: bool = _flag(False, help="fail when a selected table has to stay static")
+    strict: bool | str = _option(
+        False,
+        _strictness,
+        help="fail when a selected table has to stay static",
+        levels={COLLISION_FREE: "also fail when values may share a row in a selected table"},
+    )
     keep_buckets: bool | None = _flag(
         None,
         help="by default, string hashes lose their buckets; the first flag keeps all buckets, and "

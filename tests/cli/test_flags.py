@@ -92,3 +92,7 @@ def test_our_flag_after_the_script_is_the_scripts_and_gets_a_warning(project):
 def test_help_needs_no_tensorflow(project):
     project.write("tensorflow/__init__.py", "raise SystemExit(1)")
     assert "--no-keep-buckets" in project.output("--help")
+
+
+def test_strict_has_a_flag_for_its_higher_level(project):
+    assert installed(project, "--strict-collision-free")["strict"] == "collision_free"

@@ -18,7 +18,7 @@ def test_it_is_written_however_the_script_ends(project, ending, code):
     project.write("train.py", f"import tensorflow as tf; tf.train('é')\n{ending}")
     assert project.run("--report", "report.json", "train.py").returncode == code
     assert tables(project.folder / "report.json") == [
-        {"name": "é", "dynamic": True, "collision_free": False, "reason": "a reason"}
+        {"name": "é", "dynamic": True, "collision_free": False, "reason": "a reason", "mode": ""}
     ]
 
 

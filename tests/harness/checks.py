@@ -49,11 +49,16 @@ def assert_decisions(dynamic=(), static=None, collision_free=(), graph=None):
         *((name, False, False) for name in static or {}),
         *((name, True, True) for name in collision_free),
     ]
-    found = [(record.name, record.dynamic, record.collision_free) for record in records]
+    found = [(record.name, record.dynamic, has_whole_hashes(record)) for record in records]
     assert sorted(found) == sorted(expected), "\n".join(map(repr, records))
     for record in records:
         for pattern in tf.nest.flatten((static or {}).get(record.name, [])):
             assert re.search(pattern, record.reason), record
+
+
+def has_whole_hashes(record):
+    """Whether its keys are hashes, though some field or its checkpoint may still have buckets."""
+    return record.collision_free or record.reason.startswith(("only some fields", "was trained"))
 
 
 def tracing():

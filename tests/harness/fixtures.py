@@ -1,5 +1,7 @@
 """For the folders whose conftest.py imports it."""
 
+import logging
+
 import pytest
 
 from harness.graphs import fresh_graph
@@ -10,3 +12,12 @@ def default_graph():
     """Every test starts on stock TensorFlow with an empty graph, and leaves no patch behind."""
     with fresh_graph() as graph:
         yield graph
+
+
+@pytest.fixture
+def log(caplog, monkeypatch):
+    logger = logging.getLogger("tfra_compat")
+    monkeypatch.setattr(logger, "handlers", [caplog.handler])
+    monkeypatch.setattr(logger, "propagate", False)
+    with caplog.at_level(logging.INFO, logger.name):
+        yield lambda: [each.getMessage() for each in caplog.records if each.name == logger.name]

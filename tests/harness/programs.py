@@ -472,7 +472,7 @@ def main(count, first=0):
             traceback.print_exc(file=sys.stdout)
             ending = "failed"
         else:
-            ending = "swapped without buckets" if record.collision_free else "swapped"
+            ending = "swapped without buckets" if checks.has_whole_hashes(record) else "swapped"
             ending = ending if record.dynamic else "static"
             print(record.reason)
         print(f"seed {seed}: {ending}", flush=True)

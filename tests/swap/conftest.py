@@ -1,1 +1,1 @@
-from harness.fixtures import default_graph  # noqa: F401
+from harness.fixtures import default_graph, log  # noqa: F401

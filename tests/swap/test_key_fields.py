@@ -13,6 +13,7 @@ from harness import (
     minimize,
     table_of,
 )
+from harness.checks import has_whole_hashes
 from harness.exports import simple_save
 from harness.graphs import initialized_session, without_graph_rewrites
 from harness.id_forms import number, string_hash
@@ -133,8 +134,8 @@ def test_buckets_stay_where_the_program_writes_rows_by_number():
 def test_the_reason_names_a_field_that_keeps_its_buckets():
     tfra_compat.install()
     record = Job(lambda w: tf.stack([string_hash(w, 5), 5 + number(w) % 7])).record
-    assert record.collision_free
-    assert "one field keeps its buckets: keep_buckets=False would remove" in record.reason
+    assert not record.collision_free
+    assert "only some fields lose their buckets: keep_buckets=False would remove" in record.reason
 
 
 def test_a_constant_outside_the_hashes_is_a_row_like_any_other(tmp_path):
@@ -176,7 +177,7 @@ STRAYS = {
 def test_an_id_that_leaves_its_rows_never_becomes_anothers_key(name):
     tfra_compat.install()
     job = Job(STRAYS[name], parts=[None, 2][len(name) % 2])
-    assert job.record.collision_free
+    assert has_whole_hashes(job.record)
     with initialized_session(config=PLAIN) as session:
         session.run(job.step, {job.words: ["0", "1"]})
         with pytest.raises(tf.errors.InvalidArgumentError, match=r"its field.*keep_buckets=True"):
@@ -372,6 +373,7 @@ def test_an_export_may_get_the_buckets_that_input_fn_makes_for_training(tmp_path
     config = tf.estimator.RunConfig(session_config=PLAIN)
     estimator = tf.estimator.Estimator(model_fn, str(tmp_path), config).train(input_fn)
     export = estimator.export_saved_model(str(tmp_path / "export"), receiver)
+    assert not Checkpoint(estimator.latest_checkpoint()).table("table").wide
     expected = estimator.get_variable_value("table")
     assert (expected != distinct_rows(ROWS, DIM)).any()
     with fresh_graph(), tf.Session(config=PLAIN) as session:

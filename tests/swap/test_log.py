@@ -1,6 +1,5 @@
 """What a run tells the user without being asked."""
 
-import logging
 import re
 
 import pytest
@@ -10,15 +9,6 @@ from tensorflow.python.eager import context
 
 import tfra_compat
 from tfra_compat import embedding_variable
-
-
-@pytest.fixture
-def log(caplog, monkeypatch):
-    logger = logging.getLogger("tfra_compat")
-    monkeypatch.setattr(logger, "handlers", [caplog.handler])
-    monkeypatch.setattr(logger, "propagate", False)
-    with caplog.at_level(logging.INFO, logger.name):
-        yield lambda: [each.getMessage() for each in caplog.records if each.name == logger.name]
 
 
 @pytest.fixture

@@ -121,10 +121,10 @@ def test_reason_names_the_op_and_the_line_that_made_it():
     assert_decisions(static={"table": ["AssignSubVariableOp", rf"test_static\.py:{line}\b"]})
 
 
-def test_lookup_that_reaches_no_variable_is_reported():
+def test_lookup_that_reaches_no_variable_is_no_table():
     tfra_compat.install()
     tf.nn.embedding_lookup(tf.placeholder(tf.float32, [ROWS, DIM]), [1])
-    assert [record.dynamic for record in tfra_compat.explain()] == [False]
+    assert tfra_compat.explain() == []
 
 
 def test_lookup_inside_a_dataset():

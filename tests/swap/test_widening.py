@@ -340,7 +340,7 @@ def hashed_in_a_dataset(words):
     [
         (hashed_in_a_dataset, "keeps its buckets: keep_buckets=False would remove those of String"),
         (lambda words: fast_hash(words) // 2, "keeps its buckets: its ids come from FloorDiv"),
-        (lambda words: tf.range(tf.size(fast_hash(words))), "each id gets its own row"),
+        (lambda words: tf.range(tf.size(fast_hash(words))), "ids arrive as integers"),
     ],
     ids=["dataset", "arithmetic", "positions"],
 )

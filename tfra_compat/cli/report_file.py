@@ -49,9 +49,17 @@ def _update(path: str) -> None:
             text = file.read()
             tables = json.loads(text)["tables"] if text else []
             file.truncate(0)
-            _write(file, tables + [record for record in records if record not in tables])
+            _write(file, _distinct(tables + records))
     except (OSError, ValueError, LookupError, TypeError) as error:
         print(f"tfra-compat: cannot update the report {path!r}: {error!r}", file=sys.stderr)
+
+
+def _distinct(records: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    """Of the graphs that decided a table alike, the first speaks for all."""
+    found: dict[tuple[str, bool, bool], dict[str, Any]] = {}
+    for each in records:
+        found.setdefault((each["name"], each["dynamic"], each["collision_free"]), each)
+    return list(found.values())
 
 
 def _write(file: IO[str], tables: list[dict[str, Any]]) -> None:

@@ -18,7 +18,8 @@ SUMMARY = "Run a script or module as python would, with its embeddings swapped f
 
 # Our flags that a script is unlikely to have too, also as absl would spell them.
 _TELLTALE_FLAG = re.compile(
-    r"--(tf1|(no.?)?keep.buckets|lazy.adam|no.?fuse|incremental.saves|regularize=touched)"
+    r"--(tf1|(no.?)?keep.buckets|lazy.adam|strict.collision.free|no.?fuse|"
+    r"incremental.saves|regularize=touched)"
 )
 
 
@@ -46,6 +47,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
             flag = ("--no-" if option.default is True else "--") + option.name.replace("_", "-")
             # A flag that is not given stays None, which leaves the config's value alone.
             add(flag, dest=option.name, default=None, help=option.metadata["help"], **_kind(option))
+            for level, text in option.metadata.get("levels", {}).items():
+                longer = f"{flag}-{level.replace('_', '-')}"
+                add(longer, dest=option.name, action="store_const", const=level, help=text)
 
 
 def _kind(option: dataclasses.Field) -> dict[str, Any]:

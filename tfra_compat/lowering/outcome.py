@@ -18,8 +18,11 @@ from tfra_compat.records import TableRecord
 class Lowered:
     graph: Graph
     records: list[TableRecord]
-    # The selected tables that had to stay static.
-    failures: list[TableRecord]
+    # What else the log should say.
+    notes: list[str]
+    # The tables without buckets that the graph does not train.
+    only_read: set[str]
+    listed_ids: set[str]
     tables: dict[str, Choice]
     regrouped: set[Tensor]
     # Why no Session may run the graph.
@@ -30,7 +33,7 @@ class Lowered:
 def lowered(context: Context) -> Lowered:
     options = context.options
     choices = {name: _choice(context, table) for name, table in context.swapped.items()}
-    records = [_record(plan, choices.get(name)) for name, plan in context.plans.items()]
+    records = [_record(context, plan, choices.get(name)) for name, plan in context.plans.items()]
     static = (record for record in records if not record.dynamic)
     failures = [record for record in static if not options.why_not_selected(record.name)]
     # A static variable would silently read and train other rows than the shared ones.
@@ -46,11 +49,21 @@ def lowered(context: Context) -> Lowered:
         and plan.table.options.storage == "gpu"
         and isinstance(plan.obstacles[0], StorageObstacle)
     ]
-    for name in dict.fromkeys(lookup.inputs[0].node for lookup in context.stray_lookups):
-        reason = f"{context.source.describe(name)} is not a variable"
-        records.append(TableRecord(name.replace("|", "/"), False, False, reason))
+    notes = [
+        f"{context.source.describe(name)} is looked up, but is not a variable, and stays as it is"
+        for name in dict.fromkeys(lookup.inputs[0].node for lookup in context.stray_lookups)
+    ]
+    only_read = {each.name for each in records if each.collision_free} - context.trained
     return Lowered(
-        context.graph, records, failures, choices, context.regrouped, errors, context.restores
+        context.graph,
+        records,
+        notes,
+        only_read,
+        context.listed_ids,
+        choices,
+        context.regrouped,
+        errors,
+        context.restores,
     )
 
 
@@ -91,13 +104,16 @@ def _choice(context: Context, table: Table) -> Choice:
     return Choice(table.strategy, table.name in context.wide, frozenset(table.columns), why, fields)
 
 
-def _record(plan: Plan, choice: Choice | None) -> TableRecord:
+def _record(context: Context, plan: Plan, choice: Choice | None) -> TableRecord:
     record = functools.partial(TableRecord, plan.table.name)
     if not choice:
         return record(False, False, plan.obstacles[0].reason)
+    if choice.wide and choice.why_buckets:
+        return record(True, False, f"only some fields lose their buckets: {choice.why_buckets}")
     if choice.wide:
-        but = choice.why_buckets and f", but one field keeps its buckets: {choice.why_buckets}"
-        return record(True, True, f"each hashed value gets its own row{but}")
+        return record(True, True, "each hashed value gets its own row")
     if choice.why_buckets:
         return record(True, False, f"keeps its buckets: {choice.why_buckets}")
-    return record(True, False, "each id gets its own row")
+    if plan.table.name in context.listed_ids:
+        return record(True, False, "each id gets its own row")
+    return record(True, False, "ids arrive as integers, and may already collide")

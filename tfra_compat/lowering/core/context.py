@@ -49,6 +49,10 @@ class Context:
         self.wide: set[str] = set()
         self.why_buckets: dict[str, str] = {}
         self.key_fields: dict[str, frozenset[KeyField]] = {}
+        # The swapped tables that the graph updates, and those whose ids it takes from a
+        # vocabulary or from boundaries, so that no hash can be behind them.
+        self.trained: set[str] = set()
+        self.listed_ids: set[str] = set()
         # Keys, and the stock ids that are negative in just the same places.
         self.same_sign: dict[Tensor, Tensor] = {}
         self.stray_lookups: list[Node] = []

@@ -18,7 +18,9 @@ from tfra_compat.lowering.discover.aliases import Aliases, Use, Variable
 from tfra_compat.options import Options, TableOptions
 
 _PART = re.compile(r"(.+)/part_(0|[1-9]\d*)")
-_REARRANGING = ELEMENTWISE | {"ConcatV2", "Pad", "Reshape", "Slice", "StridedSlice", "Transpose"}
+_REARRANGING = ELEMENTWISE | set(
+    "ConcatV2 Pad Reshape Slice Split SplitV StridedSlice Transpose".split()
+)
 
 
 class Obstacle(NamedTuple):

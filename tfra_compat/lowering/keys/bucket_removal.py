@@ -74,6 +74,7 @@ def _on_the_way(flow: Flow) -> list[Tensor]:
 
 def _remove(context: Context, widening: Widening, uniques: _Uniques) -> None:
     context.wide, context.why_buckets = set(widening.flows), widening.reasons
+    context.trained, context.listed_ids = widening.trained, widening.listed_ids
     for name, flow in widening.flows.items():
         context.why_buckets[name] = next(iter(flow.fields.offers.values()), "")
     for name in filter(context.wide.__contains__, uniques):

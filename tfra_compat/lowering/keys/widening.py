@@ -21,7 +21,7 @@ from tfra_compat.graph.nodes import Node, Tensor
 from tfra_compat.graph.walk import walk
 from tfra_compat.lowering.core.context import Context
 from tfra_compat.lowering.discover.tables import Obstacle, Table
-from tfra_compat.lowering.keys import buckets, in_datasets, moves
+from tfra_compat.lowering.keys import buckets, in_datasets, listed_ids, moves
 from tfra_compat.lowering.keys.fields import Fields, Narrow
 from tfra_compat.lowering.keys.flows import Flow
 from tfra_compat.lowering.keys.moves import Access
@@ -39,8 +39,12 @@ class Widening:
         # By table, whether it is wide.
         self._decided = decided = {name: each.wide for name, each in context.decided.items()}
         self.accesses: dict[str, list[Access]] = collections.defaultdict(list)
+        self.trained: set[str] = set()
         for node, position, name in accesses.row_accesses(self._graph):
             self.accesses[name].append((node, position))
+            if node.op in accesses.UPDATE_OPS:
+                self.trained.add(name)
+        self.listed_ids: set[str] = set()
         self.flows: dict[str, Flow] = {}
         self.reasons: dict[str, str] = {}
         # Late uses that a widened table cannot serve.
@@ -79,7 +83,10 @@ class Widening:
         if not fields.hashed and (failures or not fields.stored):
             hinted = [each.reason for each in failures.values() if each.node is None]
             hinted += fields.offers.values()
-            raise Narrow(hinted[0] if hinted else self._why_out_of_reach(table, paths))
+            reason = hinted[0] if hinted else self._why_out_of_reach(table, paths)
+            if not reason and listed_ids.are_listed(self._graph, paths):
+                self.listed_ids.add(table.name)
+            raise Narrow(reason)
         if table.options.keep_buckets:
             raise Narrow("keep_buckets=True")
         if failures:
@@ -224,7 +231,7 @@ class Widening:
             for user in graph.users(split.name)
             if user.op.endswith("DynamicStitch")
         )
-        is_trained = any(node.op in accesses.UPDATE_OPS for node, _ in self.accesses[table.name])
+        is_trained = table.name in self.trained
         return is_trained and any(graph.shape(each)[:1].is_fully_defined() for each in stitches)
 
     def _follow_regrouped(self, flow: Flow) -> None:
