@@ -61,6 +61,7 @@ test-generated: install
 bench: install $(TFRA_VENV)/.has-tfra
 	$(BIN)/python -m benchmarks.speed --tfra-python $(TFRA_VENV)/bin/python $(BENCH_ARGS)
 	$(BIN)/python -m benchmarks.scale
+	$(BIN)/python -m benchmarks.growing_graph
 	$(BIN)/python -m benchmarks.memory
 	$(BIN)/python -m benchmarks.memory --l2
 	$(BIN)/python -m benchmarks.serving

@@ -66,24 +66,33 @@ class LoweredGraph:
                 if self._version == version:
                     return
                 self._user.read_new_ops()
-            named = {tensor.deref().name: value for tensor, value in (feeds or {}).items()}
-            lowered = lowering.lower(dataclasses.replace(self._outlook, feeds=named))
-            self._claims.take(lowered)
-            news = lowering.news(lowered)
-            news.versions.CopyFrom(graph.graph_def_versions)
-            news.library.gradient.extend(self._user.gradient_functions)
-            self.private.extend(news)
-            lowering.settle(lowered)
-            self._unfeedable.update(_by_name(lowered.graph.unfeedable))
-            self._unfetchable.update(_by_name(lowered.graph.unfetchable))
-            self._unfetchable_with.update(_by_name(lowered.graph.unfetchable_with))
-            self._only_together.update(lowered.graph.only_together)
-            self._never_together.update(lowered.graph.never_together)
-            self._feed_aliases.update(_by_name(lowered.graph.feed_aliases))
-            self._run_feeds.update(lowered.graph.run_feeds)
-            self._checkpoint_uses = checkpoint_uses.find(lowered.graph, lowered.restores)
-            self._tables_of_ids = {name for name, each in lowered.tables.items() if not each.wide}
+            if (plain := lowering.plain_news()) is not None:
+                plain.versions.CopyFrom(graph.graph_def_versions)
+                self.private.extend(plain)
+                lowering.settle_plain_news()
+            else:
+                self._lower(feeds or {})
             self._version = version
+
+    def _lower(self, feeds: dict[Any, Any]) -> None:
+        graph, lowering = self._user.graph, self._user.lowering
+        named = {tensor.deref().name: value for tensor, value in feeds.items()}
+        lowered = lowering.lower(dataclasses.replace(self._outlook, feeds=named))
+        self._claims.take(lowered)
+        news = lowering.news(lowered)
+        news.versions.CopyFrom(graph.graph_def_versions)
+        news.library.gradient.extend(self._user.gradient_functions)
+        self.private.extend(news)
+        lowering.settle(lowered)
+        self._unfeedable.update(_by_name(lowered.graph.unfeedable))
+        self._unfetchable.update(_by_name(lowered.graph.unfetchable))
+        self._unfetchable_with.update(_by_name(lowered.graph.unfetchable_with))
+        self._only_together.update(lowered.graph.only_together)
+        self._never_together.update(lowered.graph.never_together)
+        self._feed_aliases.update(_by_name(lowered.graph.feed_aliases))
+        self._run_feeds.update(lowered.graph.run_feeds)
+        self._checkpoint_uses = checkpoint_uses.find(lowered.graph, lowered.restores)
+        self._tables_of_ids = {name for name, each in lowered.tables.items() if not each.wide}
 
     def check(self, feeds: Iterable[str], fetches: Iterable[str]) -> None:
         """Refuses tensors that would not have their stock meaning."""

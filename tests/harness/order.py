@@ -8,7 +8,8 @@ on a table that serves it. This follows all paths, and shares no search with `gr
 import functools
 
 from tfra_compat.graph import families
-from tfra_compat.lowering import outcome, pipeline
+from tfra_compat.lowering import incremental, outcome, pipeline
+from tfra_compat.lowering.core.outlook import Outlook
 from tfra_compat.serving import stock_ops
 
 _DERIVED = "/TfraCompat/"
@@ -59,8 +60,30 @@ def verify_all_lowerings():
         return wrapper
 
     outcome.lowered = checked(outcome.lowered, lambda _, lowered: lowered.graph)
+    incremental.IncrementalLowering.plain_news = _checked_against_lowering(
+        incremental.IncrementalLowering.plain_news
+    )
     pipeline.lower_for_export = checked(pipeline.lower_for_export, lambda _, graph: graph)
     stock_ops.replace_all = checked(stock_ops.replace_all, lambda graph, _: graph)
+
+
+def _checked_against_lowering(plain_news):
+    """Nodes that skip lowering must be just what lowering would have given."""
+
+    @functools.wraps(plain_news)
+    def wrapper(self):
+        news = plain_news(self)
+        if news is not None:
+            lowered = self.lower(Outlook())
+            assert not lowered.errors
+            assert list(self.news(lowered).node) == list(news.node)
+            names, graph = {node.name for node in news.node}, lowered.graph
+            flagged = (*graph.unfetchable, *graph.unfetchable_with, *graph.unfeedable)
+            assert names.isdisjoint(each.node for each in flagged)
+            assert all(names.isdisjoint(each.ops) for each in graph.run_feeds.values())
+        return news
+
+    return wrapper
 
 
 def _served(before, name):

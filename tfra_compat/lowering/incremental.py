@@ -16,6 +16,7 @@ from tfra_compat.lowering.core.context import Context
 from tfra_compat.lowering.core.outlook import Needs, Outlook
 from tfra_compat.lowering.core.plans import Choice
 from tfra_compat.lowering.fuse import transfers
+from tfra_compat.lowering.plain_nodes import PlainNodes
 from tfra_compat.options import Options
 
 
@@ -31,6 +32,7 @@ class IncrementalLowering:
         self._functions: set[str] = set()
         self._tables: dict[str, Choice] = {}
         self._regrouped: set[Tensor] = set()
+        self._plain = PlainNodes(self._graph, self._nodes)
 
     def has(self, name: str) -> bool:
         return name in self._graph.nodes
@@ -47,6 +49,17 @@ class IncrementalLowering:
             self._graph, self._options, self._tables, self._nodes, self._regrouped, outlook
         )
         return outcome.lowered(pipeline.run(context, pipeline.SESSION))
+
+    def plain_news(self) -> tf.GraphDef | None:
+        """The nodes that are not settled yet, if lowering would leave all of them as they are."""
+        is_known = self._nodes and self._functions.issuperset(self._graph.functions)
+        if not (is_known and self._plain.are_all(map(self._graph.__getitem__, self._protos))):
+            return None
+        return tf.GraphDef(node=self._protos.values())
+
+    def settle_plain_news(self) -> None:
+        self._nodes.update((name, self._graph[name]) for name in self._protos)
+        self._protos.clear()
 
     def needs(self) -> dict[str, Needs]:
         return outcome.needs(pipeline.run(Context(self._graph, self._options), pipeline.DECISIONS))
@@ -77,6 +90,7 @@ class IncrementalLowering:
         self._functions.update(lowered.graph.functions)
         self._tables.update(lowered.tables)
         self._regrouped = lowered.regrouped
+        self._plain.note(lowered)
         self._protos.clear()
 
     def executed(self, feeds: Iterable[str], wanted: Iterable[str]) -> set[str]:
