@@ -14,7 +14,7 @@ from typing import Any
 import tensorflow.compat.v1 as tf
 
 from tfra_compat.checkpoints import Checkpoint, SavedTable, static_form
-from tfra_compat.checkpoints.saved_table import MARKER
+from tfra_compat.checkpoints.saved_table import ARRAY_MARKER, MARKER
 from tfra_compat.internals import CheckpointReader, DataType, checkpoint_utils, py_checkpoint_reader
 from tfra_compat.patches.ledger import Set, Wrap
 
@@ -44,19 +44,27 @@ def _raw_files_in(path: str) -> Checkpoint | None:
     return files if is_folder and (files := Checkpoint(path)).has_tfra_shards else None
 
 
-class _Shapes(dict):
-    """Also answers for TFRA's tables, which have no declared shape and so fit any."""
+class _Unlisted(dict):
+    """Also answers for names that it does not list. `find` raises KeyError for any other."""
 
-    def __init__(self, shapes: dict[str, list[int]], tfra: Checkpoint) -> None:
-        super().__init__(shapes)
-        self._tfra = tfra
+    def __init__(self, listed: dict[str, Any], find: Callable[[str], Any]) -> None:
+        super().__init__(listed)
+        self._find = find
 
     def __contains__(self, name: Any) -> bool:
-        return super().__contains__(name) or self._tfra.has_from_tfra(name)
+        try:
+            self[name]
+        except KeyError:
+            return False
+        return True
 
-    def __missing__(self, name: str) -> None:
-        if not self._tfra.has_from_tfra(name):
-            raise KeyError(name)
+    def __missing__(self, name: str) -> Any:
+        return self._find(name)
+
+
+def _with_tfras(shapes: dict[str, Any], tfra: Checkpoint) -> _Unlisted:
+    """TFRA's tables have no declared shape, and so fit any."""
+    return _Unlisted(shapes, lambda name: None if tfra.has_from_tfra(name) else shapes[name])
 
 
 class _RawFilesReader:
@@ -64,7 +72,7 @@ class _RawFilesReader:
         self._tfra = tfra
 
     def get_variable_to_shape_map(self) -> dict[str, list[int]]:
-        return _Shapes({}, self._tfra)
+        return _with_tfras({}, self._tfra)
 
     def get_variable_to_dtype_map(self) -> dict[str, Any]:
         return {}
@@ -90,7 +98,9 @@ class _Reader(CheckpointReader):
     @functools.cached_property
     def _table_names(self) -> set[str]:
         stored = super().get_variable_to_shape_map()
-        return {name.partition(MARKER)[0] for name in stored if MARKER in name}
+        names = {name.partition(MARKER)[0] for name in stored if MARKER in name}
+        has_arrays = any(ARRAY_MARKER in name for name in stored)
+        return names | self._checkpoint.exported_names if has_arrays else names
 
     @functools.cached_property
     def _checkpoint(self) -> Checkpoint:
@@ -101,19 +111,30 @@ class _Reader(CheckpointReader):
     def _may_be_tfras(self) -> bool:
         return any("_mht_" in name for name in super().get_variable_to_shape_map())
 
-    def _by_variable(self, stored: dict[str, Any], of_table: Callable[[SavedTable], Any]) -> Any:
-        static = {name: value for name, value in stored.items() if MARKER not in name}
-        tables = {name: of_table(self._checkpoint.table(name)) for name in self._table_names}
-        return {**static, **tables}
+    def _by_variable(
+        self, stored: dict[str, Any], of_table: Callable[[SavedTable], Any], unknown: Any
+    ) -> Any:
+        listed = {name: value for name, value in stored.items() if MARKER not in name}
+        for name in self._table_names:
+            try:
+                listed[name] = of_table(self._checkpoint.table(name))
+            except tf.errors.FailedPreconditionError:
+                if name not in self._checkpoint.exported_names:
+                    raise
+                # Left out, it would be skipped without a word. Reading it says what is wrong.
+                listed[name] = unknown
+        # An export's own graph has variables for its arrays, and may warm-start them.
+        arrays = {name: listed.pop(name) for name in stored if ARRAY_MARKER in name}
+        return _Unlisted(listed, arrays.__getitem__) if arrays else listed
 
     def get_variable_to_shape_map(self) -> dict[str, list[int]]:
-        shapes = self._by_variable(
-            super().get_variable_to_shape_map(), lambda t: list(t.static_shape)
-        )
-        return _Shapes(shapes, self._checkpoint) if self._may_be_tfras else shapes
+        stored = super().get_variable_to_shape_map()
+        shapes = self._by_variable(stored, lambda table: list(table.static_shape), None)
+        return _with_tfras(shapes, self._checkpoint) if self._may_be_tfras else shapes
 
     def get_variable_to_dtype_map(self) -> dict[str, Any]:
-        return self._by_variable(super().get_variable_to_dtype_map(), lambda table: table.dtype)
+        stored = super().get_variable_to_dtype_map()
+        return self._by_variable(stored, lambda table: table.dtype, tf.variant)
 
     def has_tensor(self, tensor_str: str | bytes) -> bool:
         name = tf.compat.as_str(tensor_str)
@@ -133,6 +154,6 @@ class _Reader(CheckpointReader):
         dtypes = self.get_variable_to_dtype_map()
         return "".join(
             f"{name} ({DataType.Name(dtypes[name].as_datatype_enum)}) "
-            f"[{','.join(map(str, shape))}]\n"
+            f"[{'?' if shape is None else ','.join(map(str, shape))}]\n"
             for name, shape in sorted(self.get_variable_to_shape_map().items())
         ).encode()

@@ -28,6 +28,12 @@ struct RowRange {
   int64_t end() const { return start + count; }
 };
 
+// How far a tensor has been read.
+struct ReadPosition {
+  uint64_t offset = 0;
+  uint32_t checksum = 0;
+};
+
 class TensorReader {
  public:
   virtual ~TensorReader() = default;
@@ -46,6 +52,12 @@ class TensorReader {
                       const std::function<void(RowRange, const char*)>& visit) = 0;
   // Reads a tensor that has no partitions.
   virtual void Read(const std::string& name, std::string* bytes) = 0;
+  // Reads its next `size` bytes, which it must have. Its checksum may throw with the last of them.
+  virtual void ReadOn(const std::string& name, size_t size, ReadPosition& at, std::string* bytes) {
+    Read(name, bytes);
+    *bytes = bytes->substr(at.offset, size);
+    at.offset += size;
+  }
 
   // The full save that an incremental one builds on.
   virtual std::unique_ptr<TensorReader> OpenBase(const std::string& id) {

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <map>
 
+#include "kernels/checkpoint/exported_table.h"
 #include "kernels/ops/checkpoint_folder.h"
 #include "kernels/ops/support.h"
 #include "kernels/ops/tensorflow_versions.h"
@@ -146,6 +147,14 @@ class BundleFile final : public TensorReader {
     uint32_t checksum = 0;
     ReadPart(name, entry, 0, bytes, &checksum);
     CheckSum(name, entry, checksum);
+  }
+
+  void ReadOn(const std::string& name, size_t size, ReadPosition& at, std::string* bytes) override {
+    const tf::BundleEntryProto entry = Entry(name);
+    bytes->resize(size);
+    ReadPart(name, entry, at.offset, bytes, &at.checksum);
+    at.offset += size;
+    if (at.offset >= static_cast<uint64_t>(entry.size())) CheckSum(name, entry, at.checksum);
   }
 
   std::unique_ptr<TensorReader> OpenBase(const std::string& id) override {
@@ -329,7 +338,7 @@ bool IsBundle(const std::string& prefix) {
 }
 
 std::unique_ptr<TensorReader> OpenCheckpoint(const std::string& prefix) {
-  if (IsBundle(prefix)) return std::make_unique<BundleFile>(prefix);
+  if (IsBundle(prefix)) return WithExportedTables(std::make_unique<BundleFile>(prefix));
   if (tf::Env::Default()->IsDirectory(prefix).ok()) return OpenRawFilesIn(prefix);
   return std::make_unique<SliceFile>(prefix);
 }

@@ -9,6 +9,7 @@ from pathlib import Path
 import numpy as np
 import tensorflow.compat.v1 as tf
 from tensorflow.core.protobuf import saved_model_pb2
+from tensorflow.python.util._pywrap_checkpoint_reader import CheckpointReader
 
 from harness import checks
 from harness.batches import Batch
@@ -59,8 +60,12 @@ def nodes_of(folder):
 
 
 def variables_of(folder):
-    """The shape of each tensor in an export's checkpoint."""
-    return dict(tf.train.list_variables(f"{os.fsdecode(folder)}/variables/variables"))
+    """The shape of each tensor in an export's checkpoint, as stock TensorFlow lists them."""
+    return CheckpointReader(os.fsencode(prefix_of(folder))).get_variable_to_shape_map()
+
+
+def prefix_of(folder):
+    return f"{os.fsdecode(folder)}/variables/variables"
 
 
 def simple_save(session, folder, inputs, outputs):

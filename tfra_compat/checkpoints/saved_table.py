@@ -16,6 +16,8 @@ from tfra_compat.native.reader import Reply
 
 # In the name of every tensor of a table.
 MARKER = "/.TFRA_COMPAT/"
+# In the name of every array of an exported table.
+ARRAY_MARKER = "/.SERVING/"
 BASES_FOLDER = "tfra_compat_bases"
 TEXT_PARTS = {
     "key_lengths": np.int64,
@@ -35,10 +37,11 @@ class Level(enum.Enum):
 class Checkpoint:
     """A checkpoint's variables, static and dynamic, by the names that the model gave them.
 
-    A folder of TFRA's raw files opens too.
+    A folder of TFRA's raw files opens too, and so does an export's `variables/variables`.
 
     Attributes:
       tensor_names: All that is stored, in order.
+      exported_names: Those of its tables that are read from the arrays of an export.
       base_ids: Of the full saves in BASES_FOLDER that it builds on.
       raw_folder: Where TFRA's Saver put the rows, if not in the checkpoint. Otherwise empty.
     """
@@ -49,6 +52,9 @@ class Checkpoint:
         self.tensor_names = names = found.texts("name")
         self.static_names = [name for name in names if MARKER not in name]
         self.table_names = sorted({name.partition(MARKER)[0] for name in names if MARKER in name})
+        arrays = {name.rpartition(ARRAY_MARKER)[0] for name in names if ARRAY_MARKER in name}
+        self.exported_names = arrays.difference(self.table_names, names)
+        self.table_names = sorted({*self.table_names, *self.exported_names})
         self.base_ids = set(found.texts("base_id"))
         (self.raw_folder,) = found.texts("raw_folder")
         self.has_tfra_shards = bool(found["has_tfra_shards"])
@@ -129,6 +135,7 @@ class SavedShard:
     Attributes:
       rows: How many each level has.
       base_rows_are_initial: The base rows only hold the initial value of a small table.
+      pool_is_trained: Whole-table updates have changed the pool.
       base: The prefix of the full save that this one builds on. Empty unless it is incremental.
       zeros_out_of_range: Whether ids outside the declared rows read zeros when it was saved.
     """
@@ -140,6 +147,7 @@ class SavedShard:
         self.rows = {Level.BASE: found["base_rows"], Level.OWN: found["own_rows"]}
         self.has_every_base_row = self.rows[Level.BASE] == table.geometry.rows_in(number)
         self.base_rows_are_initial = bool(found["base_rows_are_initial"])
+        self.pool_is_trained = bool(found["pool_is_trained"])
         (self.base,) = found.texts("base")
         self.zeros_out_of_range = bool(found["zeros_out_of_range"])
 

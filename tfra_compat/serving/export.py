@@ -32,7 +32,11 @@ def make_servable(
         return None
     checkpoint = Checkpoint(prefix)
     held = _held_directly(meta_graphs)
-    saved = {name: checkpoint.table(name) for name in checkpoint.table_names if name not in held}
+    # The arrays of an export that the program has loaded are static variables to it.
+    as_they_are = held | checkpoint.exported_names
+    saved = {
+        name: checkpoint.table(name) for name in checkpoint.table_names if name not in as_they_are
+    }
     if not saved:
         return None
     graphs = [ServingGraph(meta, saved, options) for meta in meta_graphs]

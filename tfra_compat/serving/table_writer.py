@@ -9,13 +9,14 @@ import dataclasses
 import math
 import re
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 import tensorflow.compat.v1 as tf
 
 from tfra_compat.checkpoints import Level, SavedTable, partitions, static_form
+from tfra_compat.serving import record
 from tfra_compat.serving.errors import ExportError
 from tfra_compat.serving.index_builder import IndexBuilder
 from tfra_compat.serving.layout import NO_ROW, WORD_BYTES, Array, Index, Layout, Pools, Run
@@ -80,7 +81,12 @@ class TableWriter:
         """For a table whose rows stay in Redis: calls and loops still need a handle to pass."""
         table = self._table
         rows = self._write("stand_in", np.zeros((1, *table.row_shape), table.dtype.as_numpy_dtype))
+        self._write_record(record.LIVE, [record.NO_POOL] * len(table.shards))
         return self._layout(rows)
+
+    def _write_record(self, stored_as: str, pools: Sequence[tuple[int, int]]) -> Array:
+        text = record.describe(self._table, stored_as, pools)
+        return self._write("record", np.frombuffer(text.encode(), np.uint8)[None])
 
     def _layout(self, rows: Array) -> Layout:
         table = self._table
@@ -126,6 +132,7 @@ class TableWriter:
             base = self._write_level(Level.BASE, counts[Level.BASE], first, append)
         if counts[Level.OWN]:
             own = self._write_level(Level.OWN, counts[Level.OWN], total - counts[Level.OWN], append)
+        self._write_record(dtype.name, record.places_in(pools, len(table.shards)))
         factors = scales.array if dtype == tf.int8 else None
         layout = self._layout(rows.array)
         return dataclasses.replace(layout, scales=factors, own=own, base=base, pools=pools)
