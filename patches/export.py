@@ -15,6 +15,7 @@ from typing import Any
 import tensorflow.compat.v1 as tf
 
 from tfra_compat import serving
+from tfra_compat.checkpoints import files
 from tfra_compat.graph import marks
 from tfra_compat.internals import builder_impl, convert_to_constants
 from tfra_compat.options import Options
@@ -69,11 +70,11 @@ def _save(
 def _discard(folder: str) -> None:
     """Removes what the builder wrote, and the folder unless the user has put files in it."""
     for part in (tf.saved_model.VARIABLES_DIRECTORY, tf.saved_model.ASSETS_DIRECTORY):
-        with contextlib.suppress(tf.errors.OpError):
-            tf.io.gfile.rmtree(os.path.join(folder, part))
+        files.clean_up(os.path.join(folder, part))
+    # Not `files.entries`, to which a folder that cannot be listed just now is empty.
     with contextlib.suppress(tf.errors.OpError):
         if not tf.io.gfile.listdir(folder):
-            tf.io.gfile.rmtree(folder)
+            files.clean_up(folder)
 
 
 def _freeze(

@@ -24,6 +24,7 @@ _NO_PLACE = re.compile(
     r"tfra_compat: table '.*?': (?:checkpoint '(.*)': )?"
     r".*(?:was trained without hash buckets|has no place for that row|whole would drop)"
 )
+_REMOTE_REFUSAL = re.compile(r"tfra_compat: .*checkpoint '(?!file:)\w+://")
 # What the Saver that is saving may delete next. Those checkpoints can be in any folder.
 _rotated: contextvars.ContextVar[Sequence[str]] = contextvars.ContextVar("rotated", default=())
 
@@ -34,7 +35,14 @@ def patches() -> list[Wrap | Set]:
 
 def _note_rotation(original: Callable[..., Any], saver: Any, *args: Any, **kwargs: Any) -> Any:
     with rotating(saver):
-        return original(saver, *args, **kwargs)
+        try:
+            return original(saver, *args, **kwargs)
+        except ValueError as error:
+            # A Saver blames any refusal on a missing folder. On S3 an empty folder is missing.
+            cause = error.__context__
+            if isinstance(cause, tf.errors.OpError) and _REMOTE_REFUSAL.search(cause.message):
+                raise cause from None
+            raise
 
 
 @contextlib.contextmanager

@@ -6,6 +6,8 @@
 #include <random>
 
 #include "absl/strings/match.h"
+#include "absl/strings/strip.h"
+#include "kernels/ops/bundle_index.h"
 #include "kernels/ops/checkpoint_files.h"
 #include "kernels/ops/checkpoint_folder.h"
 #include "kernels/ops/support.h"
@@ -19,6 +21,30 @@ std::string Hex(uint64_t value) {
   char digits[17];
   std::snprintf(digits, sizeof(digits), "%016llx", static_cast<unsigned long long>(value));
   return digits;
+}
+
+// `folder` ends in a slash.
+void AddBasesNamedIn(const std::string& folder, std::set<std::string>& ids) {
+  std::vector<std::string> files;
+  Check(tf::Env::Default()->GetChildren(folder, &files));
+  for (const std::string& file : files) {
+    if (!absl::EndsWith(file, ".index")) continue;
+    const std::string name = file.substr(0, file.rfind('.'));
+    const absl::Status status = Catching({}, [&] {
+      for (const auto& [key, entry] : BundleIndex::Read(folder + name).entries) {
+        if (const std::optional<std::string> id = BaseNamedBy(key)) ids.insert(*id);
+      }
+    });
+    // The error does not say whether this is a checkpoint: one that is being copied here looks
+    // damaged, and S3 reports most failures as NotFound. Only a checkpoint has data files.
+    const auto is_data = [&](const std::string& each) {
+      return absl::StartsWith(each, name + ".data-");
+    };
+    if (!status.ok() && std::any_of(files.begin(), files.end(), is_data)) {
+      Fail(ErrorCode::kFailedPrecondition, "the checkpoint ", folder, name, " cannot be read (",
+           absl::StripPrefix(status.message(), "tfra_compat: "), ")");
+    }
+  }
 }
 
 }  // namespace
@@ -80,16 +106,12 @@ std::unique_ptr<BaseStore> BaseFolder::StoreOf(const std::string& name, const Sh
 // From the files, since a Saver also keeps checkpoints that its state file no longer lists.
 const std::set<std::string>& BaseFolder::Referenced() {
   if (referenced_) return *referenced_;
-  std::vector<std::string> files;
-  Check(tf::Env::Default()->GetChildren(FolderOf(checkpoint_), &files));
   std::set<std::string> ids;
-  for (const std::string& file : files) {
-    if (tf::io::Extension(file) != "index") continue;
-    const auto checkpoint = OpenCheckpoint(Beside(checkpoint_, file.substr(0, file.rfind('.'))));
-    for (const std::string& name : checkpoint->NamesStartingWith("", SIZE_MAX)) {
-      if (const std::optional<std::string> id = BaseNamedBy(name)) ids.insert(*id);
-    }
-  }
+  // To an object store `a/` and `a//` are two folders. Their checkpoints share the bases in `a/`.
+  const std::string as_spelled = checkpoint_.substr(0, checkpoint_.rfind('/') + 1);
+  std::set<std::string> folders{Beside(checkpoint_, "/")};
+  if (!SchemeOf(checkpoint_).empty()) folders.insert(as_spelled);
+  for (const std::string& folder : folders) AddBasesNamedIn(folder, ids);
   return referenced_.emplace(std::move(ids));
 }
 

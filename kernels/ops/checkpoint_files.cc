@@ -3,13 +3,15 @@
 #include <algorithm>
 #include <map>
 
+#include "absl/strings/match.h"
 #include "kernels/checkpoint/exported_table.h"
+#include "kernels/ops/bundle_index.h"
 #include "kernels/ops/checkpoint_folder.h"
 #include "kernels/ops/support.h"
 #include "kernels/ops/tensorflow_versions.h"
 #include "tensorflow/core/framework/allocation_description.pb.h"
+#include "tensorflow/core/framework/versions.h"
 #include "tensorflow/core/lib/hash/crc32c.h"
-#include "tensorflow/core/lib/io/table_options.h"
 #include "tensorflow/core/util/saved_tensor_slice_util.h"
 #include "tensorflow/core/util/tensor_bundle/naming.h"
 #include "tensorflow/core/util/tensor_slice_reader.h"
@@ -58,31 +60,13 @@ std::vector<RowRange> RangesOf(const std::vector<tf::TensorSlice>& slices,
   return ranges;
 }
 
-void CheckIndex(const std::string& path) {
-  uint64_t size;
-  std::unique_ptr<tf::RandomAccessFile> file;
-  tf::table::Table* opened;
-  Check(tf::Env::Default()->GetFileSize(path, &size));
-  Check(tf::Env::Default()->NewRandomAccessFile(path, &file));
-  Check(tf::table::Table::Open({}, file.get(), size, &opened));
-  const std::unique_ptr<tf::table::Table> table(opened);
-  const std::unique_ptr<tf::table::Iterator> entry(table->NewIterator());
-  for (entry->SeekToFirst(); entry->Valid();) entry->Next();
-  if (entry->status().ok()) return;
-  Fail(ErrorCode::kDataLoss, path, " is damaged: ", entry->status().message());
-}
-
-// BundleReader can only read a tensor whole, so this takes the index from it and reads the
-// data files itself.
+// BundleReader can only read a tensor whole, so this reads the data files itself.
 class BundleFile final : public TensorReader {
  public:
   explicit BundleFile(const std::string& prefix)
-      : prefix_(prefix), bundle_(tf::Env::Default(), prefix) {
-    Check(bundle_.status());
-    if (!Parse(tf::kHeaderEntryKey, &header_))
-      Fail(ErrorCode::kDataLoss, "its index has no header");
-    // BundleReader shows a damaged block of its index as missing entries, and reports nothing.
-    CheckIndex(tf::MetaFilename(prefix));
+      : prefix_(prefix), index_(BundleIndex::Read(prefix)), is_local_(SchemeOf(prefix).empty()) {
+    Check(tf::CheckVersions(header_.version(), tf::kTensorBundleVersion,
+                            tf::kTensorBundleMinProducer, "Checkpoint", "checkpoint"));
   }
 
   std::optional<TensorInfo> Find(const std::string& name) override {
@@ -95,10 +79,11 @@ class BundleFile final : public TensorReader {
 
   std::vector<std::string> NamesStartingWith(const std::string& prefix, size_t limit) override {
     std::vector<std::string> names;
-    for (bundle_.Seek(prefix); bundle_.Valid() && names.size() < limit; bundle_.Next()) {
-      if (bundle_.key().substr(0, prefix.size()) != prefix) break;
-      // Not the header, nor the entries that hold the partitions of another.
-      if (!bundle_.key().empty() && bundle_.key()[0] != '\0') names.emplace_back(bundle_.key());
+    for (auto entry = index_.entries.lower_bound(prefix);
+         entry != index_.entries.end() && names.size() < limit; ++entry) {
+      if (!absl::StartsWith(entry->first, prefix)) break;
+      // Not the entries that hold the partitions of another.
+      if (entry->first[0] != '\0') names.push_back(entry->first);
     }
     return names;
   }
@@ -116,7 +101,9 @@ class BundleFile final : public TensorReader {
     const std::vector<tf::TensorSlice> slices = SlicesOf(entry);
     if (!slices.empty() && RangesOf(slices, shape).empty()) {
       tf::Tensor whole = Allocate(entry.dtype(), shape);
-      Check(bundle_.Lookup(name, &whole));
+      tf::BundleReader bundle(tf::Env::Default(), prefix_);
+      Check(bundle.status());
+      Check(bundle.Lookup(name, &whole));
       return visit(range, BytesOf(whole));
     }
     const tf::DataType dtype = entry.dtype();
@@ -188,13 +175,10 @@ class BundleFile final : public TensorReader {
     uint64_t size;
   };
 
-  template <typename Proto>
-  bool Parse(const std::string& key, Proto* proto) {
-    bundle_.Seek(key);
-    if (!bundle_.Valid() || bundle_.key() != key) return false;
-    if (!proto->ParseFromArray(bundle_.value().data(), bundle_.value().size())) {
-      Fail(ErrorCode::kDataLoss, "its index is damaged");
-    }
+  bool Parse(const std::string& key, tf::BundleEntryProto* entry) {
+    const auto found = index_.entries.find(key);
+    if (found == index_.entries.end()) return false;
+    if (!entry->ParseFromString(found->second)) Fail(ErrorCode::kDataLoss, "its index is damaged");
     return true;
   }
 
@@ -224,7 +208,7 @@ class BundleFile final : public TensorReader {
   }
 
   // The file that holds the entry, once it is known to hold all of it.
-  const DataFile& Open(const std::string& name, const tf::BundleEntryProto& entry) {
+  DataFile& Open(const std::string& name, const tf::BundleEntryProto& entry) {
     if ((header_.endianness() == tf::BundleHeaderProto::LITTLE) != tf::port::kLittleEndian) {
       Fail(ErrorCode::kFailedPrecondition, "it was written with the other byte order");
     }
@@ -237,10 +221,12 @@ class BundleFile final : public TensorReader {
       Fail(ErrorCode::kDataLoss, "its index entry for ", name, " is damaged");
     }
     DataFile& data = files_[entry.shard_id()];
-    if (!data.file) {
-      data.path = tf::DataFilename(prefix_, entry.shard_id(), header_.num_shards());
-      Check(tf::Env::Default()->GetFileSize(data.path, &data.size));
-      Check(tf::Env::Default()->NewRandomAccessFile(data.path, &data.file));
+    if (data.path.empty()) {
+      const std::string path = tf::DataFilename(prefix_, entry.shard_id(), header_.num_shards());
+      Check(tf::Env::Default()->GetFileSize(path, &data.size));
+      // An open local file can still be read after a Saver has deleted it.
+      if (is_local_) Check(tf::Env::Default()->NewRandomAccessFile(path, &data.file));
+      data.path = path;
     }
     if (static_cast<uint64_t>(entry.offset()) + entry.size() > data.size) {
       Fail(ErrorCode::kDataLoss, data.path, " is truncated: it ends before ", name, " does");
@@ -248,11 +234,21 @@ class BundleFile final : public TensorReader {
     return data;
   }
 
+  // GCS keeps a buffer of 64 MiB for each open file, so only the last two stay open.
+  tf::RandomAccessFile& ForReading(DataFile& data) {
+    if (!is_local_ && &data != last_) {
+      if (before_last_ && before_last_ != &data) before_last_->file.reset();
+      before_last_ = std::exchange(last_, &data);
+    }
+    if (!data.file) Check(tf::Env::Default()->NewRandomAccessFile(data.path, &data.file));
+    return *data.file;
+  }
+
   void ReadPart(const std::string& name, const tf::BundleEntryProto& entry, uint64_t offset,
                 std::string* buffer, uint32_t* checksum) {
     if (buffer->empty()) return;
     absl::string_view result;
-    Check(ReadAt(*Open(name, entry).file, entry.offset() + offset, buffer->size(), &result,
+    Check(ReadAt(ForReading(Open(name, entry)), entry.offset() + offset, buffer->size(), &result,
                  buffer->data()));
     if (result.data() != buffer->data()) buffer->assign(result);
     *checksum = tf::crc32c::Extend(*checksum, buffer->data(), buffer->size());
@@ -265,9 +261,11 @@ class BundleFile final : public TensorReader {
   }
 
   const std::string prefix_;
-  tf::BundleReader bundle_;
-  tf::BundleHeaderProto header_;
+  const BundleIndex index_;
+  const tf::BundleHeaderProto& header_ = index_.header;
+  const bool is_local_;
   std::map<int, DataFile> files_;
+  DataFile *last_ = nullptr, *before_last_ = nullptr;
 };
 
 // The V1 format, which only ever holds static variables.

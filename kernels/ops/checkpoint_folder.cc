@@ -70,6 +70,12 @@ class RawFiles final : public TensorReader {
 
 }  // namespace
 
+std::string SchemeOf(const std::string& path) {
+  absl::string_view scheme, host, rest;
+  tf::io::ParseURI(path, &scheme, &host, &rest);
+  return scheme == "file" ? "" : std::string(scheme);
+}
+
 std::string FolderOf(const std::string& path) {
   const std::string folder(tf::io::Dirname(path));
   return folder.empty() ? "." : folder;
@@ -98,8 +104,10 @@ std::string FullFolderOf(const std::string& prefix) {
 
 bool IsPartOfExport(const std::string& prefix) {
   const std::string place = FinalPlaceOf(prefix), name(tf::io::Basename(place));
+  // On S3 a Saver keeps its parts beside the checkpoint, as `<checkpoint>.part-<i>-of-<n>`.
   return tf::io::Basename(FolderOf(place)) == "variables" &&
-         (name == "variables" || absl::StartsWith(name, "variables_temp"));
+         (name == "variables" || absl::StartsWith(name, "variables_temp") ||
+          absl::StartsWith(name, "variables.part-"));
 }
 
 std::string BasePath(const std::string& checkpoint, const std::string& id) {

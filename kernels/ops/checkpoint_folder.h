@@ -10,6 +10,11 @@
 
 namespace tfra_compat {
 
+// S3 can neither copy nor rename an empty file. A data file that holds no tensor holds this.
+inline constexpr char kFiller[] = "\n";
+
+// Empty for a local path, with or without `file://`.
+std::string SchemeOf(const std::string& path);
 std::string FolderOf(const std::string& path);
 std::string Beside(const std::string& path, const std::string& name);
 

@@ -6,17 +6,18 @@
 //
 // The new data files must be there by then, beside the old ones. Their names end in their number,
 // `.data-00000-of-00002`, which the index gives. So if both checkpoints have as many, the new one
-// first goes in with one more, an empty one. Where hard links make it free, it then goes in again
-// under the usual names.
+// first goes in with one more, which holds no tensor. Where hard links make it free, it then goes
+// in again under the usual names.
 
 #include <algorithm>
 #include <cstdio>
 #include <filesystem>
 #include <random>
 
+#include "kernels/ops/bundle_index.h"
 #include "kernels/ops/checkpoint_files.h"
+#include "kernels/ops/checkpoint_folder.h"
 #include "kernels/ops/support.h"
-#include "tensorflow/core/lib/io/table_builder.h"
 #include "tensorflow/core/platform/path.h"
 #include "tensorflow/core/util/tensor_bundle/naming.h"
 #include "tensorflow/core/util/tensor_bundle/tensor_bundle.h"
@@ -24,47 +25,13 @@
 namespace tfra_compat {
 namespace {
 
-// Reads an index from its header on. BundleReader would hide a failed read of a later entry.
-class IndexCursor {
- public:
-  explicit IndexCursor(const std::string& path) {
-    uint64_t size;
-    tf::table::Table* table;
-    Check(tf::Env::Default()->GetFileSize(path, &size));
-    Check(tf::Env::Default()->NewRandomAccessFile(path, &file_));
-    Check(tf::table::Table::Open({}, file_.get(), size, &table));
-    table_.reset(table);
-    entry_.reset(table->NewIterator());
-    entry_->SeekToFirst();
-    Check(entry_->status());
-    if (!entry_->Valid() || !entry_->key().empty() ||
-        !header.ParseFromArray(entry().value().data(), entry().value().size())) {
-      Fail(ErrorCode::kDataLoss, path, " has no header");
-    }
-  }
-
-  bool Next() {
-    entry_->Next();
-    Check(entry_->status());
-    return entry_->Valid();
-  }
-  const tf::table::Iterator& entry() const { return *entry_; }
-
-  tf::BundleHeaderProto header;
-
- private:
-  std::unique_ptr<tf::RandomAccessFile> file_;
-  std::unique_ptr<tf::table::Table> table_;
-  std::unique_ptr<tf::table::Iterator> entry_;
-};
-
 // The files of one checkpoint.
 class BundleFiles {
  public:
   explicit BundleFiles(std::string prefix) : prefix_(std::move(prefix)) {}
 
   // How many data files the index names.
-  int Count() const { return IndexCursor(tf::MetaFilename(prefix_)).header.num_shards(); }
+  int Count() const { return BundleIndex::Read(prefix_).header.num_shards(); }
 
   // Zero if there is no index, or a damaged one.
   int CountIfWhole() const {
@@ -89,8 +56,10 @@ class BundleFiles {
       linked = linked && Link(from, to);
       if (!linked) Check(env_.RenameFile(from, to));
     }
-    Check(tf::WriteStringToFile(&env_, other.Data(count, count + 1), ""));
-    CopyIndex(other, count + 1);
+    Check(tf::WriteStringToFile(&env_, other.Data(count, count + 1), kFiller));
+    BundleIndex index = BundleIndex::Read(prefix_);
+    index.header.set_num_shards(count + 1);
+    index.Write(other.prefix_);
     return linked;
   }
 
@@ -129,24 +98,6 @@ class BundleFiles {
     return !error;
   }
 
-  void CopyIndex(const BundleFiles& other, int count) const {
-    IndexCursor source(tf::MetaFilename(prefix_));
-    source.header.set_num_shards(count);
-    std::unique_ptr<tf::WritableFile> file;
-    Check(env_.NewWritableFile(tf::MetaFilename(other.prefix_), &file));
-    tf::table::Options options;
-    options.compression = tf::table::kNoCompression;
-    tf::table::TableBuilder index(options, file.get());
-    index.Add(tf::kHeaderEntryKey, source.header.SerializeAsString());
-    // A builder that is destroyed unfinished ends the process in a debug build.
-    const absl::Status status = Catching({}, [&] {
-      while (source.Next()) index.Add(source.entry().key(), source.entry().value());
-    });
-    Check(index.Finish());
-    Check(status);
-    Check(file->Close());
-  }
-
   tf::Env& env_ = *tf::Env::Default();
   const std::string prefix_;
 };
@@ -157,6 +108,13 @@ std::string PathInput(tf::OpKernelContext* context, int input) {
   return path.unaligned_flat<tf::tstring>()(0);
 }
 
+// An object store shows a file only when it is whole, and has to copy one to rename it.
+// HasAtomicMove does not tell them apart: it is true for GCS and for every plugin, such as S3.
+bool WritesInPlace(const std::string& path) {
+  const std::string scheme = SchemeOf(path);
+  return scheme.empty() || scheme == "hdfs" || scheme == "viewfs";
+}
+
 class StageSaveKernel : public Kernel {
  public:
   explicit StageSaveKernel(tf::OpKernelConstruction* c)
@@ -165,9 +123,7 @@ class StageSaveKernel : public Kernel {
  private:
   void Run(tf::OpKernelContext* context, Subject& subject) override {
     std::string path = subject.checkpoint = PathInput(context, 0);
-    // An object store shows a file only when it is whole, and has to copy one to rename it.
-    bool renames = false;
-    if (merges_) Check(context->env()->HasAtomicMove(path, &renames));
+    const bool renames = merges_ && WritesInPlace(path);
     // A merge that misses a part fails before it writes, and would only leave the folder behind.
     const auto parts = context->input(1).unaligned_flat<tf::tstring>();
     const bool is_complete = std::all_of(parts.data(), parts.data() + parts.size(),

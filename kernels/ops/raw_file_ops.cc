@@ -5,6 +5,8 @@
 #include <algorithm>
 #include <cstring>
 #include <memory>
+#include <mutex>
+#include <optional>
 #include <set>
 #include <string>
 #include <utility>
@@ -77,7 +79,12 @@ REGISTER_OP("TfraCompatReadRawChunk")
 std::vector<std::string> StemsIn(const tf::Tensor& tensor) {
   const std::vector<std::string_view> stems = TextsIn(tensor);
   if (stems.empty()) Fail(ErrorCode::kInvalidArgument, "no file is named");
-  return {stems.begin(), stems.end()};
+  std::vector<std::string> paths;
+  // A folder may end in a slash, and to an object store `a//b` is not `a/b`.
+  for (const std::string_view stem : stems) {
+    paths.push_back(tf::io::JoinPath(tf::io::Dirname(stem), tf::io::Basename(stem)));
+  }
+  return paths;
 }
 
 class WriteRawFilesKernel : public Kernel {
@@ -130,9 +137,16 @@ class WriteRawFilesKernel : public Kernel {
     for (size_t i = 0; i < files.size(); i += 2) {
       if (env->FileExists(files[i].path).ok()) Check(env->DeleteFile(files[i].path));
     }
-    for (auto file = files.rbegin(); file != files.rend(); ++file) {
-      Check(env->RenameFile(DraftOf(file->path), file->path));
-    }
+    for (auto file = files.rbegin(); file != files.rend(); ++file) PutInPlace(env, file->path);
+  }
+
+  void PutInPlace(tf::Env* env, const std::string& path) const {
+    uint64_t size;
+    Check(env->GetFileSize(DraftOf(path), &size));
+    if (size > 0) return Check(env->RenameFile(DraftOf(path), path));
+    // S3 cannot rename an empty file.
+    Check(tf::WriteStringToFile(env, path, ""));
+    Check(env->DeleteFile(DraftOf(path)));
   }
 
   std::string DraftOf(const std::string& path) const { return append_ ? path : path + ".partial"; }
@@ -147,6 +161,8 @@ class WriteRawFilesKernel : public Kernel {
     }
     Check(first_ && !append_ ? env->NewWritableFile(DraftOf(path), &file.stream)
                              : env->NewAppendableFile(DraftOf(path), &file.stream));
+    // S3 may not upload a file that nothing was appended to.
+    Check(file.stream->Append(absl::string_view("")));
     return file;
   }
 
@@ -231,6 +247,14 @@ class ReadRawChunkKernel : public Kernel {
       : Kernel(c), dim_(Attr<int32_t>(c, "dim")) {}
 
  private:
+  // The files stay open from one chunk to the next, because GCS fetches 64 MiB after each open.
+  struct Cursor {
+    std::string stem;
+    int64_t row = 0;
+    uint64_t key_bytes = 0;
+    std::unique_ptr<tf::RandomAccessFile> keys = nullptr, values = nullptr;
+  };
+
   void Run(tf::OpKernelContext* context, Subject&) override {
     const std::string stem = StemsIn(context->input(0)).front();
     const auto range = context->input(1).unaligned_flat<int64_t>();
@@ -238,20 +262,40 @@ class ReadRawChunkKernel : public Kernel {
       Fail(ErrorCode::kInvalidArgument, "a range is a first row and a positive count");
     }
     const int64_t start = range(0), rows = range(1);
-    Fill(context->env(), stem + "-keys", start, Output(context, 0, {rows}));
-    Fill(context->env(), stem + "-values", start, Output(context, 1, {rows, dim_}));
+    std::optional<Cursor> cursor = Exchange(std::nullopt);
+    // A load starts at row 0, so it never goes on in files that an earlier one left open.
+    if (!cursor || cursor->stem != stem || cursor->row != start) cursor = Open(stem);
+    tf::Tensor* keys = Output(context, 0, {rows});
+    Fill(*cursor->keys, start, keys);
+    Fill(*cursor->values, start, Output(context, 1, {rows, dim_}));
+    cursor->row = start + rows;
+    const uint64_t key_bytes = cursor->row * tf::DataTypeSize(keys->dtype());
+    if (key_bytes < cursor->key_bytes) Exchange(std::move(cursor));
   }
 
-  static void Fill(tf::Env* env, const std::string& path, uint64_t start, tf::Tensor* out) {
-    std::unique_ptr<tf::RandomAccessFile> file;
-    Check(env->NewRandomAccessFile(path, &file));
+  static Cursor Open(const std::string& stem) {
+    Cursor cursor{stem};
+    Check(tf::Env::Default()->GetFileSize(stem + "-keys", &cursor.key_bytes));
+    Check(tf::Env::Default()->NewRandomAccessFile(stem + "-keys", &cursor.keys));
+    Check(tf::Env::Default()->NewRandomAccessFile(stem + "-values", &cursor.values));
+    return cursor;
+  }
+
+  std::optional<Cursor> Exchange(std::optional<Cursor> cursor) {
+    const std::lock_guard lock(mutex_);
+    return std::exchange(cursor_, std::move(cursor));
+  }
+
+  static void Fill(const tf::RandomAccessFile& file, uint64_t start, tf::Tensor* out) {
     const size_t bytes = out->TotalBytes();
     absl::string_view read;
-    Check(ReadAt(*file, start * (bytes / out->dim_size(0)), bytes, &read, BytesOf(out)));
+    Check(ReadAt(file, start * (bytes / out->dim_size(0)), bytes, &read, BytesOf(out)));
     if (read.data() != BytesOf(out)) std::memcpy(BytesOf(out), read.data(), read.size());
   }
 
   const int64_t dim_;
+  std::mutex mutex_;
+  std::optional<Cursor> cursor_;
 };
 
 TFRA_COMPAT_REGISTER(WriteRawFiles);

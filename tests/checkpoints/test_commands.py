@@ -22,7 +22,6 @@ from checkpoints.jobs import (
 from harness import DIM, ROWS, make_table
 
 from tfra_compat import TableOptions
-from tfra_compat.checkpoints import new_model
 from tfra_compat.cli import main
 
 
@@ -95,8 +94,7 @@ def test_inspect_verifies_a_static_checkpoint_too(command):
         {"parts": None, "shape": (ROWS,)},
     ],
 )
-def test_stock_tensorflow_resumes_from_a_converted_model(tmp_path, command, model, monkeypatch):
-    monkeypatch.setattr(new_model, "_BYTES_PER_FILE", 100_000)
+def test_stock_tensorflow_resumes_from_a_converted_model(tmp_path, command, model):
     _, expected = trained_checkpoint(tmp_path / "model", swapped(**model), DECLARED)
     before = files_in(tmp_path / "model")
     assert "[1/" in command("convert", tmp_path / "model", tmp_path / "out", "--to", "static").err

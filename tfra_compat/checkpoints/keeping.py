@@ -19,6 +19,7 @@ from typing import NamedTuple
 
 import tensorflow.compat.v1 as tf
 
+from tfra_compat.checkpoints import files
 from tfra_compat.checkpoints.saved_table import BASES_FOLDER, Checkpoint
 from tfra_compat.checkpoints.state_file import STATE_FILE, write_state
 
@@ -73,7 +74,7 @@ def advice(model_dirs: list[str]) -> str:
     """For the end of an error message: the newest kept checkpoint of each kind."""
     found = []
     for root in (os.path.join(each, FOLDER) for each in model_dirs):
-        for entry in _entries(root):
+        for entry in files.entries(root):
             kept = Kept(entry.partition("-")[0], os.path.join(root, entry))
             if kept.kind in _KINDS:
                 with contextlib.suppress(tf.errors.OpError):
@@ -135,15 +136,14 @@ def _fill(place: str, checkpoint: Checkpoint, digest: bytes) -> bool:
     source, name = os.path.split(prefix)
     partial = _partial_stem(place) + uuid.uuid4().hex
     try:
-        files = _files(checkpoint)
-        for file in files:
+        names = _files(checkpoint)
+        for file in names:
             _link_or_copy(os.path.join(source, file), os.path.join(partial, file))
         write_state(partial, name)
         if _digest(os.path.join(partial, name)) != digest or _digest(prefix) != digest:
             return False
-        for file in [*files, STATE_FILE]:
-            _gfile.makedirs(os.path.dirname(os.path.join(place, file)))
-            _gfile.rename(os.path.join(partial, file), os.path.join(place, file), overwrite=True)
+        for file in [*names, STATE_FILE]:
+            files.move(os.path.join(partial, file), os.path.join(place, file))
         return True
     finally:
         with contextlib.suppress(tf.errors.OpError):
@@ -155,13 +155,13 @@ def _files(checkpoint: Checkpoint) -> list[str]:
     folder, name = os.path.split(checkpoint.prefix)
     meta = re.sub(r"-[\d?]+-of-\d+$", "", name) + ".meta"
     own = re.compile(re.escape(name) + r"\.data-\d{5}-of-\d{5}|" + re.escape(meta))
-    files = list(filter(own.fullmatch, _entries(folder or ".")))
-    for entry in _entries(os.path.join(folder, BASES_FOLDER)):
+    names = list(filter(own.fullmatch, files.entries(folder or ".")))
+    for entry in files.entries(os.path.join(folder, BASES_FOLDER)):
         if entry.partition(".")[0] in checkpoint.base_ids:
-            files.append(os.path.join(BASES_FOLDER, entry))
+            names.append(os.path.join(BASES_FOLDER, entry))
     if raw := checkpoint.raw_folder:
-        files += [os.path.join(os.path.basename(raw), entry) for entry in _entries(raw)]
-    return [*files, *map(os.path.basename, _defining_files(checkpoint.prefix))]
+        names += [os.path.join(os.path.basename(raw), entry) for entry in files.entries(raw)]
+    return [*names, *map(os.path.basename, _defining_files(checkpoint.prefix))]
 
 
 def _link_or_copy(source: str, target: str) -> None:
@@ -172,7 +172,7 @@ def _link_or_copy(source: str, target: str) -> None:
     if not source.endswith((".index", ".meta")) and not any("://" in each for each in paths):
         with contextlib.suppress(OSError):
             return os.link(os.path.realpath(paths[0]), paths[1])
-    _gfile.copy(source, target)
+    files.copy(source, target)
 
 
 def _partial_stem(place: str) -> str:
@@ -183,12 +183,7 @@ def _partial_stem(place: str) -> str:
 def _remove_partial_copies(place: str) -> None:
     """Those of tasks that were killed. One that is still copying finds the folder whole."""
     root, stem = os.path.split(_partial_stem(place))
-    for entry in _entries(root):
+    for entry in files.entries(root):
         if entry.startswith(stem):
             with contextlib.suppress(tf.errors.OpError):
                 _gfile.rmtree(os.path.join(root, entry))
-
-
-def _entries(folder: str) -> list[str]:
-    # An object store ends the names of folders in a slash.
-    return [each.rstrip("/") for each in _gfile.listdir(folder)] if _gfile.isdir(folder) else []

@@ -4,16 +4,25 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import math
 import os
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 import tensorflow.compat.v1 as tf
 
+from tfra_compat.checkpoints import files
 from tfra_compat.checkpoints.saved_table import MARKER, Checkpoint
 from tfra_compat.native import ops
-from tfra_compat.native.reader import Reply
+from tfra_compat.native.reader import Reply, WriterReply
+
+# Small tensors are read together, up to this size: each reader costs GCS a fetch of 64 MiB.
+_BATCH_BYTES = 32 << 20
+# Their size is known only once they are read.
+_STRING_BYTES = 256
+# How many the writer holds before it gives them a file.
+_MOST_STRINGS = 1 << 22
 
 
 @dataclasses.dataclass(frozen=True)
@@ -32,22 +41,36 @@ def read_static(
 
     A variant, as of an iterator, comes serialized.
     """
+    batch: list[Partition] = []
+    batch_bytes = 0
     for name in checkpoint.tensor_names:
         if name in leave_out or (MARKER in name and name.partition(MARKER)[0] not in tables):
             continue
         found = Reply("Tensor", checkpoint.reader, name)
-        dtype = tf.as_dtype(found["dtype"])
-        for spec in found.texts("slice") or [""]:
-            with scratch_session() as session:
-                (restored,) = tf.raw_ops.RestoreV2(
-                    prefix=checkpoint.prefix,
-                    tensor_names=[name],
-                    shape_and_slices=[spec],
-                    dtypes=[dtype],
-                )
-                fetch = tf.io.serialize_tensor(restored) if dtype == tf.variant else restored
-                value = session.run(fetch)
-            yield Partition(name, spec, dtype), np.asarray(value, fetch.dtype.as_numpy_dtype)
+        dtype, specs = tf.as_dtype(found["dtype"]), found.texts("slice") or [""]
+        size = found["elements"] * (dtype.size or _STRING_BYTES) // len(specs)
+        for spec in specs:
+            if batch and batch_bytes + size > _BATCH_BYTES:
+                yield from _read(checkpoint.prefix, batch)
+                batch, batch_bytes = [], 0
+            batch.append(Partition(name, spec, dtype))
+            batch_bytes += size
+    if batch:
+        yield from _read(checkpoint.prefix, batch)
+
+
+def _read(prefix: str, batch: list[Partition]) -> Iterator[tuple[Partition, np.ndarray]]:
+    with scratch_session() as session:
+        restored = tf.raw_ops.RestoreV2(
+            prefix=prefix,
+            tensor_names=[each.name for each in batch],
+            shape_and_slices=[each.shape_and_slice for each in batch],
+            dtypes=[each.dtype for each in batch],
+        )
+        fetches = [tf.io.serialize_tensor(x) if x.dtype == tf.variant else x for x in restored]
+        values = session.run(fetches)
+    for partition, fetch, value in zip(batch, fetches, values):
+        yield partition, np.asarray(value, fetch.dtype.as_numpy_dtype)
 
 
 def write(prefix: str, values: dict[Partition, np.ndarray]) -> None:
@@ -78,14 +101,31 @@ def replacing(prefix: str) -> Iterator[str]:
 
 
 class Writer:
-    """A bundle that is written in parts, as a sharded Saver does."""
+    """A bundle that is written in parts, as a sharded Saver does, and merged when `with` ends.
 
-    def __init__(self, prefix: str, bytes_per_file: int) -> None:
+    It has few data files however large it is: a loader keeps them all open, and GCS keeps a buffer
+    of 64 MiB for each. Numbers go straight into one, or into two while two tensors are streamed.
+    """
+
+    def __init__(self, prefix: str) -> None:
         self.prefix = prefix
-        self._bytes_per_file = bytes_per_file
         self._parts: list[str] = []
-        self._pending: dict[Partition, np.ndarray] = {}
-        self._pending_bytes = 0
+        self._strings: dict[Partition, np.ndarray] = {}
+        self._files: list[WriterReply] = []
+        self._idle_files: list[WriterReply] = []
+
+    def __enter__(self) -> Writer:
+        return self
+
+    def __exit__(self, error_type: type[BaseException] | None, *_: Any) -> None:
+        try:
+            if error_type is None:
+                self._finish()
+        finally:
+            # First, because an object store uploads a file when it is closed.
+            for file in self._files:
+                WriterReply("Close", file)
+            files.clean_up(self.prefix + "_temp")
 
     def next_part(self) -> str:
         """Where to write a bundle for `add_part`."""
@@ -94,25 +134,62 @@ class Writer:
     def add_part(self, prefix: str) -> None:
         self._parts.append(prefix)
 
-    def make_room(self, size: int) -> None:
-        if self._pending and self._pending_bytes + size > self._bytes_per_file:
-            self.add_part(self.next_part())
-            write(self._parts[-1], self._pending)
-            self._pending, self._pending_bytes = {}, 0
-
     def add(self, partition: Partition, value: np.ndarray) -> None:
-        self._pending[partition] = value
-        self._pending_bytes += value.nbytes
-        self.make_room(0)
+        if partition.dtype in (tf.string, tf.variant):
+            self._strings[partition] = value
+            if sum(each.size for each in self._strings.values()) > _MOST_STRINGS:
+                self._write_strings()
+        else:
+            Stream(self, partition, value.shape).append(value)
 
-    def finish(self) -> None:
-        self.make_room(self._bytes_per_file + 1)
+    def _take_file(self) -> WriterReply:
+        if self._idle_files:
+            return self._idle_files.pop()
+        self.add_part(self.next_part())
+        self._files.append(WriterReply("Open", self._parts[-1]))
+        return self._files[-1]
+
+    def _write_strings(self) -> None:
+        self.add_part(self.next_part())
+        write(self._parts[-1], self._strings)
+        self._strings = {}
+
+    def _finish(self) -> None:
+        for file in self._files:
+            WriterReply("Finish", file)
+        if self._strings:
+            self._write_strings()
         with scratch_session() as session:
             session.run(
                 tf.raw_ops.MergeV2Checkpoints(
                     checkpoint_prefixes=self._parts, destination_prefix=self.prefix
                 )
             )
+
+
+class Stream:
+    """Takes the values of a tensor of numbers in order. Until the first `append` it is absent."""
+
+    def __init__(self, output: Writer, partition: Partition, shape: Sequence[int]) -> None:
+        self._output, self._partition, self._shape = output, partition, shape
+        self._missing = math.prod(shape)
+        self._file: WriterReply | None = None
+
+    def append(self, values: np.ndarray) -> None:
+        partition, dtype = self._partition, self._partition.dtype
+        if values.size > self._missing:
+            raise ValueError("it has more rows than its header says")
+        if self._file is None:
+            self._file = self._output._take_file()
+            sizes = np.array(self._shape, np.int64)
+            name, spec = partition.name, partition.shape_and_slice
+            WriterReply("Begin", self._file, name, spec, dtype.as_datatype_enum, sizes)
+        elif not values.size:
+            return
+        WriterReply("Append", self._file, np.ascontiguousarray(values, dtype.as_numpy_dtype))
+        self._missing -= values.size
+        if not self._missing:
+            self._output._idle_files.append(self._file)
 
 
 @contextlib.contextmanager

@@ -12,6 +12,7 @@ from typing import IO, Any, cast
 import numpy as np
 import tensorflow.compat.v1 as tf
 
+from tfra_compat.checkpoints import files
 from tfra_compat.checkpoints.saved_table import TEXT_PARTS, Checkpoint, Level, SavedTable
 from tfra_compat.checkpoints.summary import Progress
 
@@ -28,8 +29,7 @@ def convert(checkpoint: Checkpoint, path: str, progress: Progress) -> None:
                     _add_table(archive, checkpoint.table(name))
         tf.io.gfile.rename(unfinished, path)
     finally:
-        if tf.io.gfile.exists(unfinished):
-            tf.io.gfile.remove(unfinished)
+        files.clean_up(unfinished)
 
 
 def _add_table(archive: zipfile.ZipFile, table: SavedTable) -> None:

@@ -40,7 +40,6 @@ def add_table(table: SavedTable, merge: str | None, output: partitions.Writer) -
     merged = 0
     for shard in table.shards:
         rows = table.geometry.rows_in(shard.number)
-        output.make_room(rows * table.row_bytes)
         partition = static_form.allocate(table, rows)
         merged += static_form.fill_partition(table, shard, partition, merge)
         spans = [

@@ -38,7 +38,8 @@ def save_knowledge_bank(
             "Only banks that this process has used at that address can be saved, and at least one. "
             f"It has used {list(configs)}, and var_names is {var_names}."
         )
-    folder = _path("directory", directory)
+    # To an object store, `a//b` is not in the folder `a`.
+    folder = tf.strings.regex_replace(_path("directory", directory), "([^/:])/+$", r"\1")
     if append_timestamp:
         microseconds = tf.strings.as_string(tf.cast(tf.timestamp() * 1e6, tf.int64))
         folder = tf.strings.join([folder, "/knowledge_bank_data_", microseconds])

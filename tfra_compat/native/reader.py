@@ -1,4 +1,4 @@
-"""Calls the C++ reader of checkpoints. kernels/ops/python_reader.cc has the calls and fields."""
+"""Calls the C++ reader and writer of checkpoints. kernels/ops/python_*.cc have the calls."""
 
 from __future__ import annotations
 
@@ -7,6 +7,7 @@ import ctypes
 import weakref
 from typing import Any
 
+import numpy as np
 import tensorflow.compat.v1 as tf
 
 from tfra_compat.native import LIBRARY
@@ -33,8 +34,10 @@ class Reply:
       all: By its name, the values of a field that may come any number of times.
     """
 
-    def __init__(self, call: str, *arguments: Reply | str | int) -> None:
-        function = getattr(_library, "TfraCompatReader" + call)
+    _CALLS = "TfraCompatReader"
+
+    def __init__(self, call: str, *arguments: Reply | np.ndarray | str | int) -> None:
+        function = getattr(_library, self._CALLS + call)
         function.restype = ctypes.c_void_p
         self._address = ctypes.c_void_p(function(*map(self._argument, arguments)))
         if not self._address:
@@ -59,8 +62,18 @@ class Reply:
         return [each.decode(errors="surrogateescape") for each in self.all[name]]
 
     @staticmethod
-    def _argument(value: Reply | str | int) -> Any:
+    def _argument(value: Reply | np.ndarray | str | int) -> Any:
+        if isinstance(value, np.ndarray):
+            if not value.flags.c_contiguous:
+                raise ValueError("the array is not contiguous")
+            return _Bytes(value.ctypes.data_as(ctypes.POINTER(ctypes.c_char)), value.nbytes)
         if isinstance(value, str):
             text = value.encode(errors="surrogateescape")
             return _Bytes(ctypes.create_string_buffer(text), len(text))
         return value._address if isinstance(value, Reply) else ctypes.c_int64(value)
+
+
+class WriterReply(Reply):
+    """The same, for the calls of python_writer.cc."""
+
+    _CALLS = "TfraCompatWriter"

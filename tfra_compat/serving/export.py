@@ -8,16 +8,12 @@ from collections.abc import Iterator, Sequence
 
 import tensorflow.compat.v1 as tf
 
-from tfra_compat.checkpoints import Checkpoint, Level, SavedTable, partitions, to_static
+from tfra_compat.checkpoints import Checkpoint, Level, SavedTable, files, partitions, to_static
 from tfra_compat.checkpoints.saved_table import BASES_FOLDER
 from tfra_compat.options import Options
 from tfra_compat.serving.errors import ExportError
 from tfra_compat.serving.serving_graph import ServingGraph
 from tfra_compat.serving.table_writer import TableWriter
-
-# The writer holds one file in memory, and a loader keeps them all open.
-_LEAST_FILE_BYTES = 32 << 20
-_MOST_FILES = 256
 
 
 def make_servable(
@@ -40,11 +36,22 @@ def make_servable(
     if not saved:
         return None
     graphs = [ServingGraph(meta, saved, options) for meta in meta_graphs]
+    with partitions.Writer(prefix) as output:
+        results = _write(checkpoint, saved, held, graphs, output)
+        # They have been read. The new files come in when this block ends.
+        for entry in files.entries(folder):
+            if entry == BASES_FOLDER or entry.startswith(f"{os.path.basename(prefix)}.data-"):
+                files.clean_up(os.path.join(folder, entry))
+    return results
 
-    staging = os.path.join(folder, "serving_temp")
-    tf.io.gfile.makedirs(staging)
-    file_bytes = max(_LEAST_FILE_BYTES, _data_bytes(folder) // _MOST_FILES)
-    output = partitions.Writer(os.path.join(staging, tf.saved_model.VARIABLES_FILENAME), file_bytes)
+
+def _write(
+    checkpoint: Checkpoint,
+    saved: dict[str, SavedTable],
+    held: set[str],
+    graphs: list[ServingGraph],
+    output: partitions.Writer,
+) -> list[tf.MetaGraphDef]:
     layouts, declared = {}, {}
     for number, (name, table) in enumerate(saved.items()):
         writer = TableWriter(output, table, number)
@@ -64,15 +71,7 @@ def make_servable(
     for partition, value in partitions.read_static(checkpoint, held):
         if partition.name not in unused:
             output.add(partition, value)
-    output.finish()
-    results = [graph.finish(layouts, declared) for graph in graphs]
-    _replace_checkpoint(folder, staging)
-    return results
-
-
-def _data_bytes(folder: str) -> int:
-    files = [each for each in tf.io.gfile.listdir(folder) if ".data-" in each]
-    return sum(tf.io.gfile.stat(os.path.join(folder, each)).length for each in files)
+    return [graph.finish(layouts, declared) for graph in graphs]
 
 
 def _held_directly(meta_graphs: Sequence[tf.MetaGraphDef]) -> set[str]:
@@ -99,17 +98,3 @@ def _as_one_tensor(table: SavedTable) -> Iterator[None]:
     except (tf.errors.FailedPreconditionError, tf.errors.ResourceExhaustedError) as error:
         cause = error.message.rpartition(f"'{table.prefix}': ")[2]
         raise ExportError(f"{need} {cause}") from None
-
-
-def _replace_checkpoint(folder: str, staging: str) -> None:
-    gfile, name = tf.io.gfile, tf.saved_model.VARIABLES_FILENAME
-    ours = (f"{name}.index", f"{name}.data-")
-    for entry in gfile.listdir(folder):
-        if entry.startswith(ours):
-            gfile.remove(os.path.join(folder, entry))
-    for entry in gfile.listdir(staging):
-        if entry.startswith(ours):
-            gfile.rename(os.path.join(staging, entry), os.path.join(folder, entry))
-    gfile.rmtree(staging)
-    if gfile.exists(bases := os.path.join(folder, BASES_FOLDER)):
-        gfile.rmtree(bases)

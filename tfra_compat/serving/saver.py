@@ -63,9 +63,12 @@ class Saver:
 
     def add(self, graph: Graph, arrays: Sequence[Array]) -> None:
         added = [Entry(each.name, "", Tensor(handles.read_name(each))) for each in arrays]
-        for array, entry in zip(arrays, added):
-            restore = self._io(graph, array.name, "restore", "RestoreV2", [entry], dtypes=[INT32])
-            name, inputs = handles.assign_name(array), [Tensor(array.name), Tensor(restore)]
+        if added:
+            # One op, because each has a reader of its own, and GCS fetches 64 MiB for a reader.
+            dtypes = [INT32] * len(added)
+            restore = self._io(graph, self._restore, "arrays", "RestoreV2", added, dtypes=dtypes)
+        for port, array in enumerate(arrays):
+            name, inputs = handles.assign_name(array), [Tensor(array.name), Tensor(restore, port)]
             graph.put(graph.make(name, "AssignVariableOp", inputs, HOST))
             graph.wait_for(self._restore, [name])
         if saved := [*self.entries, *added]:

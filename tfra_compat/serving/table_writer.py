@@ -22,44 +22,21 @@ from tfra_compat.serving.index_builder import IndexBuilder
 from tfra_compat.serving.layout import NO_ROW, WORD_BYTES, Array, Index, Layout, Pools, Run
 from tfra_compat.serving.quantize import quantize
 
-# A loader holds one slice beside the whole array, and compares every slice with every other.
-_LEAST_SLICE_BYTES = 4 << 20
-_MOST_SLICES = 1024
-
 
 class _ArrayWriter:
-    """Takes the rows of an array in order, and writes them as slices of one tensor."""
+    """Takes the rows of an array in order, and writes them as one tensor."""
 
     def __init__(self, output: partitions.Writer, array: Array) -> None:
-        self.array, self._output = array, output
-        least = _LEAST_SLICE_BYTES // (array.row_words * WORD_BYTES)
-        self._slice_rows = max(least, array.shape[0] // _MOST_SLICES, 1)
-        self._start = self._filled = 0
+        self.array = array
+        partition = partitions.Partition(array.name, "", tf.int32)
+        self._stream = partitions.Stream(output, partition, array.stored_shape)
 
     def append(self, values: np.ndarray) -> None:
         array = self.array
         flat = values.reshape(len(values), math.prod(array.shape[1:]))
         padding = array.row_words * WORD_BYTES // array.dtype.size - flat.shape[1]
         data = np.pad(flat, [(0, 0), (0, padding)]) if padding else np.ascontiguousarray(flat)
-        data = data.view(np.int32).reshape(len(values), *array.stored_shape[1:])
-        while len(data):
-            if self._filled == 0:
-                count = min(self._slice_rows, array.shape[0] - self._start)
-                self._slice = np.empty((count, *data.shape[1:]), np.int32)
-            if not len(self._slice):
-                raise ValueError("it has more rows than its header says")
-            taken, data = np.split(data, [len(self._slice) - self._filled])
-            self._slice[self._filled : self._filled + len(taken)] = taken
-            self._filled += len(taken)
-            if self._filled == len(self._slice):
-                self._flush()
-
-    def _flush(self) -> None:
-        shape = self.array.stored_shape
-        spans = ":".join([f"{self._start},{self._filled}", *("-" for _ in shape[1:])])
-        spec = "" if self._filled == shape[0] else " ".join([*map(str, shape), spans])
-        self._output.add(partitions.Partition(self.array.name, spec, tf.int32), self._slice)
-        self._start, self._filled = self._start + self._filled, 0
+        self._stream.append(data.view(np.int32))
 
 
 class TableWriter:
