@@ -18,9 +18,13 @@ SOURCE_HELP = "a model directory, for its newest checkpoint, or the prefix of on
 
 
 @contextlib.contextmanager
-def opened(source: str) -> Iterator[Checkpoint]:
-    """Turns TensorFlow's errors, also those of the body, into a CommandError."""
-    os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
+def opened(source: str, *other_paths: str | None) -> Iterator[Checkpoint]:
+    """Turns TensorFlow's errors, also those of the body, into a CommandError.
+
+    Args:
+      other_paths: Those that the body opens, so that their file systems are loaded too.
+    """
+    load_file_systems(source, *other_paths)
     import tensorflow.compat.v1 as tf
 
     from tfra_compat.checkpoints import Checkpoint
@@ -37,6 +41,17 @@ def opened(source: str) -> Iterator[Checkpoint]:
         raise CommandError(_cause(error.message)) from None
     except MemoryError:
         raise CommandError(f"out of memory while reading {source}") from None
+
+
+def load_file_systems(*paths: str | None) -> None:
+    """Every command calls this before it opens a path with TensorFlow. It imports TensorFlow."""
+    os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
+    from tfra_compat import file_schemes
+
+    for path in filter(None, paths):
+        scheme, is_url, _ = path.partition("://")
+        if is_url and (missing := file_schemes.load(scheme)):
+            raise CommandError(missing)
 
 
 def show_progress(done: int, total: int, name: str) -> None:

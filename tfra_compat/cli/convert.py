@@ -42,7 +42,7 @@ def execute(arguments: argparse.Namespace) -> int:
         raise UsageError("--drop-untouched goes with --to dynamic")
     if arguments.to == "dynamic" and not arguments.drop_untouched:
         raise UsageError("--to dynamic needs --drop-untouched; a static checkpoint loads as it is")
-    with checkpoint_command.opened(arguments.source) as checkpoint:
+    with checkpoint_command.opened(arguments.source, arguments.target) as checkpoint:
         if arguments.to == "dynamic":
             _to_dynamic(checkpoint, arguments.target)
         elif not checkpoint.table_names:

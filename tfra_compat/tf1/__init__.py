@@ -28,8 +28,9 @@ def install() -> None:
     with _lock, removed.brought_back(), contextlib.ExitStack() as stack:
         if _undo is not None:
             return
-        from tfra_compat.tf1 import behaviour, imports, moved_names, namespace
+        from tfra_compat.tf1 import behaviour, file_systems, imports, moved_names, namespace
 
+        file_systems.install(stack)
         behaviour.install(stack)
         moved_names.install(stack)
         imports.install(namespace.install(stack), stack)
