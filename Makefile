@@ -5,6 +5,7 @@
 #   make test       the hash table's C++ tests, then pytest (PYTEST_ARGS=...)
 #   make test-programs  the slow tests, which start whole programs: clusters, Redis, TFRA, demos
 #   make test-current  the demos and the comparisons with stock on TensorFlow 2.22, from the wheel
+#   make test-plans  `tfra-compat plan` on every demo
 #   make test-generated  2,000 generated programs against stock TensorFlow
 #   make test-c-api exports against TensorFlow's C library (needs micromamba, or LIBTENSORFLOW=...)
 #   make test-horovod  two Horovod ranks (the first run builds Horovod)
@@ -31,7 +32,7 @@ BIN := $(VENV)/bin
 OPS := tfra_compat/native/_ops.so
 
 .DELETE_ON_ERROR:
-.PHONY: demo-cluster plots test-generated
+.PHONY: demo-cluster plots test-generated test-plans
 .PHONY: help demo test test-python test-programs test-c-api lint format bench install clean
 
 help:
@@ -47,13 +48,16 @@ test: test-table test-python
 
 PYTEST := $(BIN)/python -m pytest --numprocesses=auto --maxprocesses=4 --dist=loadfile
 PROGRAM_TESTS := $(addprefix tests/,cli cluster demos dynamic_embedding gpu install knowledge_bank \
-                                    manual redis_storage tf1)
+                                    manual planning redis_storage tf1)
 
 test-python: install
 	$(PYTEST) $(addprefix --ignore=,$(PROGRAM_TESTS)) $(PYTEST_ARGS)
 
 test-programs: install
 	$(PYTEST) $(PROGRAM_TESTS) $(PYTEST_ARGS)
+
+test-plans: install
+	$(BIN)/python -m pytest tests/demos/check_plans.py
 
 test-generated: install
 	PYTHONPATH=tests $(BIN)/python -m harness.programs 2000

@@ -60,6 +60,10 @@ def uninstall() -> None:
     ledger.undo(_GROUP)
 
 
+def current_options() -> Options:
+    return _options
+
+
 def is_installed() -> bool:
     return _GROUP in ledger.active()
 

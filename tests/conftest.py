@@ -2,6 +2,7 @@
 
 import gc
 import os
+import subprocess
 import sys
 import tempfile
 from pathlib import Path
@@ -54,3 +55,11 @@ def own_temporary_folder(tmp_path_factory):
 def quick_children(monkeypatch):
     """Calms the collector in the Python programs that a test starts, as it is calmed here."""
     monkeypatch.setenv("PYTHONPATH", str(Path(__file__).parent / "harness/startup"), os.pathsep)
+
+
+@pytest.fixture(scope="session")
+def namespaces():
+    """For the tests of `plan`'s sandbox. Many containers forbid what it needs."""
+    command = "unshare --user --map-root-user --mount --net true"
+    if subprocess.run(command, shell=True, capture_output=True).returncode:
+        pytest.skip("this machine allows no namespaces")

@@ -67,7 +67,7 @@ def test_quick_start_and_migration(terminal):
     terminal.write("serve.py", serve.text)
     terminal.run(served)
 
-    evaluate, check, remove_buckets, go_back, convert = examples("migration.md")
+    _, evaluate, check, remove_buckets, go_back, convert = examples("migration.md")
     shutil.rmtree(model)
     trained_on_stock.rename(model)
     terminal.run(evaluate)
@@ -76,6 +76,20 @@ def test_quick_start_and_migration(terminal):
     assert "each hashed value gets its own row" in terminal.run(remove_buckets)
     terminal.run(go_back)
     terminal.run(convert)
+
+
+def test_plan(terminal, namespaces):
+    (train, stock), plan = examples("quick-start.md")[:2], examples("migration.md")[0]
+    terminal.write("train.py", train.text)
+    terminal.run(stock)
+
+    def files():
+        return {path: path.is_file() and path.read_bytes() for path in terminal.folder.rglob("*")}
+
+    before = files()
+    assert "step 200: accuracy 1.000" in terminal.run(plan)
+    (terminal.folder / "plan.toml").unlink()
+    assert files() == before
 
 
 def test_command_line(terminal, plain_terminal):

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 
 from tfra_compat import storage_location
 from tfra_compat.cli import checkpoint_command, redis_summary
+from tfra_compat.cli.columns import aligned
 from tfra_compat.cli.errors import UsageError
 
 if TYPE_CHECKING:
@@ -38,7 +39,7 @@ def execute(arguments: argparse.Namespace) -> int:
     print(f"{prefix}\ntables: {len(tables)}, static variables: {len(static)}, all checksums match")
     if tables:
         heading = ["table", "declared", "keys", "shards", "rows", "bytes", "slots"]
-        print("\n" + _aligned([heading, *map(_cells, tables)]))
+        print("\n" + aligned([heading, *map(_cells, tables)]))
     if any(table.bases for table in tables):
         print("\nThis save is incremental. It needs:")
         print("\n".join(f"  {base}.*" for table in tables for base in table.bases))
@@ -61,7 +62,7 @@ def _inspect_redis(arguments: argparse.Namespace) -> int:
         for t in tables
     ]
     if tables:
-        print("\n" + _aligned([["table", "declared", "shards", "rows", "drafts", "slots"], *lines]))
+        print("\n" + aligned([["table", "declared", "shards", "rows", "drafts", "slots"], *lines]))
     return 0
 
 
@@ -75,8 +76,3 @@ def _cells(table: TableSummary) -> list[str]:
         f"{table.bytes:,}",
         ", ".join(slot.rpartition(table.name + "/")[2] for slot in table.slots) or "-",
     ]
-
-
-def _aligned(lines: list[list[str]]) -> str:
-    widths = [max(map(len, column)) for column in zip(*lines)]
-    return "\n".join("  ".join(map(str.ljust, cells, widths)).rstrip() for cells in lines)

@@ -22,13 +22,18 @@ _FLAGS_THAT_SKIP_BOOTSTRAP = ("-E", "-I", "-S")
 
 
 def become_python(arguments: Sequence[str], settings: Settings) -> NoReturn:
+    os.execve(sys.executable, *python(arguments, settings))
+
+
+def python(arguments: Sequence[str], settings: Settings) -> tuple[list[str], dict[str, str]]:
+    """The command line and the environment of that Python."""
     inherited = os.environ.get("PYTHONPATH")
     environment = {
         **os.environ,
         "PYTHONPATH": os.pathsep.join(filter(None, [_BOOTSTRAP_FOLDER, inherited])),
         SETTINGS_VARIABLE: settings.to_json(),
     }
-    os.execve(sys.executable, [sys.executable, *_interpreter_flags(), *arguments], environment)
+    return [sys.executable, *_interpreter_flags(), *arguments], environment
 
 
 def _interpreter_flags() -> list[str]:

@@ -2,15 +2,14 @@
 
 from __future__ import annotations
 
-import atexit
 import dataclasses
 import fcntl
 import json
-import multiprocessing.util
 import os
 import sys
 from typing import IO, Any
 
+from tfra_compat.cli import exits
 from tfra_compat.cli.errors import UsageError
 from tfra_compat.patches import report
 
@@ -28,14 +27,7 @@ def create(path: str) -> str:
 
 
 def update_at_exit(path: str) -> None:
-    def update_when_worker_ends(_: object = None) -> None:
-        multiprocessing.util.Finalize(None, _update, args=(path,), exitpriority=0)
-
-    atexit.register(_update, path)
-    # A forked multiprocessing worker skips atexit, and drops the finalizers that it inherits.
-    multiprocessing.util.register_after_fork(report, update_when_worker_ends)
-    if multiprocessing.parent_process() is not None:
-        update_when_worker_ends()
+    exits.at_exit(lambda: _update(path))
 
 
 def _update(path: str) -> None:

@@ -63,29 +63,38 @@ def _kind(option: dataclasses.Field) -> dict[str, Any]:
 
 
 def execute(arguments: argparse.Namespace) -> NoReturn:
+    program, options = program_and_options(arguments)
+    report = None
+    if arguments.report is not None:
+        refuse_to_overwrite("--report", arguments.report, inputs=[program[0], arguments.config])
+        report = report_file.create(arguments.report)
+    launcher.become_python(
+        python_arguments(arguments, program),
+        Settings(options=options, tf1=arguments.tf1, report=report),
+    )
+
+
+def program_and_options(arguments: argparse.Namespace) -> tuple[list[str], dict[str, Any]]:
+    """The script with its arguments, and the options in the form of the config file."""
     program = arguments.program[1:] if arguments.program[:1] == ["--"] else arguments.program
     if not program:
         raise UsageError("name a script to run, or a module after -m")
     if re.fullmatch(r"python[\d.]*", program[0]) and not os.path.exists(program[0]):
         raise UsageError(f"leave out {program[0]!r}; this command takes its place")
-    _warn_of_late_flags(program)
-    options = _options(arguments)
-    report = None
-    if arguments.report is not None:
-        _refuse_to_overwrite(arguments.report, inputs=[program[0], arguments.config])
-        report = report_file.create(arguments.report)
-    launcher.become_python(
-        ["-m" if arguments.is_module else "--", *program],
-        Settings(options=options, tf1=arguments.tf1, report=report),
-    )
+    _warn_of_late_flags(arguments.command, program)
+    return program, _options(arguments)
 
 
-def _warn_of_late_flags(program: list[str]) -> None:
+def python_arguments(arguments: argparse.Namespace, program: list[str]) -> list[str]:
+    return ["-m" if arguments.is_module else "--", *program]
+
+
+def _warn_of_late_flags(command: str, program: list[str]) -> None:
     """`tf.app.run` passes over flags that it does not know, so the script may not complain."""
     for flag in filter(_TELLTALE_FLAG.fullmatch, program[1:]):
         print(
-            f"tfra-compat run: warning: {flag} comes after {program[0]}, so it goes to the script. "
-            "Options of this command come before it",
+            f"tfra-compat {command}: warning: {flag} comes after {program[0]}, so it goes to the "
+            "script. Options of this command come before it",
             file=sys.stderr,
         )
 
@@ -97,8 +106,9 @@ def _options(arguments: argparse.Namespace) -> dict[str, Any]:
     return given if arguments.config is None else {**config.load(arguments.config), **given}
 
 
-def _refuse_to_overwrite(report: str, inputs: list[str | None]) -> None:
+def refuse_to_overwrite(flag: str, output: str, inputs: list[str | None]) -> None:
     # In `--report train.py data.csv`, a forgotten file name would cost the user their script.
     taken = {os.path.realpath(path) for path in inputs if path is not None}
-    if report.endswith(".py") or os.path.realpath(report) in taken:
-        raise UsageError(f"--report would overwrite {report!r}; name a JSON file for it to write")
+    if output.endswith(".py") or os.path.realpath(output) in taken:
+        kind = "JSON" if flag == "--report" else "new"
+        raise UsageError(f"{flag} would overwrite {output!r}; name a {kind} file for it to write")

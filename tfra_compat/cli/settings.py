@@ -7,7 +7,8 @@ import json
 from typing import Any
 
 import tfra_compat
-from tfra_compat.cli import config, report_file
+from tfra_compat.cli import config, exits, report_file
+from tfra_compat.planning.findings import Request
 
 
 @dataclasses.dataclass(frozen=True)
@@ -40,3 +41,9 @@ class Settings:
             tf1.install()
         if self.report is not None:
             report_file.update_at_exit(self.report)
+        if request := Request.of_this_process():
+            from tfra_compat.planning.trial import Trial
+
+            trial = Trial(request)
+            trial.start()
+            exits.at_exit(trial.finish)

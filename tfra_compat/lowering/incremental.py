@@ -34,6 +34,11 @@ class IncrementalLowering:
         self._regrouped: set[Tensor] = set()
         self._plain = PlainNodes(self._graph, self._nodes)
 
+    @property
+    def source(self) -> Graph:
+        """The user's graph, to read."""
+        return self._graph
+
     def has(self, name: str) -> bool:
         return name in self._graph.nodes
 
@@ -61,8 +66,13 @@ class IncrementalLowering:
         self._nodes.update((name, self._graph[name]) for name in self._protos)
         self._protos.clear()
 
+    def decide(self, outlook: Outlook | None = None) -> Context:
+        """Lowers only until every table's decision is known, and as if nothing had run."""
+        context = Context(self._graph, self._options, outlook=outlook)
+        return pipeline.run(context, pipeline.DECISIONS)
+
     def needs(self) -> dict[str, Needs]:
-        return outcome.needs(pipeline.run(Context(self._graph, self._options), pipeline.DECISIONS))
+        return outcome.needs(self.decide())
 
     def news(self, lowered: outcome.Lowered) -> tf.GraphDef:
         """The nodes and functions that are not settled yet."""
