@@ -88,10 +88,12 @@ def _freeze(
     try:
         frozen = original(session, *args, **kwargs)
     except tf.errors.InvalidArgumentError as error:
-        lost = re.search(r"tfra_compat: (.*whole would drop [^.]*)", error.message)
+        lost = re.search(
+            r"tfra_compat: (.*whole would drop [^.]*)\..*?export\(\)(.*)", error.message
+        )
         if not lost:
             raise
-        raise _unfreezable(lost[1]) from None
+        raise _unfreezable(lost[1], lost[2]) from None
     # The frozen graph is the user's own, in which a safe lookup still drops negative ids.
     lowered = running(session.graph)
     if lowered and any(marks.DROPS_NEGATIVE_IDS in node.attr for node in frozen.node):
@@ -102,7 +104,7 @@ def _freeze(
     return frozen
 
 
-def _unfreezable(cause: str) -> serving.ExportError:
+def _unfreezable(cause: str, advice: str = "") -> serving.ExportError:
     return serving.ExportError(
-        f"this Session cannot be frozen: {cause}. Write a SavedModel, and freeze that"
+        f"this Session cannot be frozen: {cause}. Write a SavedModel, and freeze that{advice}"
     )

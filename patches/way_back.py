@@ -14,7 +14,7 @@ from typing import Any
 
 import tensorflow.compat.v1 as tf
 
-from tfra_compat.checkpoints import keeping
+from tfra_compat.checkpoints import keeping, ways_out
 from tfra_compat.lowering.uses.checkpoint_uses import CheckpointUse
 from tfra_compat.patches import report
 from tfra_compat.patches.ledger import Set, Wrap
@@ -22,7 +22,8 @@ from tfra_compat.patches.ledger import Set, Wrap
 # The ops' refusals to give a table's rows as one tensor.
 _NO_PLACE = re.compile(
     r"tfra_compat: table '.*?': (?:checkpoint '(.*)': )?"
-    r".*(?:was trained without hash buckets|has no place for that row|whole would drop)"
+    r".*(?:(?P<hashes>was trained without hash buckets|whole would drop \d+ keys)"
+    r"|(?P<ids>has no place for that row|whole would drop)|cannot be read whole)"
 )
 _REMOTE_REFUSAL = re.compile(r"tfra_compat: .*checkpoint '(?!file:)\w+://")
 # What the Saver that is saving may delete next. Those checkpoints can be in any folder.
@@ -77,12 +78,15 @@ class WayBack:
                 self._settled.clear()
 
     def with_advice(self, error: tf.errors.OpError) -> tf.errors.OpError:
-        """Names the kept checkpoints in an error that they are a way out of."""
+        """Names the commands and the kept checkpoints that are a way out of an error."""
         if not (match := _NO_PLACE.search(error.message)):
             return error
         folders = [os.path.dirname(match[1])] if match[1] else list(self._folders)
         end = error.message.find("\n", match.end()) % (len(error.message) + 1)
-        message = error.message[:end] + keeping.advice(folders) + error.message[end:]
+        advise = ways_out.for_ids if match["ids"] else ways_out.for_size
+        advise = ways_out.for_hashes if match["hashes"] else advise
+        advice = f". {advise(match[1] or ['', *folders][-1])}{keeping.advice(folders)}"
+        message = error.message[:end] + advice + error.message[end:]
         return type(error)(error.node_def, error.op, message)
 
     def _before_save(self, prefix: str, use: CheckpointUse) -> None:

@@ -140,6 +140,11 @@ def assert_same_future(actual, expected, exact=True):
     np.testing.assert_allclose(actual["next"], expected["next"], rtol=0, atol=0 if exact else 2e-6)
 
 
+def buckets_of(words):
+    with tf.Graph().as_default(), tf.Session() as session:
+        return session.run(tf.strings.to_hash_bucket_fast(tf.as_string(words), ROWS))
+
+
 def files_in(folder):
     return {
         str(path.relative_to(folder)): path.read_bytes()

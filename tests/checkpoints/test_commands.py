@@ -14,6 +14,7 @@ from checkpoints.jobs import (
     DECLARED,
     WORDS,
     assert_same_future,
+    buckets_of,
     files_in,
     stock,
     swapped,
@@ -22,17 +23,6 @@ from checkpoints.jobs import (
 from harness import DIM, ROWS, make_table
 
 from tfra_compat import TableOptions
-from tfra_compat.cli import main
-
-
-@pytest.fixture
-def command(capsys):
-    def run(*arguments, code=0):
-        capsys.readouterr()
-        assert main(list(map(str, arguments))) == code
-        return capsys.readouterr()
-
-    return run
 
 
 @pytest.fixture(scope="module")
@@ -48,11 +38,6 @@ def parted(tmp_path_factory):
 def resharding_from(strategy):
     """These checkpoints have no `.meta` file."""
     return {"tables": {"": TableOptions(reshard=strategy)}}
-
-
-def buckets_of(words):
-    with tf.Session() as session:
-        return session.run(tf.strings.to_hash_bucket_fast(tf.as_string(words), ROWS))
 
 
 def test_inspect_describes_each_table(command, parted):
@@ -152,7 +137,7 @@ def test_hashes_that_have_not_met_convert_without_a_rule(tmp_path, command):
 
 def test_parted_hashes_need_a_rule(tmp_path, command, parted):
     error = command("convert", parted[0], tmp_path, "--to", "static", code=1).err
-    assert "table 'table'" in error and "--merge mean" in error
+    assert "table 'table'" in error and f"convert {parted[0]}/model.ckpt-4 NEW_DIR" in error
     counts = np.bincount(buckets_of(WORDS[:40]))
     shared = counts[counts > 1]
     assert (

@@ -110,6 +110,7 @@ def test_command_line(terminal, plain_terminal):
 
     terminal.run(convert)
     assert tf.train.load_variable(folder / "static", "users").shape == (10, 8)
+    assert tf.train.load_variable(folder / "averaged", "users").shape == (10, 8)
     assert np.load(folder / "rows.npz")["users/rows"].shape == (3000, 8)
 
     terminal.write("train.py", "import sys; print('ran with', sys._xoptions)")

@@ -51,15 +51,15 @@ def read_static(
         size = found["elements"] * (dtype.size or _STRING_BYTES) // len(specs)
         for spec in specs:
             if batch and batch_bytes + size > _BATCH_BYTES:
-                yield from _read(checkpoint.prefix, batch)
+                yield from read(checkpoint.prefix, batch)
                 batch, batch_bytes = [], 0
             batch.append(Partition(name, spec, dtype))
             batch_bytes += size
     if batch:
-        yield from _read(checkpoint.prefix, batch)
+        yield from read(checkpoint.prefix, batch)
 
 
-def _read(prefix: str, batch: list[Partition]) -> Iterator[tuple[Partition, np.ndarray]]:
+def read(prefix: str, batch: list[Partition]) -> Iterator[tuple[Partition, np.ndarray]]:
     with scratch_session() as session:
         restored = tf.raw_ops.RestoreV2(
             prefix=prefix,

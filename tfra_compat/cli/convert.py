@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import argparse
+import contextlib
 import os
+from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 from tfra_compat.cli import checkpoint_command
@@ -18,14 +20,16 @@ SUMMARY = "Convert a checkpoint for stock TensorFlow or for NumPy, or drop its u
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("source", metavar="SOURCE", help=checkpoint_command.SOURCE_HELP)
+    several = "; for static, several are averaged, tables key by key"
+    add("sources", metavar="SOURCE", nargs="+", help=checkpoint_command.SOURCE_HELP + several)
     add("target", metavar="TARGET", help="a new model directory, or a new file for npz")
     add("--to", required=True, choices=("static", "dynamic", "npz"))
     add(
         "--merge",
-        choices=("mean", "drop"),
-        help="for static: give keys that share a hash bucket the mean of their rows, or the row "
-        "that the bucket had before they parted; both drop ids beyond the declared rows",
+        choices=("weighted", "mean", "drop"),
+        help="for static: give keys that share a hash bucket the mean of their rows, weighted by "
+        "how much each was trained (recommended) or not, or the row that the bucket had before "
+        "they parted; all drop ids beyond the declared rows",
     )
     add(
         "--drop-untouched",
@@ -42,42 +46,82 @@ def execute(arguments: argparse.Namespace) -> int:
         raise UsageError("--drop-untouched goes with --to dynamic")
     if arguments.to == "dynamic" and not arguments.drop_untouched:
         raise UsageError("--to dynamic needs --drop-untouched; a static checkpoint loads as it is")
-    with checkpoint_command.opened(arguments.source, arguments.target) as checkpoint:
+    if len(arguments.sources) > 1 and arguments.to != "static":
+        raise UsageError("several sources go with --to static, which averages them")
+    with contextlib.ExitStack() as stack:
+        opened = (checkpoint_command.opened(each, arguments.target) for each in arguments.sources)
+        # A shell pattern may name several files of one checkpoint.
+        by_prefix = {
+            os.path.normpath(each.prefix): each for each in map(stack.enter_context, opened)
+        }
+        checkpoint, *others = checkpoints = list(by_prefix.values())
         if arguments.to == "dynamic":
             _to_dynamic(checkpoint, arguments.target)
-        elif not checkpoint.table_names:
+        elif not checkpoint.table_names and not others:
             raise UsageError(f"{checkpoint.prefix!r} holds no table; it is static already")
         elif arguments.to == "static":
-            _to_static(checkpoint, arguments.target, arguments.merge)
+            _to_static(checkpoints, arguments.target, arguments.merge)
         else:
             _to_npz(checkpoint, arguments.target)
     print(f"wrote {arguments.target}")
     return 0
 
 
-def _make_empty(folder: str) -> None:
+@contextlib.contextmanager
+def _making(folder: str) -> Iterator[None]:
+    """Makes the folder and its parents. A failure removes those that are new and still empty."""
+    from tensorflow import errors
+    from tensorflow.io import gfile
+
+    from tfra_compat.checkpoints import files
+
+    made, path = [], folder.rstrip("/")
+    while path and not gfile.exists(path):
+        made.append(path)
+        parent = path.rpartition("/")[0]
+        # Above a URL's host, there is only its scheme.
+        path = "" if parent.endswith(":/") else parent.rstrip("/")
+    try:
+        gfile.makedirs(folder)
+        yield
+    except BaseException:
+        for path in made:
+            with contextlib.suppress(errors.OpError):
+                if not files.entries(path):
+                    files.clean_up(path)
+        raise
+
+
+def _require_empty(folder: str) -> None:
     from tensorflow.io import gfile
 
     if gfile.exists(folder) and (not gfile.isdir(folder) or gfile.listdir(folder)):
         raise UsageError(f"{folder!r} exists; name a new or empty directory")
-    gfile.makedirs(folder)
 
 
-def _to_static(checkpoint: Checkpoint, folder: str, merge: str | None) -> None:
-    from tfra_compat.checkpoints import to_static
+def _to_static(checkpoints: list[Checkpoint], folder: str, merge: str | None) -> None:
+    from tfra_compat.checkpoints import averaging, to_static
 
-    _make_empty(folder)
-    merged = to_static.convert(checkpoint, folder, merge, checkpoint_command.show_progress)
-    for table, keys in merged.items():
-        print(f"{table}: {keys:,} keys no longer have a row of their own")
+    _require_empty(folder)
+    newest = averaging.newest(checkpoints)
+    others = [each for each in checkpoints if each is not newest]
+    with _making(folder):
+        merged = to_static.convert(newest, folder, merge, checkpoint_command.show_progress, others)
+    if others:
+        print(f"averaged {len(checkpoints)} checkpoints, with the step of {newest.prefix}")
+    for table, (keys, slots) in merged.items():
+        bases = sorted(each or "how far their rows moved" for each in slots)
+        weighted = f". They are weighted by {' and '.join(bases)}" if bases else ""
+        print(f"{table}: {keys:,} keys no longer have a row of their own{weighted}")
 
 
 def _to_dynamic(checkpoint: Checkpoint, folder: str) -> None:
     from tfra_compat.checkpoints import to_dynamic
 
     tables = _candidates(checkpoint)
-    _make_empty(folder)
-    outcomes = to_dynamic.convert(checkpoint, folder, tables, checkpoint_command.show_progress)
+    _require_empty(folder)
+    with _making(folder):
+        outcomes = to_dynamic.convert(checkpoint, folder, tables, checkpoint_command.show_progress)
     for table, outcome in outcomes.items():
         if isinstance(outcome, str):
             print(f"{table}: left as it is, because {outcome}")
@@ -123,5 +167,5 @@ def _to_npz(checkpoint: Checkpoint, path: str) -> None:
 
     if gfile.exists(path):
         raise UsageError(f"{path!r} exists; name a new file")
-    gfile.makedirs(os.path.dirname(path) or ".")
-    to_npz.convert(checkpoint, path, checkpoint_command.show_progress)
+    with _making(os.path.dirname(path) or "."):
+        to_npz.convert(checkpoint, path, checkpoint_command.show_progress)

@@ -60,7 +60,7 @@ def _write(
                 declared[name] = writer.write_partitions()
         if any(name in graph.static for graph in graphs):
             with _as_one_tensor(table):
-                to_static.add_table(table, None, output)
+                to_static.add_table(table, output)
         if any(name in graph.live for graph in graphs):
             layouts[name] = writer.write_stand_in()
         elif dtypes := [graph.looked_up[name] for graph in graphs if name in graph.looked_up]:

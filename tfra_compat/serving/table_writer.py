@@ -77,7 +77,7 @@ class TableWriter:
         arrays = []
         for number, shard in enumerate(self._table.shards):
             partition = static_form.allocate(self._table, self._table.geometry.rows_in(number))
-            static_form.fill_partition(self._table, shard, partition, merge=None)
+            static_form.fill_partition(self._table, shard, partition)
             arrays.append(self._write(f"declared_{number}", partition))
         return arrays
 
