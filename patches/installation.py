@@ -7,6 +7,7 @@ import tensorflow.compat.v1 as tf
 from tfra_compat.native import storages
 from tfra_compat.options import Options
 from tfra_compat.patches import (
+    by_value,
     checkpoint_reader,
     cluster,
     export,
@@ -46,6 +47,7 @@ def _patches() -> list[ledger.Patch]:
         *session.patches(lambda: _options),
         *lookups.patches(lambda: _options),
         *look_ahead.patches(),
+        *by_value.patches(),
         *slim.patches(),
         *export.patches(lambda: _options),
         *checkpoint_reader.patches(),

@@ -13,8 +13,9 @@ import numpy as np
 import tensorflow.compat.v1 as tf
 
 from tfra_compat.graph.graph import RunFeed
-from tfra_compat.graph.nodes import Tensor
+from tfra_compat.graph.nodes import Node, Tensor
 from tfra_compat.internals import c_api
+from tfra_compat.lowering.incremental import IncrementalLowering
 from tfra_compat.lowering.uses import checkpoint_uses
 from tfra_compat.options import Options
 from tfra_compat.patches import base_rows, look_ahead, saved_layouts
@@ -45,6 +46,20 @@ class LoweredGraph:
         self._tables_of_ids: set[str] = set()
         self._run_feeds: dict[str, RunFeed] = {}
         self._cuts = functools.lru_cache(256)(self._find_cuts)
+
+    @property
+    def lowering(self) -> IncrementalLowering:
+        return self._user.lowering
+
+    def add_node(self, node: Node) -> None:
+        """Adds one that nothing else will take as an input."""
+        with self._lock:
+            versions = self._user.graph.graph_def_versions
+            self.private.extend(tf.GraphDef(node=[node.to_proto()], versions=versions))
+
+    def fed_with(self, name: str) -> list[Tensor]:
+        """The tensors that get the value which is fed for this one."""
+        return [Tensor.parse(name), *self._feed_aliases.get(name, ())]
 
     def explain(self) -> list[TableRecord]:
         with self._lock, self._user.graph._session_run_lock():
@@ -139,7 +154,7 @@ class LoweredGraph:
         self, feeds: dict[Any, Any], fetches: list[Any], targets: list[Any]
     ) -> dict[Any, Any]:
         """Checks a run's C API tensors, and returns all that must be fed."""
-        fed, fetched = tuple(map(_name_of, feeds)), tuple(map(_name_of, fetches))
+        fed, fetched = tuple(map(name_of, feeds)), tuple(map(name_of, fetches))
         targeted = tuple(map(c_api.TF_OperationName, targets))
         wanted = [*(name.partition(":")[0] for name in fetched), *targeted]
         values = dict(zip(fed, feeds.values()))
@@ -164,8 +179,8 @@ class LoweredGraph:
         return {**feeds, **more} if more else feeds
 
     def prepare_partial_run(self, feeds: dict[Any, Any], fetches: list[Any]) -> None:
-        fetched = list(map(_name_of, fetches))
-        fed = list(map(_name_of, feeds))
+        fetched = list(map(name_of, fetches))
+        fed = list(map(name_of, feeds))
         self._check_fixed_feeds(fed, fetched)
         self._check_old_values(fed, fetched, ())
         if self._user.lowering.has_messages and self._user.lowering.gates([], fetched):
@@ -218,5 +233,5 @@ def _by_name(by_tensor: dict[Tensor, Any]) -> dict[str, Any]:
     return {str(tensor): value for tensor, value in by_tensor.items()}
 
 
-def _name_of(output: Any) -> str:
+def name_of(output: Any) -> str:
     return f"{c_api.TF_OperationName(output.oper)}:{output.index}"

@@ -10,13 +10,13 @@ import copy
 import functools
 import weakref
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import tensorflow.compat.v1 as tf
 
 from tfra_compat.internals import BaseSession
 from tfra_compat.options import Options
-from tfra_compat.patches import forking, report
+from tfra_compat.patches import by_value, forking, report
 from tfra_compat.patches.ledger import Set, Wrap, require
 from tfra_compat.patches.lowered_graph import LoweredGraph
 from tfra_compat.patches.private_graph import require_internals
@@ -25,6 +25,11 @@ OPENED_TOO_EARLY = "a Session was opened before install(), and swaps nothing. Ca
 
 _sessions: weakref.WeakKeyDictionary[Any, LoweredGraph] = weakref.WeakKeyDictionary()
 _unswapped_sessions: weakref.WeakSet[Any] = weakref.WeakSet()
+
+
+class _Swap(NamedTuple):
+    lowered: LoweredGraph
+    copying: by_value.Copying
 
 
 def patches(options: Callable[[], Options]) -> list[Wrap | Set]:
@@ -87,22 +92,41 @@ def _open(
     session._graph = graph
     _sessions[session] = lowered
     # A strong reference would be a cycle, and the Session would outlive its last use.
+    stock = {
+        name: functools.partial(_call_weakly, weakref.WeakMethod(getattr(session, name)))
+        for name in _METHODS
+    }
+    swap = _Swap(lowered, by_value.Copying(graph, lowered, stock["_extend_graph"]))
     for name, (_, wrapper) in _METHODS.items():
-        stock = functools.partial(_call_weakly, weakref.WeakMethod(getattr(session, name)))
-        setattr(session, name, functools.partial(wrapper, lowered, stock))
+        setattr(session, name, functools.partial(wrapper, swap, stock[name]))
 
 
 def _call_weakly(method: Callable[[], Any], *args: Any) -> Any:
     return method()(*args)
 
 
-def _extend(lowered: LoweredGraph, stock: Callable[..., Any]) -> None:
-    lowered.catch_up()
+def _extend(swap: _Swap, stock: Callable[..., Any]) -> None:
+    swap.lowered.catch_up()
     stock()
 
 
+def _request(
+    swap: _Swap,
+    stock: Callable[..., Any],
+    handle: Any,
+    fetches: Any,
+    feeds: Any,
+    options: Any,
+    *rest: Any,
+) -> Any:
+    # A partial run has a handle, and its fetches are fixed.
+    if handle is None:
+        feeds, options = swap.copying.request(fetches, feeds, options)
+    return stock(handle, fetches, feeds, options, *rest)
+
+
 def _run(
-    lowered: LoweredGraph,
+    swap: _Swap,
     stock: Callable[..., Any],
     options: Any,
     feeds: dict[Any, Any],
@@ -110,27 +134,33 @@ def _run(
     targets: list[Any],
     *rest: Any,
 ) -> Any:
-    feeds = lowered.prepare_run(feeds, fetches, targets)
-    try:
-        return stock(options, feeds, fetches, targets, *rest)
-    except tf.errors.OpError as error:
-        raise lowered.way_back.with_advice(error) from None
+    # A callable comes here directly.
+    is_request = isinstance(options, by_value.Request)
+    request = options if is_request else by_value.Request(options, {}, is_nested=False)
+
+    def run(feeds: dict[Any, Any], fetches: list[Any]) -> Any:
+        try:
+            return stock(request.options, feeds, fetches, targets, *rest)
+        except tf.errors.OpError as error:
+            raise swap.lowered.way_back.with_advice(error) from None
+
+    return swap.copying.run(request, feeds, fetches, targets, run)
 
 
 def _run_partly(
-    lowered: LoweredGraph,
+    swap: _Swap,
     stock: Callable[..., Any],
     handle: Any,
     feeds: dict[Any, Any],
     fetches: list[Any],
 ) -> Any:
-    lowered.prepare_partial_run(feeds, fetches)
+    swap.lowered.prepare_partial_run(feeds, fetches)
     return stock(handle, feeds, fetches)
 
 
-def _make_callable(lowered: LoweredGraph, stock: Callable[..., Any], options: Any) -> Any:
-    lowered.catch_up()
-    more = lowered.prepare_callable(options)
+def _make_callable(swap: _Swap, stock: Callable[..., Any], options: Any) -> Any:
+    swap.lowered.catch_up()
+    more = swap.lowered.prepare_callable(options)
     if not more:
         return stock(options)
     options = copy.deepcopy(options)
@@ -141,6 +171,7 @@ def _make_callable(lowered: LoweredGraph, stock: Callable[..., Any], options: An
 
 _METHODS: dict[str, tuple[list[str], Callable[..., Any]]] = {
     "_extend_graph": ([], _extend),
+    "_run": (["handle", "fetches", "feed_dict", "options"], _request),
     "_call_tf_sessionrun": (["options", "feed_dict", "fetch_list", "target_list"], _run),
     "_call_tf_sessionprun": (["handle", "feed_dict", "fetch_list"], _run_partly),
     "_make_callable_from_options": (["callable_options"], _make_callable),

@@ -55,9 +55,11 @@ with versions.relying_on_internals():
 
 # Not imported here, since that takes seconds and only some programs use it.
 ESTIMATOR_MODULE = "tensorflow_estimator.python.estimator.estimator"
+KERAS_BACKENDS = ("keras.src.backend", "tf_keras.src.backend")
 
 __all__ = [
     "ESTIMATOR_MODULE",
+    "KERAS_BACKENDS",
     "AttrValue",
     "BaseResourceVariable",
     "BaseSession",

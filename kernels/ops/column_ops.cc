@@ -4,8 +4,8 @@
 #include <cstring>
 #include <numeric>
 
+#include "kernels/ops/column_copy.h"
 #include "kernels/ops/resources.h"
-#include "kernels/table/memory.h"
 
 namespace tfra_compat {
 namespace {
@@ -58,7 +58,9 @@ void IsInitialized(tf::OpKernelContext* context, const ColumnRef& column) {
 void Initialize(tf::OpKernelContext* context, const ColumnRef& column) {
   Pool pool = column.PoolFrom(context->input(1));
   const tf::Tensor& fed_rows = context->input(2);
-  if (fed_rows.NumElements() > 0) {
+  if (IsCopy(column, fed_rows)) {
+    LoadCopy(column, fed_rows);
+  } else if (fed_rows.NumElements() > 0) {
     LoadRows(column, std::move(pool), fed_rows, Level::kBase);
   } else if (context->num_inputs() > 3) {
     LoadRows(column, std::move(pool), context->input(3), Level::kInitial);
@@ -68,6 +70,7 @@ void Initialize(tf::OpKernelContext* context, const ColumnRef& column) {
 }
 
 void Assign(tf::OpKernelContext* context, const ColumnRef& column) {
+  if (IsCopy(column, context->input(1))) return LoadCopy(column, context->input(1));
   LoadRows(column, std::nullopt, context->input(1), Level::kBase);
 }
 
@@ -79,23 +82,47 @@ void OutputFirstRows(tf::OpKernelContext* context, const ColumnRef& column, int6
   });
 }
 
+// Why the declared rows are not all of it. Empty if they are.
+std::string WhyNotWhole(const ShardSpec& spec, const ShardStats& stats) {
+  if (stats.undeclared_rows == 0) return "";
+  return "reading it whole would drop " + std::to_string(stats.undeclared_rows) +
+         (spec.wide ? " keys that no longer share hash buckets" : " ids beyond its declared rows") +
+         ". Look rows up by id, or use tfra_compat.table(variable).export()";
+}
+
 void ReadDeclaredRows(tf::OpKernelContext* context, const ColumnRef& column) {
   // Updates of ref variables, and reads that others only wait for, are run for their effect.
   if (!context->output_required(0)) return OutputFirstRows(context, column, 0);
-  if (const size_t lost = column.storage().Stats().undeclared_rows) {
-    Fail(ErrorCode::kInvalidArgument, "reading it whole would drop ", lost,
-         column.spec().wide ? " keys that no longer share hash buckets"
-                            : " ids beyond its declared rows",
-         ". Look rows up by id, or use tfra_compat.table(variable).export()");
+  const ShardSpec& spec = column.spec();
+  if (const std::string why = WhyNotWhole(spec, column.storage().Stats()); !why.empty()) {
+    Fail(ErrorCode::kInvalidArgument, why);
   }
-  if (column.spec().rows() >
-      static_cast<int64_t>(PhysicalMemoryBytes() / column.spec().row_bytes())) {
-    Fail(ErrorCode::kResourceExhausted, "its ", column.spec().rows(),
-         " declared rows do not fit in memory, so it cannot be read whole. Look rows up by id, or "
-         "use tfra_compat.table(variable).export()");
-  }
-  OutputFirstRows(context, column, column.spec().rows());
+  RequireRoomForRows(spec.rows(), spec.row_bytes());
+  OutputFirstRows(context, column, spec.rows());
 }
+
+void ReadOrCopy(tf::OpKernelContext* context, const ColumnRef& column) {
+  // Below this, programs get the very array that they expect, even if few of its rows exist.
+  constexpr int64_t kLargeBytes = 1 << 30;
+  const ShardSpec& spec = column.spec();
+  const ShardStats stats = column.storage().Stats();
+  const std::string why = WhyNotWhole(spec, stats);
+  const bool is_mostly_unwritten =
+      spec.geometry.declared_rows() > kLargeBytes / static_cast<int64_t>(spec.row_bytes()) &&
+      static_cast<int64_t>(stats.own_rows + stats.base_rows) < spec.rows() / 2;
+  Output(context, 1, {})->scalar<tf::tstring>()() = why;
+  if (is_mostly_unwritten || !why.empty()) return OutputCopy(context, 0, column);
+  OutputFirstRows(context, column, spec.rows());
+}
+
+class RowsOfCopyKernel : public Kernel {
+  using Kernel::Kernel;
+  void Run(tf::OpKernelContext* context, Subject& subject) override {
+    if (context->input(1).dims() != 0) Fail(ErrorCode::kInvalidArgument, "it needs one name");
+    subject.table = context->input(1).scalar<tf::tstring>()();
+    OutputRowsOfCopy(context, 0, context->input(0));
+  }
+};
 
 struct Rows {
   std::vector<int64_t> indices;
@@ -201,6 +228,8 @@ TFRA_COMPAT_REGISTER_ON_COLUMN(IsInitialized);
 TFRA_COMPAT_REGISTER_ON_COLUMN(Initialize);
 TFRA_COMPAT_REGISTER_ON_COLUMN(Assign);
 TFRA_COMPAT_REGISTER_ON_COLUMN(ReadDeclaredRows);
+TFRA_COMPAT_REGISTER_ON_COLUMN(ReadOrCopy);
+TFRA_COMPAT_REGISTER(RowsOfCopy);
 TFRA_COMPAT_REGISTER_ON_COLUMN(ReadWrittenRows);
 TFRA_COMPAT_REGISTER_ON_COLUMN(Size);
 TFRA_COMPAT_REGISTER_ON_COLUMN(Export);

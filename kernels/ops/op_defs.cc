@@ -85,7 +85,7 @@ TFRA_COMPAT_REGISTER_UPDATE_OP("TfraCompatGpuUpdate");
 // Whole columns.
 
 // `initial_rows` is the whole initial value of a small table. `fed_rows` is empty, unless the user
-// feeds the initial value.
+// feeds the initial value. It may be a copy, as may the `rows` of an assignment: see column_copy.h.
 REGISTER_OP("TfraCompatInitialize")
     .Input("column: resource")
     .Input("pool: dtype")
@@ -113,6 +113,23 @@ REGISTER_OP("TfraCompatReadDeclaredRows")
     .Attr(kDtype)
     .Attr("row_shape: shape")
     .SetShapeFn(SomeRows);
+
+// The declared rows, or a copy where those would lose a key or waste memory. `refusal` says what
+// they would lose.
+REGISTER_OP("TfraCompatReadOrCopy")
+    .Input("column: resource")
+    .Output("value: dtype")
+    .Output("refusal: string")
+    .Attr(kDtype)
+    .Attr("row_shape: shape")
+    .SetShapeFn(UnknownShape);
+
+REGISTER_OP("TfraCompatRowsOfCopy")
+    .Input("copy: dtype")
+    .Input("table_name: string")
+    .Output("rows: dtype")
+    .Attr(kDtype)
+    .SetShapeFn(UnknownShape);
 
 REGISTER_OP("TfraCompatReadWrittenRows")
     .Input("column: resource")

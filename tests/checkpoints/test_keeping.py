@@ -330,7 +330,7 @@ def test_errors_of_whole_reads_name_the_kept_checkpoint(tmp_path, migrated):
     with swapped(hashed=True) as job:
         prefix = (job.restore(start) if start else job.initialize()).train(WORDS).save(tmp_path)
         with pytest.raises(tf.errors.InvalidArgumentError, match="whole would drop") as error:
-            job.session.run(list(job.table))
+            job.session.run(list(job.table))[0].sum()
         assert_advises(error)
         with pytest.raises(tf.errors.FailedPreconditionError, match="without hash") as error:
             tf.train.load_variable(prefix, "table")

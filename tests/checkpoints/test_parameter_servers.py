@@ -58,6 +58,16 @@ def test_each_saves_and_restores_its_own_shards(tmp_path, empty_cluster, sharded
         assert_same_future(job.future(words), expected)
 
 
+def test_values_that_were_fetched_go_back_onto_the_servers(empty_cluster):
+    with swapped(cluster=empty_cluster(), hashed=True) as job:
+        variables = tf.global_variables()
+        best = job.initialize().train(WORDS[::2]).session.run(variables)
+        expected = job.future(WORDS)
+        for variable, value in zip(variables, best):
+            variable.load(value, job.session)
+        assert_same_future(job.future(WORDS), expected)
+
+
 def test_a_stock_estimators_model_moves_onto_the_servers(tmp_path, empty_cluster):
     def model_fn(features, mode):
         job = Job(None, parts=None)

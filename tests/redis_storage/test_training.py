@@ -99,3 +99,10 @@ def test_ranks_that_gather_their_gradients_cannot_share_a_table(url):
     )
     with pytest.raises(ValueError, match="once for each rank"):
         initialized_session()
+
+
+def test_a_shared_table_gives_no_copy_that_would_roll_other_jobs_back(url):
+    with Job(url(), parts=None) as job:
+        job.initialize().train()
+        with pytest.raises(tf.errors.InvalidArgumentError, match="whole would drop"):
+            job.session.run([job.variable])

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 
 import tensorflow.compat.v1 as tf
 
@@ -38,6 +38,10 @@ class IncrementalLowering:
     def source(self) -> Graph:
         """The user's graph, to read."""
         return self._graph
+
+    @property
+    def running(self) -> Mapping[str, Node]:
+        return self._nodes
 
     def has(self, name: str) -> bool:
         return name in self._graph.nodes
