@@ -8,8 +8,6 @@ from tensorflow.python.ops import string_ops
 
 @pytest.fixture(scope="session")
 def stores(tmp_path_factory):
-    if not (object_store.INTERFACE / "filesystem_interface.h").exists():
-        pytest.skip("this TensorFlow's wheel lacks the header for file-system plugins")
     return object_store.Stores(object_store.build(tmp_path_factory.mktemp("object_store")))
 
 

@@ -15,7 +15,6 @@ from tensorflow.experimental import register_filesystem_plugin
 S3, GCS = "s3like", "gcslike"
 # GCS's is 64 MiB. With this one, a table of a few megabytes shows what a large one does there.
 BUFFER_BYTES = 256 << 10
-INTERFACE = Path(tf.sysconfig.get_include(), "tensorflow/c/experimental/filesystem")
 
 
 def build(folder):

@@ -12,7 +12,8 @@ CURRENT_TESTS ?= $(CROSSING_TESTS) tests/demos tests/tf1 \
   tests/explicit/test_table.py::test_it_behaves_like_a_dict \
   tests/cluster/test_strategies.py::test_parameter_server_strategy_matches_stock \
   tests/cluster/test_strategies.py::test_mirrored_workers_match_stock \
-  $(patsubst %,tests/checkpoints/test_%.py,keeping keras_slots layouts reader saver warm_start) \
+  $(patsubst %,tests/checkpoints/test_%.py,keeping keras_slots layouts reader saver warm_start writer) \
+  $(patsubst %,tests/stores/test_%.py,checkpoints estimator) \
   $(patsubst %,tests/serving/test_%.py,estimators keys) \
   $(patsubst %,tests/swap/test_%.py,accelerators estimators feature_columns fusion \
     initial_values look_ahead lookups order static widening)
