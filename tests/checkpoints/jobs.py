@@ -109,9 +109,9 @@ class Job:
 
 
 @contextlib.contextmanager
-def running(options, ref_variables=False, **arguments):
+def running(options, ref_variables=False, control_flow_v2=True, **arguments):
     """A Job on stock TensorFlow if `options` is None, and otherwise under `install(**options)`."""
-    with fresh_graph(options, ref_variables):
+    with fresh_graph(options, ref_variables, control_flow_v2):
         job = Job(options, **arguments)
         yield job
         if "session" in vars(job):

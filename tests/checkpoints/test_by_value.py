@@ -276,3 +276,18 @@ def test_tables_that_an_array_holds_are_fetched_as_arrays():
     assert_decisions(dynamic=["table"])
     assert {type(each) for each in values} == {np.ndarray}
     np.testing.assert_array_equal(values, [expected] * 3)
+
+
+def test_a_moving_average_goes_back_too():
+    with swapped(hashed=True, parts=None) as job:
+        averages = tf.train.ExponentialMovingAverage(0.5)
+        update, average = averages.apply([job.table]), averages.average(job.table)
+        buckets = tf.strings.to_hash_bucket_fast(tf.as_string(job.ids), ROWS)
+        rows, ids = tf.nn.embedding_lookup(average, buckets), {job.ids: WORDS}
+        job.initialize().train(WORDS).session.run(update)
+        best, expected = job.session.run([average, rows], ids)
+        job.train(WORDS).session.run(update)
+        with pytest.raises(ValueError, match="cannot be fed"):
+            average.load(best, job.session)
+        feed(job.session, [average], [best])
+        np.testing.assert_array_equal(job.session.run(rows, ids), expected)

@@ -183,3 +183,48 @@ def test_an_estimator_warm_starts_once_and_its_model_dir_wins_after(tmp_path):
     assert sorted(second) == list(range(102))
     assert {key: second[key] for key in range(100)} == first
     assert [key for key in range(102) if third[key] != second[key]] == [0]
+
+
+@pytest.mark.parametrize(
+    "source, model",
+    [
+        (stock, {"ref_variables": True}),
+        (stock, {"ref_variables": True, "control_flow_v2": False}),
+        (swapped, {"shape": (2 * 10**9, DIM), "parts": None}),
+        (swapped, {"hashed": True}),
+        (swapped, {"hashed": True, "ref_variables": True}),
+    ],
+)
+def test_a_moving_average_starts_as_its_warm_started_table(tmp_path, source, model):
+    ids = WORDS if model.get("hashed") else DECLARED
+    prefix, saved = trained_checkpoint(tmp_path, source(**model), ids)
+    with swapped(**model) as job:
+        tf.train.init_from_checkpoint(prefix, {"table": "table"})
+        parts = [job.table] if "parts" in model else list(job.table)
+        averages = tf.train.ExponentialMovingAverage(0.5)
+        averages.apply(parts)
+        shadows = list(map(averages.average, parts))
+        keys = job.ids
+        if model.get("hashed"):
+            keys = tf.strings.to_hash_bucket_fast(tf.as_string(keys), ROWS)
+        averaged = tf.nn.embedding_lookup(shadows, keys)
+        alone = tf.variables_initializer(shadows)
+        # While the table has no value, and then while it gets one.
+        for initializer in (alone, tf.global_variables_initializer()):
+            job.session.run(initializer)
+            np.testing.assert_array_equal(job.session.run(averaged, {job.ids: ids}), saved["rows"])
+        trained = job.train(ids).read(ids)
+        job.session.run(alone)
+        np.testing.assert_array_equal(job.read(ids), trained)
+        np.testing.assert_array_equal(job.session.run(averaged, {job.ids: ids}), trained)
+
+
+def test_reading_the_initial_value_of_a_warm_started_table_does_not_reset_it(tmp_path):
+    prefix, saved = trained_checkpoint(tmp_path, stock(parts=None), DECLARED)
+    with swapped(parts=None) as job:
+        tf.train.init_from_checkpoint(prefix, {"table": "table"})
+        anchor = tf.Variable(job.table.initial_value, False)
+        trained = job.initialize().train(DECLARED).read(DECLARED)
+        job.session.run(anchor.initializer)
+        np.testing.assert_array_equal(job.session.run(anchor), saved["rows"])
+        np.testing.assert_array_equal(job.read(DECLARED), trained)

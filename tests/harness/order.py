@@ -40,6 +40,9 @@ def verify(after):
         original = _served(before, name) if node.op in _ON_TABLES else name
         if not needed.get(original) or node.op == "_Arg" or found[name] is None:
             continue
+        # It reads one input of a Merge, and the others never arrive.
+        if name != original and before[original].op.endswith("Merge"):
+            continue
         lost = needed[original] & ~found[name] & ~doers.get(name, 0)
         assert not lost, (
             f"{node.op} '{name}' no longer runs after "

@@ -64,7 +64,9 @@ class Order:
         self._graph, self._base = graph, base
         # For a node whose work is done elsewhere or not at all, the edges to wait for instead.
         self.stand_ins: dict[str, Sequence[Tensor]] = {}
-        # The same for the value of a swapped table: its handles. None for any other tensor.
+        # Stateless nodes whose stand-ins leave out a stateful op on purpose.
+        self.cut: set[str] = set()
+        # Stand-ins for the value of a swapped table: its handles. None for any other tensor.
         self.handles_of: Callable[[Tensor], Sequence[Tensor] | None] = lambda tensor: None
         # A set of edges is an integer, with a bit for each of these.
         self._edges: list[Tensor] = []
@@ -85,7 +87,8 @@ class Order:
                 return edges_of(self._base[edge])
             if edge in own or self._is_source(edge):
                 return ()
-            if edge.port != CONTROL and not is_barrier(self.op_of(edge)):
+            is_passed = edge.port != CONTROL and edge.node not in self.cut
+            if is_passed and not is_barrier(self.op_of(edge)):
                 if edge.node not in self._base.nodes:
                     return () if kept.has(edge) else edges_of(self._graph[edge])
                 waits = self.waits_of(edge.node)

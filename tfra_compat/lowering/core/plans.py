@@ -53,6 +53,9 @@ class Stored(NamedTuple):
     variable: str
     # For a restore, the ops from there to the variable. The last one assigns.
     way: tuple[Node, ...] = ()
+    # For a slot that starts as a copy of a variable, and from that variable's checkpoint if it has
+    # no value yet: that variable.
+    copy_of: str = ""
 
 
 class Restore(NamedTuple):

@@ -104,9 +104,15 @@ def retire(context: Context, table: Table, copies: Copies) -> None:
     """What waited for the conditionals must not wait for one of their branches."""
     names = sorted(copies.nodes)
     edges = (edge for name in names for edge in edges_of(context.source[name]))
-    outside = [edge for edge in edges if edge.node not in copies.nodes]
+    # To wait for a warm start would be to run it, and so to reset the table.
+    outside = [
+        edge
+        for edge in edges
+        if edge.node not in copies.nodes and context.source[edge].op != "RestoreV2"
+    ]
     for name in names:
         context.graph.skip(name, outside)
+    context.graph.order.cut.update(names)
     context.graph.retire(names, f"the swapped table '{table.name}' is copied row by row")
 
 

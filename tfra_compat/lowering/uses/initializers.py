@@ -22,7 +22,7 @@ from tfra_compat.lowering.core.context import Context
 from tfra_compat.lowering.core.plans import Rewrite
 from tfra_compat.lowering.discover.aliases import Use
 from tfra_compat.lowering.discover.tables import Table
-from tfra_compat.lowering.uses import initial_copies
+from tfra_compat.lowering.uses import initial_copies, restoring
 
 # A table of at most this many elements keeps its whole initial value.
 _SMALL = 1 << 16
@@ -68,6 +68,8 @@ def plan(context: Context, table: Table, uses: list[Use]) -> Iterator[Rewrite]:
 def _lower_copy(
     context: Context, table: Table, assign: Node, source: str, pools: dict[Hashable, Tensor]
 ) -> None:
+    if restoring.take_over_copy(context, table, assign, source):
+        return
     lower(context, table, assign, pools, like=source)
     initial_copies.then_copy(context, assign, source)
 

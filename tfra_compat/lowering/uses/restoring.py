@@ -20,7 +20,7 @@ from tfra_compat.lowering.core.context import Context
 from tfra_compat.lowering.core.plans import Restore, Rewrite, Stored
 from tfra_compat.lowering.discover.aliases import Use
 from tfra_compat.lowering.discover.tables import Table, uses_of
-from tfra_compat.lowering.uses import resharding
+from tfra_compat.lowering.uses import initial_copies, resharding
 from tfra_compat.lowering.uses.saving import is_whole_shard, names_and_slices
 
 
@@ -40,6 +40,18 @@ def _restored(context: Context, table: Table, uses: list[Use]) -> Iterator[tuple
 def plan(context: Context, table: Table, uses: list[Use]) -> Iterator[Rewrite]:
     for op, use, restored in _restored(context, table, uses):
         yield Rewrite([use], functools.partial(context.take_over, op, restored))
+
+
+def take_over_copy(context: Context, table: Table, assign: Node, source: str) -> bool:
+    """Serves the initializer of a slot that starts as `source`, if that is warm-started."""
+    value, slot = assign.inputs[1], assign.inputs[0].node
+    node = context.source[value]
+    specs = names_and_slices(context.source, node) if node.op == "RestoreV2" else None
+    if not specs or not is_whole_shard(table, slot, *specs[value.port]):
+        return False
+    way = (context.source[assign.name],)
+    context.take_over(node.name, Stored(value.port, specs[value.port][0], slot, way, source))
+    return True
 
 
 def lower(context: Context) -> None:
@@ -100,13 +112,20 @@ def _split(
     """The other tensors are read first and assigned last, so that a failure changes nothing."""
     graph = context.graph
     replaced = {each.name for restored in direct for each in restored.way}
-    readers = [each for each in graph.consumers(node.name) if each[0].name not in replaced]
+    readers = [
+        (reader, position)
+        for reader, position in graph.consumers(node.name)
+        if reader.name not in replaced and reader.name.partition("|")[0] not in graph.retired
+    ]
     ports = sorted({reader.inputs[position].port for reader, position in readers})
     rest = _read_rest(graph, node, tables, ports) if ports else ""
 
     by_host = collections.defaultdict(list)
     for restored in direct:
-        by_host[host_of(context.device(restored.variable))].append(restored)
+        if restored.copy_of:
+            _restore_copy(context, node, restored, switches[context.tables[restored.variable]])
+        else:
+            by_host[host_of(context.device(restored.variable))].append(restored)
     restores, later = [], context.source.descendants([node.name], controls=True)
     for number, (host, group) in enumerate(by_host.items()):
         restore = graph.add(
@@ -132,9 +151,34 @@ def _split(
             graph.unfeedable[Tensor(node.name, each.number)] = reason
             graph.retire((link.name for link in each.way[:-1]), reason)
     graph.move_control_edges(node.name, restores)
+    of_tables = {each.number for each in direct}
     for reader, position in readers:
-        graph.wait_for(reader.name, restores)
-        graph.rewire(reader.name, position, Tensor(rest, ports.index(reader.inputs[position].port)))
+        port = reader.inputs[position].port
+        if port in of_tables:
+            # It only reads the table's initial value, and must not cause the table to be reset.
+            graph.relay(reader.name, position, Tensor(rest, ports.index(port)))
+        else:
+            graph.wait_for(reader.name, restores)
+            graph.rewire(reader.name, position, Tensor(rest, ports.index(port)))
+
+
+def _restore_copy(context: Context, node: Node, restored: Stored, switch: Tensor) -> None:
+    """By an op of its own, since the slot and its table can each be initialised alone."""
+    [assign] = restored.way
+    restore = context.graph.add(
+        node,
+        f"copy/{restored.variable}",
+        "TfraCompatRestore",
+        node.inputs[0],
+        [context.handle(assign.inputs[0])],
+        [_pool(context, restored._replace(variable=restored.copy_of))],
+        [switch],
+        device=host_of(context.device(restored.variable)),
+        column_names=[restored.name],
+    ).node
+    context.graph.wait_for(restore, assign.controls)
+    context.replace_effect(assign.with_controls([restore]), "NoOp")
+    initial_copies.then_copy(context, assign, restored.copy_of)
 
 
 def _read_rest(graph: Graph, node: Node, tables: list[Table | None], ports: list[int]) -> str:
