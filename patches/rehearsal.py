@@ -18,7 +18,7 @@ import tensorflow.compat.v1 as tf
 
 from tfra_compat import storage_location
 from tfra_compat.internals import ESTIMATOR_MODULE, BaseSession, c_api_util
-from tfra_compat.patches import forking, ledger
+from tfra_compat.patches import forking, installation, ledger
 from tfra_compat.patches.ledger import OnImport, Wrap
 from tfra_compat.patches.private_graph import PrivateGraph
 
@@ -50,6 +50,16 @@ def apply(watcher: Watcher, steps: int, refuses_training: Callable[[], bool]) ->
         OnImport(_TRAINING_MODULE, functools.partial(_of_estimator, _Epochs(refuses_training))),
         OnImport("tf_slim.learning", _of_slim),
     ]
+
+    def beneath(original: Callable[..., None], *args: Any) -> None:
+        """The program may turn the swap off and on itself."""
+        undo()
+        try:
+            original(*args)
+        finally:
+            ledger.apply(_GROUP, patches)
+
+    patches += [Wrap(installation, name, [], beneath) for name in ("install", "uninstall")]
     ledger.apply(_GROUP, patches)
 
 

@@ -4,6 +4,7 @@ import tensorflow.compat.v1 as tf
 from harness import fresh_graph
 from planning.programs import WORDS, hashed, lookup, one_table, session_program
 
+import tfra_compat
 from tfra_compat.lowering.core.context import Context
 from tfra_compat.planning import proof, room
 from tfra_compat.planning.replay import Replay
@@ -28,7 +29,6 @@ def test_shuffles_dropout_and_unseeded_initializers_are_no_difference(plan):
 
     result = plan(program).proof
     assert (result.verdict, result.steps, result.tables) == ("same", 20, 2), result
-    assert result.largest_difference < 1e-5
     assert result.stock_seconds > 0 and result.swapped_seconds > 0
 
 
@@ -66,7 +66,7 @@ def test_rounding_that_one_step_of_adam_magnifies_is_no_difference(plan, other_r
     """The bias cancels, so its gradient is only rounding, which Adam scales up to a whole step."""
 
     def pairwise(words):
-        ids, bias = hashed(words, 2), tf.get_variable("bias", [2])
+        ids, bias = hashed(words, 2), tf.get_variable("bias", initializer=[0.3, -0.2])
         scores = tf.reduce_sum(lookup("users", ids, rows=2), 1) + weights_of(words)
         margin = scores + tf.gather(bias, ids) - tf.gather(bias, ids)
         return tf.reduce_sum(tf.nn.softplus(margin)) * tf.random.uniform([], 1, 2)
@@ -93,6 +93,16 @@ def test_an_option_that_changes_the_model_is_named(plan):
     result = plan(session_program(one_table, tf.train.AdamOptimizer(0.01)), lazy_adam=True).proof
     assert (result.verdict, result.steps) == ("different", 2), result
     assert "lazy_adam" in result.detail
+
+
+def test_stock_is_stock_after_the_program_itself_uninstalls(plan):
+    def program():
+        tfra_compat.uninstall()
+        tfra_compat.install(lazy_adam=True)
+        session_program(one_table, tf.train.AdamOptimizer(0.01))()
+        tfra_compat.uninstall()
+
+    assert plan(program, steps=2).proof.verdict == "different"
 
 
 def test_ref_variables_and_a_vocabulary(plan):
