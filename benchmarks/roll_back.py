@@ -58,7 +58,7 @@ class Clicks:
         ]
         user, item = (traits[each] for traits, each in zip(self._traits, ids))
         logits = user[:, 0] + item[:, 0] + (user[:, 1:] * item[:, 1:]).sum(1)
-        return np.stack(ids, 1), np.float32(self._random.logistic(size=count) < logits)
+        return np.stack(ids, 1), (self._random.logistic(size=count) < logits).astype(np.float32)
 
 
 class Model:
