@@ -1,21 +1,29 @@
 """Times the contenders on the same work, and prints medians and ratios.
 
-Every trial is a fresh process. The contenders take turns, starting with another one each round,
-so that a machine whose speed drifts favours none of them.
+Each round starts a fresh process for each contender. These then take turns at a few steps, so that
+a noisy machine slows all of them alike. A turn counts by its mean, so that an occasional slow step
+is not hidden. A figure is the median of all turns, and has their middle half in brackets.
 """
 
 from __future__ import annotations
 
 import argparse
+import collections
+import contextlib
 import itertools
-import json
 import os
 import platform
 import shutil
+import socket
 import statistics
 import sys
 import tempfile
+from collections.abc import Generator, Mapping, Sequence
+from multiprocessing.connection import Connection, wait
 from pathlib import Path
+from typing import Any
+
+import numpy as np
 
 from benchmarks.contenders import CONTENDERS
 from benchmarks.workloads import WORKLOADS
@@ -24,7 +32,8 @@ from estimator_demos.cluster_demo import local_cluster
 _ROOT = Path(__file__).resolve().parent.parent
 _OURS = "tfra_compat"
 
-Figures = dict[str, float]
+# By the name of a figure, its samples in milliseconds.
+Samples = dict[str, list[float]]
 
 
 def main() -> None:
@@ -32,7 +41,7 @@ def main() -> None:
     parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
     parser.add_argument("--contenders", nargs="+", choices=CONTENDERS, help="default: all that fit")
     parser.add_argument("--threads", type=int, default=0, help="default: one for each core")
-    parser.add_argument("--rounds", type=int, default=3, help="trials of each contender")
+    parser.add_argument("--rounds", type=int, default=3, help="processes of each contender")
     parser.add_argument(
         "--tfra-python",
         default=str(_ROOT / ".venv-tfra/bin/python"),
@@ -55,42 +64,88 @@ def main() -> None:
     print(f"{_processor()}, {len(os.sched_getaffinity(0))} cores")
     for workload, names in entries.items():
         print(f"\n{workload}: {WORKLOADS[workload].description}", flush=True)
-        trials: dict[str, list[Figures]] = {name: [] for name in names}
+        rounds = []
         for number in range(arguments.rounds):
             first = number % len(names)
-            for name in [*names[first:], *names[:first]]:
-                trials[name].append(_trial(pythons[name], workload, name, arguments.threads))
-                print(f"  round {number + 1}: {name} {trials[name][-1]['step']:.2f} ms", flush=True)
-        _print_summary(trials)
+            order = {name: pythons[name] for name in [*names[first:], *names[:first]]}
+            rounds.append(_round(workload, order, arguments.threads))
+            steps = (f"{name} {statistics.median(rounds[-1][name]['step']):.2f}" for name in names)
+            print(f"  round {number + 1}: {', '.join(steps)} ms", flush=True)
+        _print_summary(names, rounds)
 
 
-def _trial(python: str, workload: str, contender: str, threads: int) -> Figures:
-    command = [python, "-m", "benchmarks.trial", workload, contender, f"--threads={threads}"]
+def _round(workload: str, pythons: Mapping[str, str], threads: int) -> dict[str, Samples]:
+    turns: dict[str, dict[str, list[list[float]]]] = {}
+    with contextlib.ExitStack() as stack:
+        trials = {}
+        for name, python in pythons.items():
+            trial = _trial(python, workload, name, threads)
+            trials[name] = stack.enter_context(contextlib.closing(trial))
+            turns[name] = collections.defaultdict(list)
+        for each_once in itertools.zip_longest(*trials.values()):
+            for name, turn in zip(trials, each_once):
+                if turn:
+                    turns[name][turn[0]].append([1000 * seconds for seconds in turn[1]])
+    return {
+        name: {
+            "step": list(map(statistics.mean, each["step"])),
+            "first pass": [statistics.mean(itertools.chain(*each["first pass"]))],
+            "its slowest": [max(itertools.chain(*each["first pass"]))],
+            "start-up": each["start-up"][0],
+        }
+        for name, each in turns.items()
+    }
+
+
+def _trial(
+    python: str, workload: str, contender: str, threads: int
+) -> Generator[tuple[str, list[float]], None, None]:
+    """Each item is one turn of `trial.py`, which is idle between them."""
     counts = {"ps": WORKLOADS[workload].servers, "worker": 1}
-    with tempfile.TemporaryDirectory() as folder:
+    with tempfile.TemporaryDirectory() as folder, socket.socket(socket.AF_UNIX) as listener:
+        listener.bind(address := f"{folder}/turns")
+        listener.listen()
+        command = [python, "-m", "benchmarks.trial", workload, contender, address]
         try:
-            with local_cluster.running(command, counts, Path(folder)) as cluster:
-                cluster.wait_until(lambda: cluster.tasks["worker-0"].poll() is not None)
-                lines = cluster.log("worker-0").splitlines()
+            with local_cluster.running(
+                [*command, f"--threads={threads}"], counts, Path(folder)
+            ) as cluster:
+                cluster.wait_until(lambda: bool(wait([listener], 0)))
+                with Connection(listener.accept()[0].detach()) as worker:
+                    while turn := _next_turn(cluster, worker):
+                        yield turn
+                        worker.send(None)
         except local_cluster.TaskError as error:
             sys.exit(f"{contender} failed on {workload}: {error}")
-    seconds = json.loads(next(line for line in lines if line.startswith('{"step"')))
-    return {name: 1000 * value for name, value in seconds.items()}
 
 
-def _print_summary(trials: dict[str, list[Figures]]) -> None:
-    medians = {
-        name: {key: statistics.median(each[key] for each in figures) for key in figures[0]}
-        for name, figures in trials.items()
-    }
-    keys = next(iter(medians.values()))
-    print(f"\n  {'medians, in ms':<20}" + "".join(f"{key:>13}" for key in keys))
-    for name, figures in medians.items():
-        print(f"  {name:<20}" + "".join(f"{value:>13.2f}" for value in figures.values()))
-    ours = [name for name in medians if name.startswith(_OURS)]
-    for name, other in itertools.product(ours, (each for each in medians if each not in ours)):
-        ratio = medians[other]["step"] / medians[name]["step"]
-        print(f"  {name} steps {ratio:.2f}x as fast as {other}", flush=True)
+def _next_turn(cluster: local_cluster.LocalCluster, worker: Connection) -> Any:
+    """None after the last. Raises TaskError if a task fails first."""
+    cluster.wait_until(lambda: worker.poll(1))
+    try:
+        return worker.recv()
+    except EOFError:
+        cluster.wait_until(lambda: cluster.tasks["worker-0"].poll() is not None)
+        raise
+
+
+def _print_summary(names: Sequence[str], rounds: list[dict[str, Samples]]) -> None:
+    figures = rounds[0][names[0]]
+    print(f"\n  {'ms':<20}" + "".join(f"{figure:>30}" for figure in figures))
+    for name in names:
+        samples = ([x for each in rounds for x in each[name][figure]] for figure in figures)
+        print(f"  {name:<20}" + "".join(f"{_with_spread(each):>30}" for each in samples))
+    ours = [name for name in names if name.startswith(_OURS)]
+    for name, other in itertools.product(ours, (each for each in names if each not in ours)):
+        pairs = (pair for each in rounds for pair in zip(each[other]["step"], each[name]["step"]))
+        ratios = _with_spread([theirs / own for theirs, own in pairs])
+        print(f"  {name} steps {ratios} times as fast as {other}", flush=True)
+
+
+def _with_spread(samples: Sequence[float]) -> str:
+    low, median, high = np.percentile(samples, [25, 50, 75])
+    digits = 2 if median < 100 else 0
+    return f"{median:.{digits}f} ({low:.{digits}f} to {high:.{digits}f})"
 
 
 def _processor() -> str:

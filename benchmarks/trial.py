@@ -1,4 +1,4 @@
-"""Times one contender on one workload, in this process, and prints the figures as JSON.
+"""Times one contender on one workload, in this process, whenever `speed.py` gives it a turn.
 
 With TF_CONFIG set, the process is that task of a cluster.
 """
@@ -8,8 +8,9 @@ from __future__ import annotations
 import argparse
 import json
 import os
-import statistics
 import time
+from collections.abc import Iterator
+from multiprocessing.connection import Client
 from typing import Any
 
 import numpy as np
@@ -18,15 +19,15 @@ import tensorflow.compat.v1 as tf
 from benchmarks.contenders import CONTENDERS, Static
 from benchmarks.workloads import SET_UP, WORKLOADS, Workload
 
-_TIMED_PASSES = 3
+_TIMED_PASSES, _STEPS_PER_TURN = 3, 10
 # A contender whose steps take longer than this gets only a few batches.
 _SLOW_STEP_SECONDS, _FEW_BATCHES = 0.3, 2
 
 
-def measure(
+def turns(
     workload: Workload, contender: Static, server: Any, config: tf.ConfigProto
-) -> dict[str, float]:
-    """In seconds. A pass counts by its mean, so that an occasional slow step is not hidden."""
+) -> Iterator[tuple[str, list[float]]]:
+    """For each turn, which figure it is for, and the seconds that each of its steps took."""
     batches = workload.batches(np.random.default_rng(0))
     cluster = server and server.server_def.cluster
     start = time.perf_counter()
@@ -54,27 +55,28 @@ def measure(
         step(feeds[0])
         start_up = time.perf_counter() - start
         contender.check(graph)
-        if min(step(feeds[0]) for _ in range(2)) > _SLOW_STEP_SECONDS:
-            feeds = feeds[: 1 + _FEW_BATCHES]
-        feeds = feeds[1:]
+        is_slow = min(step(feeds[0]) for _ in range(2)) > _SLOW_STEP_SECONDS
+        feeds = feeds[1 : 1 + _FEW_BATCHES] if is_slow else feeds[1:]
+        shares = [feeds[at : at + _STEPS_PER_TURN] for at in range(0, len(feeds), _STEPS_PER_TURN)]
         before = session.run(loss, feeds[-1])
-        first_pass = list(map(step, feeds))
-        passes = [statistics.mean(map(step, feeds)) for _ in range(_TIMED_PASSES)]
+        yield "start-up", [start_up]
+        for share in shares:
+            yield "first pass", list(map(step, share))
+        for share in shares * _TIMED_PASSES:
+            if not is_slow:
+                # The other contenders have had the processor's caches since the last turn.
+                step(feeds[0])
+            yield "step", list(map(step, share))
         after = session.run(loss, feeds[-1])
     if not after < before:
         raise RuntimeError(f"the model did not learn: its loss went from {before} to {after}")
-    return {
-        "step": statistics.median(passes),
-        "first pass": statistics.mean(first_pass),
-        "its slowest": max(first_pass),
-        "start-up": start_up,
-    }
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("workload", choices=WORKLOADS)
     parser.add_argument("contender", choices=CONTENDERS)
+    parser.add_argument("address", help="the socket on which speed.py listens")
     parser.add_argument("--threads", type=int, default=0)
     arguments = parser.parse_args()
     workload, threads = WORKLOADS[arguments.workload], arguments.threads
@@ -90,7 +92,11 @@ def main() -> None:
         server = tf.train.Server(tf_config["cluster"], job, index, config=config)
         if job == "ps":
             server.join()
-    print(json.dumps(measure(workload, contender, server, config)), flush=True)
+    with Client(arguments.address) as driver:
+        for turn in turns(workload, contender, server, config):
+            driver.send(turn)
+            driver.recv()
+        driver.send(None)
 
 
 if __name__ == "__main__":

@@ -30,6 +30,7 @@ class Workload:
 
 _BIG_SHAPE = (10_000_000, 32)
 _CTR_ROWS, _CTR_DIMENSION, _CTR_TABLES, _CTR_BATCH_SIZE = 1_000_000, 16, 26, 1024
+_COLUMN_BUCKETS, _LONGEST_LIST = 20_000, 5
 _RATE = 0.05
 
 
@@ -143,10 +144,67 @@ def _wide_and_deep(contender: Any, inputs: dict[str, Any]) -> tuple[Any, Any]:
     return spec.loss, spec.train_op
 
 
+def _column_batches(
+    random: np.random.Generator, weighted: bool = False, longest: int = 1
+) -> list[Batch]:
+    """Each feature is a matrix of strings, in which '' pads the shorter lists."""
+    batches = []
+    for _ in range(100):
+        values = random.zipf(1.1, size=(_CTR_TABLES, _CTR_BATCH_SIZE, longest))
+        words = values.astype(bytes).astype(object)
+        lengths = random.integers(1, longest + 1, size=(_CTR_TABLES, _CTR_BATCH_SIZE, 1))
+        words[np.arange(longest) >= lengths] = b""
+        batch = {f"words_{i}": each for i, each in enumerate(words)}
+        if weighted:
+            weights = random.uniform(0.5, 1.5, words.shape).astype(np.float32) * (words != b"")
+            batch.update((f"weights_{i}", each) for i, each in enumerate(weights))
+        batches.append({**batch, "labels": (values[0, :, :1] % 2).astype(np.float32)})
+    return batches
+
+
+def _columns(contender: Any, inputs: dict[str, Any]) -> tuple[Any, Any]:
+    import tensorflow.compat.v1 as tf
+
+    api, columns = tf.feature_column, []
+    for i in range(_CTR_TABLES):
+        column = api.categorical_column_with_hash_bucket(f"words_{i}", _COLUMN_BUCKETS)
+        if f"weights_{i}" in inputs:
+            column = api.weighted_categorical_column(column, f"weights_{i}")
+        columns.append(column)
+    with tf.variable_scope("columns", partitioner=tf.min_max_variable_partitioner(2)):
+        deep = api.input_layer(inputs, [api.embedding_column(c, _CTR_DIMENSION) for c in columns])
+        wide = api.linear_model(inputs, columns)
+    logits = tf.layers.dense(tf.layers.dense(deep, 64, tf.nn.relu), 1) + wide
+    loss = tf.losses.sigmoid_cross_entropy(inputs["labels"], logits)
+    return loss, tf.train.AdagradOptimizer(_RATE).minimize(loss)
+
+
 _CTR = "26 tables of 1M x 16, batches of 1,024 Zipf ids, one hidden layer of 64"
 _NO_TFRA = ("static", "tfra_compat")
 _TFRA_API = ("tfra", "tfra_compat_explicit")
 WORKLOADS = {
+    "columns": Workload(
+        "26 string columns of 20,000 hash buckets, batches of 1,024 Zipf values, input_layer at "
+        "dimension 16 and linear_model, one hidden layer of 64",
+        _column_batches,
+        _columns,
+        _NO_TFRA,
+    ),
+    "columns-weights": Workload(
+        "columns with a weight for each value",
+        functools.partial(_column_batches, weighted=True),
+        _columns,
+        _NO_TFRA,
+    ),
+    "columns-lists": Workload(
+        "columns with 1 to 5 values an example",
+        functools.partial(_column_batches, longest=_LONGEST_LIST),
+        _columns,
+        _NO_TFRA,
+    ),
+    "columns-ps": Workload(
+        "columns on two parameter servers", _column_batches, _columns, _NO_TFRA, servers=2
+    ),
     "big": Workload("one table of 10M x 32, batches of 65,536 uniform ids", _big_batches, _big),
     "ctr": Workload(_CTR, _ctr_batches, _ctr),
     "ps": Workload("ctr in two partitions on two parameter servers", _ctr_batches, _ctr, servers=2),
