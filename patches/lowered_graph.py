@@ -15,11 +15,13 @@ import tensorflow.compat.v1 as tf
 from tfra_compat.graph.graph import RunFeed
 from tfra_compat.graph.nodes import Node, Tensor
 from tfra_compat.internals import c_api
+from tfra_compat.lowering.fuse.fusion import REASON
 from tfra_compat.lowering.incremental import IncrementalLowering
 from tfra_compat.lowering.uses import checkpoint_uses
 from tfra_compat.options import Options
 from tfra_compat.patches import base_rows, look_ahead, saved_layouts
 from tfra_compat.patches.claims import Claims
+from tfra_compat.patches.detours import Detours, connect
 from tfra_compat.patches.private_graph import PrivateGraph
 from tfra_compat.patches.user_graph import UserGraph
 from tfra_compat.patches.way_back import WayBack
@@ -30,6 +32,7 @@ class LoweredGraph:
     def __init__(self, graph: tf.Graph, options: Options) -> None:
         self.private = PrivateGraph()
         self.way_back = WayBack()
+        self.detours = Detours()
         self._user = UserGraph(graph, options)
         self._claims = Claims(graph, options)
         self._outlook = look_ahead.outlook_of(graph, options)
@@ -105,6 +108,7 @@ class LoweredGraph:
         self._only_together.update(lowered.graph.only_together)
         self._never_together.update(lowered.graph.never_together)
         self._feed_aliases.update(_by_name(lowered.graph.feed_aliases))
+        self.detours.update(lowered.graph)
         self._run_feeds.update(lowered.graph.run_feeds)
         self._checkpoint_uses = checkpoint_uses.find(lowered.graph, lowered.restores)
         self._tables_of_ids = {name for name, each in lowered.tables.items() if not each.wide}
@@ -183,14 +187,16 @@ class LoweredGraph:
         fed = list(map(name_of, feeds))
         self._check_fixed_feeds(fed, fetched)
         self._check_old_values(fed, fetched, ())
-        if self._user.lowering.has_messages and self._user.lowering.gates([], fetched):
+        if inside := self.detours.first_inside(fed):
+            raise ValueError(f"tfra_compat: {inside} cannot be fed to partial_run: {REASON}")
+        if self._user.lowering.has_messages and self._user.lowering.gates([], fetched, {}):
             raise ValueError(
                 "tfra_compat: partial_run could wait for ever for lookups that travel to a "
                 "parameter server together. install(fuse=False) sends them apart"
             )
 
     def prepare_callable(self, options: Any) -> dict[Tensor, np.ndarray]:
-        """Checks a callable's options, and returns what else it must feed."""
+        """Checks a callable's options, and adds its detours. Returns what else it must feed."""
         links = options.tensor_connection
         fed, fetched = (
             tuple(str(Tensor.parse(name)) for name in names)
@@ -201,6 +207,7 @@ class LoweredGraph:
         )
         self._check_fixed_feeds(fed, fetched)
         self._check_old_values(fed, fetched, options.target)
+        connect(options, self.detours.of_run(fed))
         return self._cuts(fed, (*fetched, *options.target))
 
     def _check_fixed_feeds(self, feeds: Sequence[str], fetches: Iterable[str]) -> None:
@@ -221,9 +228,8 @@ class LoweredGraph:
         for feed in self._run_feeds.values():
             if feed.node in needed:
                 cuts.update(feed.without_ops if needed.isdisjoint(feed.ops) else feed.with_ops)
-        for gate in (
-            lowering.gates([*feeds, *map(str, cuts)], wanted) if lowering.has_messages else ()
-        ):
+        fed, detours = [*feeds, *map(str, cuts)], self.detours.of_run(feeds)
+        for gate in lowering.gates(fed, wanted, detours) if lowering.has_messages else ():
             if not gate.is_needed:
                 cuts[gate.tensor] = np.empty(0, tf.as_dtype(gate.dtype).as_numpy_dtype)
         return cuts

@@ -14,11 +14,11 @@ from typing import Any, NamedTuple
 
 import tensorflow.compat.v1 as tf
 
-from tfra_compat.internals import BaseSession
+from tfra_compat.internals import BaseSession, c_api
 from tfra_compat.options import Options
-from tfra_compat.patches import by_value, forking, report
+from tfra_compat.patches import by_value, detours, forking, report
 from tfra_compat.patches.ledger import Set, Wrap, require
-from tfra_compat.patches.lowered_graph import LoweredGraph
+from tfra_compat.patches.lowered_graph import LoweredGraph, name_of
 from tfra_compat.patches.private_graph import require_internals
 
 OPENED_TOO_EARLY = "a Session was opened before install(), and swaps nothing. Call install() first"
@@ -34,6 +34,7 @@ class _Swap(NamedTuple):
 
 def patches(options: Callable[[], Options]) -> list[Wrap | Set]:
     require_internals()
+    detours.require_internals()
     for name, (parameters, _) in _METHODS.items():
         require(BaseSession, name, ["self", *parameters])
     run_parameters = ["self", "handle", "target_list", "fetch_list", "feed_dict"]
@@ -89,7 +90,7 @@ def _open(
         config.inter_op_parallelism_threads = -1
     lowered = LoweredGraph(graph, options())
     original(session, target, lowered.private.graph, config)
-    session._graph = graph
+    session._graph, lowered.detours.c_session = graph, session._session
     _sessions[session] = lowered
     # A strong reference would be a cycle, and the Session would outlive its last use.
     stock = {
@@ -140,7 +141,11 @@ def _run(
 
     def run(feeds: dict[Any, Any], fetches: list[Any]) -> Any:
         try:
-            return stock(request.options, feeds, fetches, targets, *rest)
+            if not swap.lowered.detours.first_inside(map(name_of, feeds)):
+                return stock(request.options, feeds, fetches, targets, *rest)
+            named = {name_of(each): value for each, value in feeds.items()}
+            wanted = list(map(name_of, fetches)), list(map(c_api.TF_OperationName, targets))
+            return swap.lowered.detours.run(named, *wanted, request.options, *rest)
         except tf.errors.OpError as error:
             raise swap.lowered.way_back.with_advice(error) from None
 
@@ -160,10 +165,10 @@ def _run_partly(
 
 def _make_callable(swap: _Swap, stock: Callable[..., Any], options: Any) -> Any:
     swap.lowered.catch_up()
+    options = copy.deepcopy(options)
     more = swap.lowered.prepare_callable(options)
     if not more:
         return stock(options)
-    options = copy.deepcopy(options)
     options.feed.extend(map(str, more))
     made = stock(options)
     return lambda *values, **kwargs: made(*values, *more.values(), **kwargs)

@@ -12,6 +12,7 @@ with versions.relying_on_internals():
     from tensorflow.core.framework.op_def_pb2 import OpDef
     from tensorflow.core.framework.types_pb2 import DataType
     from tensorflow.core.framework.variable_pb2 import VariableDef
+    from tensorflow.core.protobuf.config_pb2 import CallableOptions
     from tensorflow.python.client import pywrap_tf_session as c_api
     from tensorflow.python.client.session import BaseSession, SessionInterface
     from tensorflow.python.distribute import (
@@ -63,6 +64,7 @@ __all__ = [
     "AttrValue",
     "BaseResourceVariable",
     "BaseSession",
+    "CallableOptions",
     "CheckpointReader",
     "DataType",
     "FunctionDef",

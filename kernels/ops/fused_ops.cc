@@ -1,5 +1,7 @@
 // Ops that only save time: each does the work of several stock ops.
 
+#include "kernels/ops/fused_ops.h"
+
 #include <algorithm>
 #include <cstring>
 #include <numeric>
@@ -8,15 +10,9 @@
 #include "kernels/ops/router.h"
 #include "kernels/ops/signatures.h"
 #include "kernels/ops/support.h"
-#include "kernels/table/key_index.h"
 
 namespace tfra_compat {
 namespace {
-
-absl::Status Vectors(InferenceContext* c) {
-  for (int i = 0; i < c->num_outputs(); ++i) c->set_output(i, c->UnknownShapeOfRank(1));
-  return absl::Status();
-}
 
 // Each shard's indices of `ids`, and where in `ids` they were.
 TFRA_COMPAT_REGISTER_ROUTING_OP("TfraCompatPartition")
@@ -58,46 +54,6 @@ REGISTER_OP("TfraCompatCollect")
     .Attr("dtype: {float, double}")
     .Attr(kIdType)
     .SetShapeFn(UnknownShape);
-
-// What a safe sparse lookup does to its ids: drops the negative ones, gives each empty row the
-// default, and finds the distinct ones.
-REGISTER_OP("TfraCompatPrepareSparse")
-    .Input("indices: int64")
-    .Input("ids: int64")
-    .Input("dense_shape: int64")
-    .Input("default_id: int64")
-    .Output("unique: int64")
-    .Output("positions: int32")
-    .Output("segments: int64")
-    .Output("is_empty: bool")
-    .SetShapeFn(Vectors);
-
-template <typename T>
-T* Vector(tf::OpKernelContext* context, int index, int64_t size) {
-  return reinterpret_cast<T*>(BytesOf(Output(context, index, {size})));
-}
-
-void RequireInt32Positions(size_t count) {
-  if (count > INT32_MAX) Fail(ErrorCode::kInvalidArgument, "a lookup has too many ids: ", count);
-}
-
-// Moves the distinct ids to the front, in order of first use. Returns their number.
-size_t KeepFirstOfEach(std::vector<int64_t>& ids, int32_t* positions) {
-  size_t mask = 1;
-  while (mask < 4 * ids.size()) mask = 2 * mask + 1;
-  std::vector<int32_t> slots(mask + 1, -1);
-  size_t distinct = 0;
-  for (size_t i = 0; i < ids.size(); ++i) {
-    size_t slot = Mix(ids[i]) & mask;
-    while (slots[slot] >= 0 && ids[slots[slot]] != ids[i]) slot = (slot + 1) & mask;
-    if (slots[slot] < 0) {
-      slots[slot] = distinct;
-      ids[distinct++] = ids[i];
-    }
-    positions[i] = slots[slot];
-  }
-  return distinct;
-}
 
 class SplittingKernel : public RoutingKernel {
  public:
@@ -257,62 +213,7 @@ class CollectKernel : public Kernel {
   const SliceReader slice_;
 };
 
-class PrepareSparseKernel : public Kernel {
-  using Kernel::Kernel;
-
-  void Run(tf::OpKernelContext* context, Subject&) override {
-    const tf::Tensor& indices = context->input(0);
-    const Keys ids = KeysOf(context->input(1)), dense_shape = KeysOf(context->input(2));
-    const Keys default_id = KeysOf(context->input(3));
-    if (indices.dims() != 2 || indices.dim_size(1) < 1 || context->input(1).dims() != 1 ||
-        indices.dim_size(0) != static_cast<int64_t>(ids.size) ||
-        indices.dim_size(1) != static_cast<int64_t>(dense_shape.size) || default_id.size != 1) {
-      Fail(ErrorCode::kInvalidArgument, "the indices, ids and shape of a sparse lookup disagree");
-    }
-    const int64_t rows = dense_shape.data[0];
-    bool* is_empty = Vector<bool>(context, 3, rows);
-    const auto row_of = [index = KeysOf(indices).data, rank = dense_shape.size](size_t i) {
-      return index[i * rank];
-    };
-
-    // A counting sort by row, which keeps the order within a row.
-    std::vector<int64_t> next(rows);
-    for (size_t i = 0; i < ids.size; ++i) {
-      if (ids.data[i] < 0) continue;
-      if (row_of(i) < 0 || row_of(i) >= rows) {
-        Fail(ErrorCode::kInvalidArgument, "a sparse lookup has an id in row ", row_of(i),
-             ", which is not in [0, ", rows, ")");
-      }
-      ++next[row_of(i)];
-    }
-    int64_t count = 0;
-    for (int64_t row = 0; row < rows; ++row) {
-      is_empty[row] = next[row] == 0;
-      count += std::max<int64_t>(std::exchange(next[row], count), 1);
-    }
-    RequireInt32Positions(count);
-    int64_t* segments = Vector<int64_t>(context, 2, count);
-    std::vector<int64_t> sorted(count, default_id.data[0]);
-    for (int64_t row = 0; row < rows; ++row) segments[next[row]] = row;
-    for (size_t i = 0; i < ids.size; ++i) {
-      if (ids.data[i] < 0) continue;
-      const int64_t at = next[row_of(i)]++;
-      segments[at] = row_of(i);
-      sorted[at] = ids.data[i];
-    }
-
-    const size_t distinct = KeepFirstOfEach(sorted, Vector<int32_t>(context, 1, count));
-    std::copy_n(sorted.begin(), distinct, Vector<int64_t>(context, 0, distinct));
-  }
-
-  static Keys KeysOf(const tf::Tensor& tensor) {
-    return {reinterpret_cast<const int64_t*>(BytesOf(tensor)),
-            static_cast<size_t>(tensor.NumElements())};
-  }
-};
-
 TFRA_COMPAT_REGISTER(Partition);
-TFRA_COMPAT_REGISTER(PrepareSparse);
 TFRA_COMPAT_REGISTER(PartitionDistinct);
 TFRA_COMPAT_REGISTER(Spread);
 TFRA_COMPAT_REGISTER(Collect);

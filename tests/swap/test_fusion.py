@@ -60,7 +60,7 @@ def safe_lookup(batch, hashed=False, default_id=None):
 @pytest.mark.parametrize("hashed", [False, True])
 def test_a_safe_lookup_prepares_and_routes_its_ids_in_two_ops(hashed):
     apart = {"SparseFillEmptyRows", "Unique", "DynamicPartition", "UnsortedSegmentSum"}
-    fused = {"TfraCompatPrepareSparse", "TfraCompatPartition"}
+    fused = {"TfraCompatPrepareBags", "TfraCompatPartition"}
     for fuse, present, absent in ((True, fused, apart), (False, apart, fused)):
         ops = ops_of_a_step(lambda batch: safe_lookup(batch, hashed), fuse=fuse).keys()
         assert present <= ops

@@ -40,6 +40,14 @@ def value_of(graph: Graph, tensor: Tensor) -> np.ndarray | None:
     return tf.make_ndarray(proto) if size <= _MAX_CONSTANT_SIZE else None
 
 
+def is_fixed(graph: Graph, tensor: Tensor) -> bool:
+    """Whether it is an expression of the kind that `value_of` takes, of whatever size."""
+    node = graph[graph.skip_identities(tensor)]
+    if node.op in _FOLDED:
+        return all(is_fixed(graph, each) for each in node.inputs)
+    return node.op == "Const"
+
+
 def integer(graph: Graph, tensor: Tensor) -> int | None:
     value = value_of(graph, tensor)
     is_integer = value is not None and value.size == 1 and value.dtype.kind == "i"

@@ -12,6 +12,10 @@ def host_of(device: str) -> str:
     return str(spec.replace(device_type="CPU", device_index=index or 0).to_string())
 
 
+def is_accelerator(device: str) -> bool:
+    return bool(device) and tf.DeviceSpec.from_string(device).device_type not in (None, "CPU")
+
+
 def task_of(device: str) -> tuple[str | None, int | None, int | None]:
     spec = tf.DeviceSpec.from_string(device)
     return spec.job, spec.replica, spec.task

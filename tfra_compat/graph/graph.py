@@ -89,6 +89,9 @@ class Graph:
         self.run_feeds: dict[str, RunFeed] = {}
         # A value fed to the key must also be fed to these.
         self.feed_aliases: dict[Tensor, list[Tensor]] = {}
+        # A run that feeds one of the first takes, for each key of the second, its value instead.
+        self.inside_fusions: set[Tensor] = set()
+        self.detours: dict[Tensor, Tensor] = {}
         # Of tensors that `hints` does not know.
         self.shapes: dict[Tensor, tf.TensorShape] = {}
 

@@ -4,6 +4,7 @@ A pattern is one of:
   ("Add|AddV2", pattern, ...)   one of these ops, with these inputs
   "name"                        any tensor, and the same one wherever the name appears
   7                             a constant with this value
+  [0.5, 1]                      a scalar or a vector that is constant, with these elements
 """
 
 from __future__ import annotations
@@ -15,7 +16,7 @@ from tfra_compat.graph import constants
 from tfra_compat.graph.graph import Graph
 from tfra_compat.graph.nodes import Node, Tensor
 
-Pattern = Union[str, int, tuple[Any, ...]]
+Pattern = Union[str, int, list[Any], tuple[Any, ...]]
 
 
 @dataclasses.dataclass
@@ -37,6 +38,9 @@ def extend_match(graph: Graph, tensor: Tensor, pattern: Pattern, found: Match) -
         return found.tensors.setdefault(pattern, tensor) == tensor
     if isinstance(pattern, int):
         return constants.integer(graph, tensor) == pattern
+    if isinstance(pattern, list):
+        value = constants.value_of(graph, tensor)
+        return value is not None and value.ndim <= 1 and value.reshape(-1).tolist() == pattern
     node = graph[tensor]
     ops, *operands = pattern
     if node.op not in ops.split("|") or len(node.inputs) != len(operands):

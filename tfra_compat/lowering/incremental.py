@@ -116,7 +116,9 @@ class IncrementalLowering:
 
         return set(walk((Tensor.parse(name).node for name in wanted), earlier))
 
-    def gates(self, feeds: Iterable[str], wanted: Iterable[str]) -> list[transfers.Gate]:
+    def gates(
+        self, feeds: Iterable[str], wanted: Iterable[str], detours: Mapping[Tensor, Tensor]
+    ) -> list[transfers.Gate]:
         """The gates of the messages that a run sends. `wanted` names tensors and nodes."""
         items = (Tensor.parse(name) if ":" in name else name for name in wanted)
-        return transfers.gates(self._nodes, set(map(Tensor.parse, feeds)), items)
+        return transfers.gates(self._nodes, set(map(Tensor.parse, feeds)), items, detours)

@@ -11,7 +11,7 @@ from tfra_compat.lowering import dump
 from tfra_compat.lowering.core.context import Context
 from tfra_compat.lowering.core.plans import Choice
 from tfra_compat.lowering.decide import swapping
-from tfra_compat.lowering.fuse import distinct_ids, fusion, slices, transfers
+from tfra_compat.lowering.fuse import bags, distinct_ids, fusion, slices, transfers
 from tfra_compat.lowering.keys import bucket_removal, negative_ids, out_of_range
 from tfra_compat.lowering.runtime import (
     agreement,
@@ -45,7 +45,13 @@ _CLOSE = (
     placement.keep_on_host,
     values.close_functions,
 )
-_LATE_FUSIONS = (fusion.prepare_ids, distinct_ids.send_once, transfers.pack, slices.read_in_place)
+_LATE_FUSIONS = (
+    fusion.prepare_ids,
+    bags.fuse,
+    distinct_ids.send_once,
+    transfers.pack,
+    slices.read_in_place,
+)
 _FUSIONS = {fusion.sum_in_updates, *_LATE_FUSIONS}
 
 # After these, every table's decision is known.

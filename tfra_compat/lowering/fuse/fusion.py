@@ -5,15 +5,12 @@ A retired chain runs only if one of its tensors is fetched.
 
 from __future__ import annotations
 
-from collections.abc import Mapping
 from typing import NamedTuple
 
-import numpy as np
-
-from tfra_compat.graph import accesses, constants, partitioned
+from tfra_compat.graph import accesses, partitioned
 from tfra_compat.graph.gradients import is_gradient
 from tfra_compat.graph.graph import Graph, is_in_body
-from tfra_compat.graph.nodes import INT32, INT64, Node, Tensor
+from tfra_compat.graph.nodes import Node, Tensor
 from tfra_compat.graph.order import edges_of
 from tfra_compat.graph.patterns import match
 from tfra_compat.lowering.core.context import Context
@@ -22,14 +19,6 @@ from tfra_compat.lowering.keys import buckets
 
 _COUNT = ("StridedSlice", ("Shape", "ids"), 0, 1, 1)
 _SUM = ("UnsortedSegmentSum", "values", "positions", _COUNT)
-_KEPT = ("Reshape", ("Where", ("GreaterEqual", "compared", 0)), -1)
-_FILLED = (
-    "SparseFillEmptyRows",
-    ("GatherV2", "indices", _KEPT, 0),
-    ("GatherV2", "ids", _KEPT, 0),
-    "shape",
-    "default",
-)
 REASON = "its work was fused into a swapped table's ops. install(fuse=False) keeps it apart"
 
 
@@ -89,11 +78,6 @@ def prepare_ids(context: Context) -> None:
     graph, running = context.graph, context.running
     for name in [name for name in graph.changed if name not in running and not is_in_body(name)]:
         node = graph[name]
-        if node.op in ("TfraCompatFind", "TfraCompatRoute"):
-            ids = node.inputs[-1]
-            ids = graph[ids].inputs[0] if graph[ids].op == "Reshape" else ids
-            if graph[ids].op == "Unique" and ids.node not in running:
-                _prepare_sparse(graph, graph[ids], context.same_sign)
         if node.op == "TfraCompatRoute":
             _partition(graph, node)
         elif node.op == "TfraCompatUpdate":
@@ -123,35 +107,3 @@ def _partition(graph: Graph, route: Node) -> None:
     graph.replace(splits.positions, "IdentityN", outputs[shards:])
     graph.retire(splits.counting, REASON)
     stitch_masks.drop(graph, graph.outputs(splits.positions), REASON)
-
-
-def _prepare_sparse(graph: Graph, unique: Node, same_sign: Mapping[Tensor, Tensor]) -> None:
-    """The pruning, filling and Unique of a safe sparse lookup."""
-    found = match(graph, unique.inputs[0], _FILLED)
-    if not found or (graph.dtype(found["ids"]), unique.attr("out_idx").type) != (INT64, INT32):
-        return
-    # A widened lookup has the chain twice, and takes only its ids from the clone.
-    filled = buckets.narrow_name(unique.inputs[0].node)
-    ids = same_sign.get(found["ids"], found["ids"])
-    if graph.skip_identities(found["compared"]) != graph.skip_identities(ids):
-        return
-    inputs = (found[name] for name in ("indices", "ids", "shape", "default"))
-    prepared = graph.add(unique, "prepared", "TfraCompatPrepareSparse", *inputs).node
-    graph.put(graph[prepared], unique)
-    graph.replace(unique, "IdentityN", [Tensor(prepared, 0), Tensor(prepared, 1)])
-    for user, _ in graph.consumers(Tensor(filled, 0)):
-        if _takes_first_column(graph, user):
-            graph.replace(user, "Identity", Tensor(prepared, 2))
-    for user, position in graph.consumers(Tensor(filled, 2)):
-        graph.rewire(user.name, position, Tensor(prepared, 3))
-    for name in (*found.nodes, filled):
-        graph.bypass(name, REASON)
-
-
-def _takes_first_column(graph: Graph, node: Node) -> bool:
-    if node.op != "StridedSlice":
-        return False
-    masks = [node.attr(f"{kind}_mask").i for kind in ("begin", "end", "shrink_axis")]
-    others = [node.attr(f"{kind}_mask").i for kind in ("ellipsis", "new_axis")]
-    bounds = [np.asarray(constants.value_of(graph, each)).tolist() for each in node.inputs[1:]]
-    return (masks, others, bounds) == ([1, 1, 2], [0, 0], [[0, 0], [0, 1], [1, 1]])

@@ -9,7 +9,7 @@ from __future__ import annotations
 from tfra_compat.graph import accesses, constants
 from tfra_compat.graph.devices import task_of
 from tfra_compat.graph.graph import Graph, is_in_body
-from tfra_compat.graph.nodes import INT32, Node
+from tfra_compat.graph.nodes import INT32, Node, Tensor
 from tfra_compat.graph.patterns import match
 from tfra_compat.lowering.core.context import Context
 from tfra_compat.lowering.fuse.fusion import bypass_gradient, trace_gradient
@@ -33,12 +33,17 @@ def read_in_place(context: Context) -> None:
 
 def _read_in_place(graph: Graph, reader: Node, position: int) -> None:
     gradient = trace_gradient(graph, reader.inputs[position])
-    if gradient is None:
-        return
-    cut = graph[gradient.source]
+    if gradient and (sliced := reading_in_place(graph, reader, position, gradient.source)):
+        bypass_gradient(graph, gradient)
+        graph.put(sliced)
+
+
+def reading_in_place(graph: Graph, reader: Node, position: int, piece: Tensor) -> Node | None:
+    """`reader` with the whole gradient in place of `piece`, if that is a slice of one."""
+    cut = graph[piece]
     axis = _last_axis_of_cut(graph, cut)
     if axis is None or task_of(graph[cut.inputs[0]].device) != task_of(reader.device):
-        return
+        return None
     if cut.op == "Slice":
         whole, starts, sizes = cut.inputs
         index = axis
@@ -46,11 +51,10 @@ def _read_in_place(graph: Graph, reader: Node, position: int) -> None:
         whole, sizes, _ = cut.inputs
         zero = graph.add_constant(cut, "axis", 0, INT32, sizes)
         starts = graph.add(cut, "starts", "Cumsum", sizes, zero, exclusive=True)
-        index = gradient.source.port
+        index = piece.port
     reader = reader.with_input(position, whole)
     reader = reader._replace(inputs=(*reader.inputs, starts, sizes))
-    bypass_gradient(graph, gradient)
-    graph.put(reader.with_attrs(P=2, slice_index=index))
+    return reader.with_attrs(P=2, slice_index=index)
 
 
 def _last_axis_of_cut(graph: Graph, cut: Node) -> int | None:

@@ -108,7 +108,10 @@ def _pack(graph: Graph, members: dict[Tensor, list[_Edge]]) -> None:
 
 
 def gates(
-    nodes: Mapping[str, Node], feeds: Container[Tensor], wanted: Iterable[Tensor | str]
+    nodes: Mapping[str, Node],
+    feeds: Container[Tensor],
+    wanted: Iterable[Tensor | str],
+    detours: Mapping[Tensor, Tensor],
 ) -> list[Gate]:
     pending = list(wanted)
     seen: set[Tensor | str] = set()
@@ -120,6 +123,8 @@ def gates(
         seen.add(item)
         if isinstance(item, str):
             pending += [*nodes[item].inputs, *nodes[item].controls]
+        elif item in detours:
+            pending.append(detours[item])
         elif nodes[item.node].op == "TfraCompatUnpackMessage":
             members = nodes[nodes[item.node].inputs[0].node].inputs
             found.update(dict.fromkeys(members))
