@@ -1,5 +1,6 @@
 """Memory and time to grow, save and restore a table under Adagrad, beside stock's on as many rows.
 
+Then the time to save and restore a table that was migrated from stock's checkpoint.
 Every measurement has a process of its own, so that one's freed memory cannot serve the next.
 """
 
@@ -10,6 +11,7 @@ import contextlib
 import json
 import os
 import re
+import shutil
 import statistics
 import subprocess
 import sys
@@ -25,9 +27,11 @@ from benchmarks.contenders import Static, Swapped
 
 _DIMENSION = 16
 _BATCH_SIZE = 50_000
-_ROUNDS = 3
+_ROUNDS, _MIGRATED_ROUNDS = 3, 7
 # As multiples of the payload.
 _GROWTH_LIMIT, _EXTRA_LIMIT = 1.35, 0.15
+# As a multiple of stock's time.
+_MIGRATED_LIMIT = 1.1
 
 
 def _resident(field: str) -> int:
@@ -39,7 +43,9 @@ def _measured(results: dict[str, list[float]], name: str) -> Iterator[None]:
     """Notes the seconds, and by how much the peak exceeded the larger of the start and the end."""
     Path("/proc/self/clear_refs").write_text("5")
     before, start = _resident("VmRSS"), time.perf_counter()
+    cpu_start = time.process_time()
     yield
+    results.setdefault(f"{name} CPU seconds", []).append(time.process_time() - cpu_start)
     results.setdefault(f"{name} seconds", []).append(time.perf_counter() - start)
     results.setdefault(f"{name} extra", []).append(
         _resident("VmHWM") - max(before, _resident("VmRSS"))
@@ -54,14 +60,14 @@ def _trial(contender_name: str, task: str, rows: int, folder: str) -> dict[str, 
 
     def batch(first: int) -> np.ndarray:
         ids = np.arange(first, min(first + _BATCH_SIZE, rows))
-        return ids if static else ids * 0x1E3779B97F4A7C15 % (1 << 62)
+        return ids if static or task == "resume" else ids * 0x1E3779B97F4A7C15 % (1 << 62)
 
     results: dict[str, list[float]] = {}
     with tf.Graph().as_default() as graph, tf.Session() as session:
         ids = tf.placeholder(tf.int64, [None])
         loss = tf.reduce_sum(tf.square(contender.embed("table", (rows, _DIMENSION), ids)))
         train = tf.train.AdagradOptimizer(0.05).minimize(loss)
-        saver = tf.train.Saver(max_to_keep=1)
+        saver = tf.train.Saver(max_to_keep=1, save_relative_paths=True)
         contender.check(graph)
         session.run(tf.constant(0))
         idle = _resident("VmRSS")
@@ -69,7 +75,14 @@ def _trial(contender_name: str, task: str, rows: int, folder: str) -> dict[str, 
         def save(step: int) -> str:
             return saver.save(session, f"{folder}/model", step, write_meta_graph=False)
 
-        if task == "restore":
+        if task == "resume":
+            with _measured(results, "restore"):
+                saver.restore(session, tf.train.latest_checkpoint(folder))
+            session.run(train, {ids: batch(0)})
+            os.mkdir(f"{folder}/next")
+            with _measured(results, "save"):
+                saver.save(session, f"{folder}/next/model", write_meta_graph=False)
+        elif task == "restore":
             with _measured(results, "restore"):
                 saver.restore(session, tf.train.latest_checkpoint(folder))
             results["restored"] = [_resident("VmRSS") - idle]
@@ -116,19 +129,8 @@ def _measure(contender: str, rows: int, parent: str | None) -> dict[str, float]:
     }
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rows", type=int, default=5_000_000)
-    parser.add_argument("--folder", help="where to save; by default the temporary directory")
-    parser.add_argument("--no-static", action="store_true", help="it needs twice the memory")
-    parser.add_argument("--trial", nargs=3, help=argparse.SUPPRESS)
-    arguments = parser.parse_args()
+def _compare_grown(arguments: argparse.Namespace) -> None:
     rows = arguments.rows
-    if arguments.trial:
-        contender, task, folder = arguments.trial
-        print(json.dumps(_trial(contender, task, rows, folder)))
-        return
-
     payload = rows * _DIMENSION * 4 * 2
     print(f"\n{rows:,} rows of {_DIMENSION} in one shard, under Adagrad: {payload / 1e6:,.0f} MB")
     print("of floats. Sizes are multiples of that.", flush=True)
@@ -146,6 +148,62 @@ def main() -> None:
         sys.exit(f"error: growing took more than {_GROWTH_LIMIT} times the payload")
     if max(ours["saving adds"], ours["restoring adds"]) > _EXTRA_LIMIT:
         sys.exit(f"error: saving or restoring added more than {_EXTRA_LIMIT} times the payload")
+
+
+def _measure_migrated(rows: int, parent: str | None) -> dict[str, dict[str, float]]:
+    """Each contender resumes from its own checkpoint, takes a step and saves. They take turns."""
+    trials: dict[str, list[dict[str, Any]]] = {"static": [], "tfra_compat": []}
+    with tempfile.TemporaryDirectory(prefix="tfra-compat-checkpoints-", dir=parent) as root:
+        folders = {name: f"{root}/{name}" for name in trials}
+        os.mkdir(f"{root}/start")
+        _in_process("static", "save", rows, f"{root}/start")
+        for name, folder in folders.items():
+            _in_process(name, "resume", rows, f"{root}/start")
+            os.rename(f"{root}/start/next", folder)
+        shutil.rmtree(f"{root}/start")
+        for _ in range(_MIGRATED_ROUNDS):
+            for name, folder in folders.items():
+                # So that no contender waits for the other's files to reach the disk.
+                os.sync()
+                trials[name].append(_in_process(name, "resume", rows, folder))
+                shutil.rmtree(f"{folder}/next")
+    np.testing.assert_allclose(*(each[0]["loss"] for each in trials.values()), rtol=1e-5)
+    figures = [f"{x} {unit}" for unit in ("seconds", "CPU seconds") for x in ("save", "restore")]
+    return {
+        figure: {name: statistics.median(x[figure][0] for x in trials[name]) for name in trials}
+        for figure in figures
+    }
+
+
+def _compare_migrated(rows: int, parent: str | None) -> None:
+    print(f"\nA migrated table of {rows:,} rows: medians of {_MIGRATED_ROUNDS}.", flush=True)
+    print(f"{'static':>35}{'tfra_compat':>13}{'ratio':>8}")
+    ratios = {}
+    for figure, times in _measure_migrated(rows, parent).items():
+        static, ours = times.values()
+        ratios[figure] = ours / static
+        print(f"  {figure:20}{static:13.2f}{ours:13.2f}{ratios[figure]:8.2f}")
+    if max(ratios["save seconds"], ratios["restore seconds"]) > _MIGRATED_LIMIT:
+        sys.exit(f"error: it took more than {_MIGRATED_LIMIT} times as long as stock TensorFlow")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--rows", type=int, default=5_000_000)
+    parser.add_argument("--folder", help="where to save; by default the temporary directory")
+    parser.add_argument("--no-static", action="store_true", help="it needs twice the memory")
+    parser.add_argument("--only-migrated", action="store_true", help="skip the grown table")
+    parser.add_argument("--trial", nargs=3, help=argparse.SUPPRESS)
+    arguments = parser.parse_args()
+    rows = arguments.rows
+    if arguments.trial:
+        contender, task, folder = arguments.trial
+        print(json.dumps(_trial(contender, task, rows, folder)))
+        return
+    if not arguments.only_migrated:
+        _compare_grown(arguments)
+    if not arguments.no_static:
+        _compare_migrated(rows, arguments.folder)
 
 
 if __name__ == "__main__":

@@ -27,8 +27,10 @@ def patches() -> list[Wrap | Set]:
 
 
 def holds_as_table(reader: Any, name: str) -> bool:
-    """Whether a variable that the reader has is stored as keys and rows, ours or TFRA's."""
-    return isinstance(reader, _RawFilesReader) or not CheckpointReader.has_tensor(reader, name)
+    """Whether a variable that the reader has was saved as a table, ours or TFRA's."""
+    if isinstance(reader, _RawFilesReader) or not CheckpointReader.has_tensor(reader, name):
+        return True
+    return name in reader._checkpoint.table_names
 
 
 def _find_checkpoint(original: Callable[..., Any], ckpt_dir_or_file: Any) -> Any:
@@ -97,6 +99,7 @@ class _Reader(CheckpointReader):
 
     @functools.cached_property
     def _table_names(self) -> set[str]:
+        """Those with a partition in keyed form. TensorFlow reads the others itself."""
         stored = super().get_variable_to_shape_map()
         names = {name.partition(MARKER)[0] for name in stored if MARKER in name}
         has_arrays = any(ARRAY_MARKER in name for name in stored)
@@ -144,7 +147,7 @@ class _Reader(CheckpointReader):
 
     def get_tensor(self, tensor_str: str | bytes) -> Any:
         name = tf.compat.as_str(tensor_str)
-        if not super().has_tensor(name) and name in self._table_names:
+        if name in self._table_names:
             return static_form.read_whole(self._checkpoint.table(name))
         return super().get_tensor(name)
 

@@ -33,6 +33,8 @@ def choose(uses: Iterable[tuple[CheckpointUse, str]]) -> dict[Tensor, np.ndarray
         try:
             checkpoint = Checkpoint(prefix)
             saved = [_saved_as(checkpoint, each.name.decode()) for each in group]
+            for restore in (each for each in group if each.may_grow):
+                _say_if_grown(checkpoint, restore)
         except (tf.errors.OpError, UnicodeError):
             continue  # The restore itself reports what is wrong with the checkpoint.
         layouts = functools.cache(functools.partial(_read_meta_graph, prefix))
@@ -59,6 +61,22 @@ def _saved_as(checkpoint: Checkpoint, name: str) -> tuple[int, str]:
         geometry = checkpoint.table(name).geometry
         return geometry.shards, geometry.strategy
     return checkpoint.count_partitions(name) if name in checkpoint.static_names else 0, ""
+
+
+def _say_if_grown(checkpoint: Checkpoint, restore: Restore) -> None:
+    name, table = restore.name.decode(), restore.table
+    if name in checkpoint.table_names:
+        saved = checkpoint.table(name)
+        rows = 0 if saved.wide else saved.shape[0]
+    else:
+        rows = checkpoint.count_rows(name) if name in checkpoint.static_names else 0
+    if 0 < rows < table.rows:
+        report.warn_once(
+            ("grown", table.name, rows),
+            f"the table {table.name!r} declares {table.rows:,} rows, and {checkpoint.prefix!r} has "
+            f"{rows:,}. Stock TensorFlow refuses that. Here each id keeps its row, which is right "
+            "only if your input still gives every item the id that it had",
+        )
 
 
 def _judge_tensor(

@@ -1,6 +1,7 @@
 #include "kernels/checkpoint/format.h"
 
 #include <algorithm>
+#include <cstdlib>
 
 namespace tfra_compat {
 namespace {
@@ -42,6 +43,20 @@ std::string ChunkPrefix(const std::string& name, int shard, bool own, int64_t ch
   return LevelPrefix(name, shard, own) + Padded(chunk) + "/";
 }
 
+std::string PositionName(const std::string& name, int shard) {
+  return ShardPrefix(name, shard) + "position";
+}
+
+std::string StockRowsName(const std::string& name, int shard) {
+  return ShardPrefix(name, shard) + "rows";
+}
+
+std::optional<int> ShardOfStockRows(const std::string& name, const std::string& tensor_name) {
+  const size_t at = std::min(TablePrefix(name).size(), tensor_name.size());
+  const int shard = std::atoi(tensor_name.substr(at, 5).c_str());
+  return tensor_name == StockRowsName(name, shard) ? std::optional(shard) : std::nullopt;
+}
+
 std::string BasePrefix(const std::string& name, int shard) {
   return ShardPrefix(name, shard) + "base/";
 }
@@ -56,6 +71,8 @@ std::optional<std::string> BaseNamedBy(const std::string& tensor_name) {
 int64_t RowsPerChunk(size_t row_bytes) {
   return std::max<size_t>((2 << 20) / (row_bytes + sizeof(int64_t)), 1);
 }
+
+int64_t RowsPerPiece(size_t row_bytes) { return std::max<int64_t>(RowsPerChunk(row_bytes) / 4, 1); }
 
 std::string Describe(const TensorInfo& info) {
   std::string text = info.dtype + " [";

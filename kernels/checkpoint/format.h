@@ -18,12 +18,17 @@ constexpr int64_t kFormatVersion = 1;
 // As the number of a shard or a chunk is spelled in a name.
 std::string Padded(int64_t number);
 
-// Everything about the variable `name` is under this prefix. Nothing is under `name` itself, so
-// stock TensorFlow fails on it instead of loading a part.
+// Everything about the variable `name` is under this prefix. Only a shard in stock form is under
+// `name` itself too, so stock TensorFlow fails on the others instead of loading a part.
 std::string TablePrefix(const std::string& name);
 std::string ShardPrefix(const std::string& name, int shard);
 std::string LevelPrefix(const std::string& name, int shard, bool own);
 std::string ChunkPrefix(const std::string& name, int shard, bool own, int64_t chunk);
+std::string PositionName(const std::string& name, int shard);
+// Of a shard in stock form, the second name of its tensor.
+std::string StockRowsName(const std::string& name, int shard);
+// The inverse, if `tensor_name` is such a name.
+std::optional<int> ShardOfStockRows(const std::string& name, const std::string& tensor_name);
 // In an incremental save, the id of the base follows this.
 std::string BasePrefix(const std::string& name, int shard);
 // The id of the base that the tensor of this name refers to, if it is such a tensor.
@@ -31,6 +36,8 @@ std::optional<std::string> BaseNamedBy(const std::string& tensor_name);
 
 // Bounds the memory that saving and restoring add.
 int64_t RowsPerChunk(size_t row_bytes);
+// A stock tensor is streamed in pieces that stay in the processor's cache from step to step.
+int64_t RowsPerPiece(size_t row_bytes);
 
 std::string Describe(const TensorInfo& info);
 Shape WithRows(int64_t rows, const Shape& row_shape);

@@ -3,10 +3,12 @@
 #include <algorithm>
 #include <cstring>
 #include <memory>
+#include <set>
 #include <utility>
 
 #include "kernels/checkpoint/save.h"
 #include "kernels/checkpoint/static_table.h"
+#include "kernels/checkpoint/stock_rows.h"
 
 namespace tfra_compat {
 namespace {
@@ -18,6 +20,15 @@ void RefuseNegativeKeys(const std::string& name, Keys keys) {
     Fail(ErrorCode::kFailedPrecondition, name, " holds id ", key, ", and this graph does not take ",
          "negative ids as keys. Set TableOptions(negative_ids=True)");
   }
+}
+
+// How many of the ids below `end` the shard holds.
+int64_t BaseRowsBelow(int64_t end, const ShardSpec& spec) {
+  const Geometry& geometry = spec.geometry;
+  if (geometry.strategy() == Strategy::kDiv) {
+    return std::clamp<int64_t>(end - geometry.OffsetOf(spec.shard), 0, spec.rows());
+  }
+  return end / geometry.shards() + (spec.shard < end % geometry.shards());
 }
 
 }  // namespace
@@ -64,7 +75,8 @@ const SavedShard& TableRestore::ShardOf(const std::string& name, int shard) {
   const bool apart = slot != saved_apart_.end() && IsSavedAsTable(file_, slot->second.Of(shard));
   const std::string stored = apart ? slot->second.Of(shard) : name;
   goes_by_[stored] = name;
-  SavedTable& table = tables_.try_emplace(stored, file_, stored, spec_.type, shape_).first->second;
+  const Shape shape = tables_.at(name).shape();
+  SavedTable& table = tables_.try_emplace(stored, file_, stored, spec_.type, shape).first->second;
   if (!table.geometry().RoutesLike(tables_.at(name).geometry())) {
     Fail(ErrorCode::kDataLoss, stored, " is not partitioned like ", name);
   }
@@ -80,6 +92,32 @@ LoadPlan& TableRestore::AddColumn(const RestoreTarget& target, LoadPlan::Column 
   shard.names.push_back(target.name);
   shard.plan.columns.push_back(std::move(column));
   return shard.plan;
+}
+
+// The shape that the saved variable must have: the table's, or one of fewer rows if it may grow.
+Shape TableRestore::SavedShape(const RestoreTarget& target, const TensorInfo& saved,
+                               bool wide) const {
+  if (saved.dtype != NameOf(spec_.type) || saved.shape == shape_ || saved.shape.empty() ||
+      saved.shape[0] < 1 ||
+      WithRows(shape_[0], {saved.shape.begin() + 1, saved.shape.end()}) != shape_) {
+    return shape_;
+  }
+  std::string why = target.why_fixed_size;
+  if (wide || spec_.wide) {
+    why =
+        "Its rows are found by hash, so another number of buckets would give values each other's "
+        "rows. It need not grow any more: without hash buckets each value has a row of its own, "
+        "whatever size is declared. Declare the saved size again";
+  } else if (why.empty() && saved.shape[0] > shape_[0]) {
+    why = "A table can grow, but not shrink";
+  } else if (why.empty() && !target.pool) {
+    why =
+        "A table grows only if its initializer is random or constant. To take the new rows from "
+        "its initial value, warm-start it with a VocabInfo";
+  }
+  if (why.empty()) return saved.shape;
+  Fail(ErrorCode::kInvalidArgument, target.name, " was saved as ", Describe(saved),
+       ", but the variable is ", Describe({NameOf(spec_.type), shape_}), ". ", why);
 }
 
 // A static tensor that holds one partition and nothing else: see slot_name.h.
@@ -112,6 +150,11 @@ bool TableRestore::PlanOwnVariable(const std::string& name, std::vector<RestoreT
 void TableRestore::PlanStatic(const std::string& name, std::vector<RestoreTarget>& targets) {
   if (PlanOwnVariable(name, targets)) return;
   const Geometry& geometry = spec_.geometry;
+  // One partition under a name of its own has fewer rows too, and says nothing about the others.
+  if (!SlotName::NamesPartition(name, targets.front().storage->spec().shard)) {
+    const Shape shape = SavedShape(targets.front(), file_.Find(name).value(), false);
+    if (shape != shape_) return PlanSmallerStatic(name, shape, targets);
+  }
   const StaticTable saved(file_, name, spec_.type, shape_, geometry, targets.front().reshard,
                           targets.front().reshape && geometry.shards() == 1);
   const std::vector<RowRange>& ranges = saved.ranges();
@@ -142,6 +185,35 @@ void TableRestore::PlanStatic(const std::string& name, std::vector<RestoreTarget
   }
 }
 
+// Its ids are those that this graph would have given its rows, with the saved size declared.
+void TableRestore::PlanSmallerStatic(const std::string& name, const Shape& shape,
+                                     std::vector<RestoreTarget>& targets) {
+  const Geometry& geometry = spec_.geometry;
+  const Reshard reshard = targets.front().reshard;
+  const Geometry before(shape[0], std::min<int64_t>(geometry.shards(), shape[0]),
+                        geometry.strategy());
+  const StaticTable saved(file_, name, spec_.type, shape, before, reshard);
+  const size_t partitions = saved.ranges().size();
+  if (!StrategyOfTensor(reshard) && partitions != static_cast<size_t>(geometry.shards())) {
+    Fail(ErrorCode::kFailedPrecondition, name, " was saved from ", partitions, " partitions with ",
+         "fewer rows, and nothing says which ids they hold. Give the partition_strategy that it ",
+         "was trained with: TableOptions(reshard='mod') or 'div'");
+  }
+  int64_t found = 0;
+  for (const RowRange range : saved.ranges()) {
+    found += range.count;
+    const auto stream = [saved, range](const RowSink& sink) { saved.Stream(range, sink); };
+    streams_.push_back({Level::kBase, {name}, stream});
+  }
+  if (found != shape[0]) Fail(ErrorCode::kDataLoss, "partitions of ", name, " are missing");
+  for (RestoreTarget& target : targets) {
+    LoadPlan& plan = AddColumn(target, {target.column, std::move(target.pool), false, false});
+    plan.has_base_data = true;
+    plan.sparse_base_rows =
+        std::max<size_t>(plan.sparse_base_rows, BaseRowsBelow(shape[0], target.storage->spec()));
+  }
+}
+
 void TableRestore::PlanTfra(const std::string& name, std::shared_ptr<TfraTable> table,
                             std::vector<RestoreTarget>& targets) {
   for (RestoreTarget& target : targets) {
@@ -159,10 +231,19 @@ void TableRestore::PlanTfra(const std::string& name, std::shared_ptr<TfraTable> 
 }
 
 void TableRestore::PlanDynamic(const std::string& name, const std::vector<RestoreTarget>& targets) {
-  SavedTable& table = tables_.try_emplace(name, file_, name, spec_.type, shape_).first->second;
-  if (!GoesById(targets.front().reshard, table.geometry(), spec_.geometry) &&
-      !InSameOrder(table.geometry(), spec_.geometry)) {
-    return PlanByPosition(name, targets);
+  const SavedTable found(file_, name);
+  const Shape shape =
+      SavedShape(targets.front(), {NameOf(found.type()), found.shape()}, found.wide());
+  SavedTable& table = tables_.try_emplace(name, file_, name, spec_.type, shape).first->second;
+  const bool grows = shape != shape_;
+  if (!GoesById(targets.front().reshard, table.geometry(), spec_.geometry)) {
+    const Geometry by_id(1, 1, Strategy::kDiv);
+    if (grows && !(InSameOrder(table.geometry(), by_id) && InSameOrder(spec_.geometry, by_id))) {
+      Fail(ErrorCode::kFailedPrecondition, name, " was saved with fewer rows, and this graph may ",
+           "not look it up with the same partition_strategy. Set TableOptions(reshard='mod') to ",
+           "give each id its own row");
+    }
+    if (!InSameOrder(table.geometry(), spec_.geometry)) return PlanByPosition(name, targets);
   }
   const bool resharded = !table.geometry().RoutesLike(spec_.geometry);
   const bool own_becomes_base = spec_.wide && !table.wide();
@@ -178,7 +259,7 @@ void TableRestore::PlanDynamic(const std::string& name, const std::vector<Restor
   for (const RestoreTarget& target : targets) {
     const std::vector<const SavedShard*> sources = sources_of(target);
     size_t own_rows = 0, base_rows = 0;
-    bool dense = true, initial = true, one_pool = true;
+    bool dense = true, initial = !grows, one_pool = true;
     for (const SavedShard* source : sources) {
       if (!spec_.wide) RefuseWideKeys(*source);
       (own_becomes_base ? base_rows : own_rows) += source->header.own.rows;
@@ -192,7 +273,8 @@ void TableRestore::PlanDynamic(const std::string& name, const std::vector<Restor
     }
 
     const bool base_data = (base_rows > 0 || !one_pool) && !initial;
-    LoadPlan& plan = AddColumn(target, {target.column, sources.front()->pool, dense || !one_pool,
+    const bool every_base_row = !grows && (dense || !one_pool);
+    LoadPlan& plan = AddColumn(target, {target.column, sources.front()->pool, every_base_row,
                                         own_rows == 0 && !base_data});
     const size_t sharers = resharded ? spec_.geometry.shards() : 1;
     plan.has_base_data |= base_data;
@@ -257,14 +339,74 @@ void TableRestore::PlanPolicy(const SavedShard& source, const RestoreTarget& tar
   if (group.policy) shards_[target.storage->spec().shard].policies.push_back(*group.policy);
 }
 
+// A table that has grown has no initial value for all its rows, so the saved one becomes base data.
+// An id with base data would have no own row for a policy to govern, so trained ids get none.
+void TableRestore::PlanInitialRowsAsData(const KeyGroup& group,
+                                         const std::vector<std::string>& names) {
+  const auto untrained = [&group, bytes = spec_.row_bytes()](const RowSink& sink) {
+    const int64_t rows = group.table->geometry().declared_rows();
+    std::set<int64_t> trained;
+    group.table->Stream({group.shards.front()}, true, [&](Keys keys, const auto&) {
+      for (const int64_t key : keys) {
+        if (key >= 0 && key < rows) trained.insert(key);
+      }
+    });
+    group.table->Stream(group.shards, false,
+                        [&](Keys keys, const std::vector<const char*>& values) {
+                          std::vector<int64_t> kept;
+                          std::vector<std::string> buffers(values.size());
+                          for (size_t i = 0; i < keys.size; ++i) {
+                            if (trained.count(keys.data[i])) continue;
+                            kept.push_back(keys.data[i]);
+                            for (size_t c = 0; c < values.size(); ++c)
+                              buffers[c].append(values[c] + i * bytes, bytes);
+                          }
+                          std::vector<const char*> kept_values;
+                          for (const std::string& buffer : buffers)
+                            kept_values.push_back(buffer.data());
+                          sink({kept.data(), kept.size()}, kept_values);
+                        });
+  };
+  streams_.push_back({Level::kBase, names, untrained});
+}
+
+// Each tensor is read through on its own. An object store reads far ahead at every jump.
+void TableRestore::PlanLargeTensor(const SavedTable& table, const SavedShard& saved) {
+  const std::vector<std::string> names = {goes_by_.at(saved.name)};
+  const auto stream = [&table, &saved](bool own) {
+    return [&table, &saved, own](const RowSink& sink) { table.Stream({&saved}, own, sink); };
+  };
+  streams_.push_back({Level::kBase, names, stream(false)});
+  if (saved.header.base.chunks == 0 && table.geometry().RoutesLike(spec_.geometry)) {
+    streams_.back().shard = saved.header.shard;
+    streams_.back().read = [this, &saved](const RowSink& sink) {
+      for (StockRows rows(file_, {&saved}, spec_.row_bytes(), false, false); rows.Next(sink);) {
+        continue;
+      }
+    };
+  }
+  AddIdRows(names, spec_.wide, stream(true));
+}
+
 void TableRestore::PlanRows(const KeyGroup& group) {
+  const ShardHeader& header = group.shards.front()->header;
+  // Such a shard has neither initial rows nor their usage.
+  if (group.shards.front()->is_stock && !header.base_rows_are_initial &&
+      header.geometry.RowsIn(header.shard) > RowsPerChunk(spec_.row_bytes())) {
+    for (const SavedShard* shard : group.shards) PlanLargeTensor(*group.table, *shard);
+    return;
+  }
   std::vector<std::string> names;
   for (const SavedShard* shard : group.shards) names.push_back(goes_by_.at(shard->name));
-  const ShardHeader& header = group.shards.front()->header;
   const auto base = [&group](const RowSink& sink) {
     group.table->Stream(group.shards, false, sink);
   };
-  streams_.push_back({header.base_rows_are_initial ? Level::kInitial : Level::kBase, names, base});
+  if (header.base_rows_are_initial && header.geometry.declared_rows() != shape_[0]) {
+    PlanInitialRowsAsData(group, names);
+  } else {
+    streams_.push_back(
+        {header.base_rows_are_initial ? Level::kInitial : Level::kBase, names, base});
+  }
 
   const bool usage = spec_.policy.RanksRows() && group.policy && group.policy->has_usage();
   AddIdRows(names, spec_.wide && !header.wide, [&group, usage](const RowSink& sink) {
@@ -323,6 +465,7 @@ void TableRestore::Run(const std::string& folder) {
   for (const RowStream& stream : streams_) {
     stream.read([&](Keys keys, const std::vector<const char*>& values) {
       for (const auto& [number, shard] : shards_) {
+        if (stream.shard.value_or(number) != number) continue;
         Deliver(stream, keys, values, shard, *loaders[number]);
       }
     });
@@ -342,7 +485,9 @@ void TableRestore::Deliver(const RowStream& stream, Keys keys,
     chunk.values.push_back(values[name - stream.names.begin()]);
   }
   if (columns.empty()) return;
-  if (spec_.geometry.shards() == 1 && !stream.policy) return loader.Put(columns, chunk);
+  if ((spec_.geometry.shards() == 1 || stream.shard) && !stream.policy) {
+    return loader.Put(columns, chunk);
+  }
 
   std::vector<int64_t> indices;
   std::vector<size_t> positions;

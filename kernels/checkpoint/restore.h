@@ -28,6 +28,8 @@ struct RestoreTarget {
   // As Saver(reshape=True), which reshapes only a static variable into one partition.
   bool reshape = false;
   Reshard reshard = Reshard::kIfAlike;
+  // Why the table cannot take a variable of fewer rows. Empty if its keys are plain ids.
+  std::string why_fixed_size = "Its size cannot change";
 };
 
 class TableRestore {
@@ -50,6 +52,7 @@ class TableRestore {
     std::vector<std::string> names;
     std::function<void(const RowSink&)> read;
     std::optional<SavedPolicy> policy = std::nullopt;  // If the last of the values is a Usage.
+    std::optional<int> shard = std::nullopt;  // If its keys are already indices, of this shard.
   };
 
   struct ShardPlan {
@@ -68,14 +71,19 @@ class TableRestore {
 
   void JoinSlotsSavedApart(std::vector<RestoreTarget>& targets);
   const SavedShard& ShardOf(const std::string& name, int shard);
+  Shape SavedShape(const RestoreTarget& target, const TensorInfo& saved, bool wide) const;
   bool PlanOwnVariable(const std::string& name, std::vector<RestoreTarget>& targets);
   void PlanStatic(const std::string& name, std::vector<RestoreTarget>& targets);
+  void PlanSmallerStatic(const std::string& name, const Shape& shape,
+                         std::vector<RestoreTarget>& targets);
   void PlanDynamic(const std::string& name, const std::vector<RestoreTarget>& targets);
   void PlanByPosition(const std::string& name, const std::vector<RestoreTarget>& targets);
   void PlanTfra(const std::string& name, std::shared_ptr<TfraTable> table,
                 std::vector<RestoreTarget>& targets);
   void PlanPolicy(const SavedShard& source, const RestoreTarget& target, KeyGroup& group);
   void PlanRows(const KeyGroup& group);
+  void PlanInitialRowsAsData(const KeyGroup& group, const std::vector<std::string>& names);
+  void PlanLargeTensor(const SavedTable& table, const SavedShard& saved);
   void AddIdRows(const std::vector<std::string>& names, bool are_buckets,
                  const std::function<void(const RowSink&)>& stream);
   LoadPlan& AddColumn(const RestoreTarget& target, LoadPlan::Column column);

@@ -15,18 +15,23 @@
 
 namespace tfra_compat {
 
+// What the static variable in place of a column would save. A table that a program holds directly
+// has none.
+enum class StockAs { kNothing, kWholeTensor, kSlice };
+
 struct NamedColumn {
   std::string name;  // In the checkpoint.
   ColumnId id;
+  StockAs stock = StockAs::kNothing;
 
   bool operator==(const NamedColumn& other) const { return name == other.name && id == other.id; }
 };
 
-// The columns share one list of keys, so a row and its slots are from the same moment.
+// In stock form where that loses nothing. In both forms, a row and its slots are from one moment.
 void SaveShard(const Storage& storage, const Shape& row_shape,
                const std::vector<NamedColumn>& columns, TensorWriter& file);
 
-// As SaveShard, for rows that are in no storage. `stream` gives the chunks of one variable at a
+// In keyed form, for rows that are in no storage. `stream` gives the chunks of one variable at a
 // time, with the same keys for each, and their usage with the first.
 void SaveVariables(const ShardSpec& spec, const Shape& row_shape,
                    const std::vector<std::string>& names, const std::vector<Pool>& pools,

@@ -4,6 +4,7 @@
 #include <utility>
 
 #include "kernels/checkpoint/saved_policy.h"
+#include "kernels/checkpoint/stock_rows.h"
 
 namespace tfra_compat {
 namespace {
@@ -61,6 +62,18 @@ int64_t LengthOfVector(TensorReader& file, const std::string& name, const std::s
   return info.shape[0];
 }
 
+std::vector<int64_t> ReadSavedKeys(TensorReader& file, const std::string& name,
+                                   const ShardHeader& header, bool only_declared) {
+  const std::vector<int64_t> keys = AsIntegers(ReadVector(file, name, "int64", UINT32_MAX));
+  for (const int64_t key : keys) {
+    if (header.geometry.Locate(key).shard != header.shard ||
+        (only_declared && (key < 0 || key >= header.geometry.declared_rows()))) {
+      Fail(ErrorCode::kDataLoss, "key ", key, " does not belong in ", name);
+    }
+  }
+  return keys;
+}
+
 void RefuseWideKeys(const SavedShard& shard) {
   if (!shard.header.wide || shard.header.own.rows == 0) return;
   Fail(ErrorCode::kFailedPrecondition, shard.name,
@@ -113,6 +126,7 @@ const SavedShard& SavedTable::Shard(int number) {
     Fail(ErrorCode::kDataLoss, prefix, "keys_from names no table of this file");
   }
   const ShardHeader& header = shard.header;
+  shard.is_stock = file_.Find(StockRowsName(shard.keys_from, number)).has_value();
   if (header.shard != number || !header.geometry.RoutesLike(geometry()) || header.wide != wide() ||
       header.row_shape != first_.row_shape ||
       header.Encode() != ReadHeader(file_, ShardPrefix(shard.keys_from, number)).Encode()) {
@@ -120,7 +134,7 @@ const SavedShard& SavedTable::Shard(int number) {
   }
   if (file_.Find(prefix + "pool_is_trained")) shard.pool.MarkTrained();
   if (header.is_incremental) shard.base = BaseOf(shard);
-  CheckRowCounts(shard);
+  shard.is_stock ? CheckStockForm(shard) : CheckRowCounts(shard);
   return shards_.emplace(number, std::move(shard)).first->second;
 }
 
@@ -142,11 +156,12 @@ int64_t SavedTable::CheckChunks(const SavedShard& shard, bool own) const {
     const std::string keys = ChunkPrefix(shard.keys_from, header.shard, own, chunk) + "keys";
     const std::string values = ChunkPrefix(name_, header.shard, own, chunk) + "values";
     const int64_t count = LengthOfVector(file_, keys, "int64");
+    rows += count;
+    if (own && shard.is_stock) continue;
     const TensorInfo info = Require(file_, values);
     if (info.dtype != NameOf(type_) || info.shape != WithRows(count, header.row_shape)) {
       Fail(ErrorCode::kDataLoss, values, " is ", Describe(info), ", which does not fit its keys");
     }
-    rows += count;
   }
   return rows;
 }
@@ -177,16 +192,19 @@ void SavedTable::CheckRowCounts(const SavedShard& shard) const {
   }
 }
 
-std::vector<int64_t> SavedTable::ReadKeys(const std::string& name, const ShardHeader& header,
-                                          bool own) const {
-  const std::vector<int64_t> keys = AsIntegers(ReadVector(file_, name, "int64", UINT32_MAX));
-  for (const int64_t key : keys) {
-    if (geometry().Locate(key).shard != header.shard ||
-        (!own && (key < 0 || key >= geometry().declared_rows()))) {
-      Fail(ErrorCode::kDataLoss, "key ", key, " does not belong in ", name);
-    }
+void SavedTable::CheckStockForm(SavedShard& shard) const {
+  const ShardHeader& header = shard.header;
+  const std::string name = StockRowsName(name_, header.shard);
+  const TensorInfo info = Require(file_, name);
+  const int64_t rows = geometry().RowsIn(header.shard), others = rows - header.own.rows;
+  const int64_t listed = CheckChunks(shard, true), apart = CheckChunks(shard, false);
+  if (info.dtype != NameOf(type_) || info.shape != WithRows(rows, header.row_shape) ||
+      header.wide || header.is_incremental || others < 0 ||
+      (listed != header.own.rows && (header.own.chunks > 0 || others > 0)) ||
+      (header.base.rows != apart && header.base.rows != apart + others)) {
+    Fail(ErrorCode::kDataLoss, name, " is ", Describe(info), ", which does not fit its header");
   }
-  return keys;
+  shard.has_base_rows_in_tensor = header.base.rows > apart;
 }
 
 void SavedTable::Stream(const std::vector<const SavedShard*>& shards, bool own, const RowSink& sink,
@@ -205,6 +223,24 @@ SavedTable::Rows::Rows(const SavedTable& table, std::vector<const SavedShard*> s
       seen_(!own && header_.HasEveryBaseRow() ? header_.base.rows : 0),
       buffers_(shards_.size() + usage) {
   if (header_.is_incremental) OpenBase();
+  if (!shards_.front()->is_stock) return;
+  const size_t row_bytes = table.width_ * SizeOf(table.type_);
+  tensor_ = std::make_unique<StockRows>(table.file_, shards_, row_bytes, own, usage);
+  if (own) chunk_ = header_.own.chunks;
+  if (header_.base.chunks == 0) seen_ = {};
+}
+
+SavedTable::Rows::~Rows() = default;
+
+bool SavedTable::Rows::NextOfTensor(const RowSink& sink) {
+  const RowSink by_key = [&](Keys indices, const std::vector<const char*>& values) {
+    std::vector<int64_t> keys(indices.begin(), indices.end());
+    for (int64_t& key : keys) key = header_.geometry.BaseRow(header_.shard, key);
+    sink({keys.data(), keys.size()}, values);
+  };
+  if (tensor_->Next(by_key)) return true;
+  tensor_.reset();
+  return false;
 }
 
 bool SavedTable::Rows::Next(const RowSink& sink) {
@@ -219,13 +255,14 @@ bool SavedTable::Rows::Next(const RowSink& sink) {
     sink(keys, values);
   };
   if (unchanged_ && NextUnchanged(counted)) return true;
+  if (tensor_ && NextOfTensor(counted)) return true;
   if (chunk_ == header_.On(own_).chunks) {
     if (rows_ == header_.On(own_).rows) return false;
     Fail(ErrorCode::kDataLoss, "shard ", header_.shard, " of ", table_.name_, " should have ",
          header_.On(own_).rows, " rows, not ", rows_);
   }
   const std::string prefix = ChunkPrefix(shards_.front()->keys_from, header_.shard, own_, chunk_);
-  const std::vector<int64_t> keys = table_.ReadKeys(prefix + "keys", header_, own_);
+  const std::vector<int64_t> keys = ReadSavedKeys(table_.file_, prefix + "keys", header_, !own_);
   for (size_t c = 0; c < shards_.size(); ++c) {
     table_.file_.Read(ChunkPrefix(shards_[c]->name, header_.shard, own_, chunk_) + "values",
                       &buffers_[c]);
@@ -241,7 +278,7 @@ bool SavedTable::Rows::Next(const RowSink& sink) {
 void SavedTable::Rows::OpenBase() {
   const SavedShard& first = *shards_.front();
   const auto supersede = [&](const std::string& name) {
-    const std::vector<int64_t> keys = table_.ReadKeys(name, header_, own_);
+    const std::vector<int64_t> keys = ReadSavedKeys(table_.file_, name, header_, !own_);
     superseded_.Reserve(&budget_, superseded_.size() + keys.size());
     for (const int64_t key : keys) {
       if (superseded_.Find(key) == kNoRow) superseded_.Insert(key, 0);
@@ -287,7 +324,7 @@ bool SavedTable::HoldsUndeclaredKeys(int number) {
   const SavedShard& shard = Shard(number);
   for (int64_t chunk = 0; chunk < shard.header.own.chunks; ++chunk) {
     const std::string name = ChunkPrefix(shard.keys_from, number, true, chunk) + "keys";
-    for (const int64_t key : ReadKeys(name, shard.header, true)) {
+    for (const int64_t key : ReadSavedKeys(file_, name, shard.header, false)) {
       if (key < 0 || key >= geometry().declared_rows()) return true;
     }
   }

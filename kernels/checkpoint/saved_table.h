@@ -26,10 +26,18 @@ struct SavedShard {
   std::string keys_from;
   Pool pool;
   std::string base;  // Its id, in an incremental save.
+  bool is_stock = false;
+  // In stock form: where the tensor has no own row, it has a base row, and not one of the pool.
+  bool has_base_rows_in_tensor = false;
 };
+
+class StockRows;
 
 bool IsSavedAsTable(TensorReader& file, const std::string& name);
 int64_t LengthOfVector(TensorReader& file, const std::string& name, const std::string& dtype);
+// Throws unless they belong to the shard and, if so asked, to the declared rows.
+std::vector<int64_t> ReadSavedKeys(TensorReader& file, const std::string& name,
+                                   const ShardHeader& header, bool only_declared);
 
 // For readers that have no place for some keys.
 void RefuseWideKeys(const SavedShard& shard);
@@ -76,7 +84,7 @@ class SavedTable {
   // Returns how many rows the chunks hold.
   int64_t CheckChunks(const SavedShard& shard, bool own) const;
   void CheckRowCounts(const SavedShard& shard) const;
-  std::vector<int64_t> ReadKeys(const std::string& name, const ShardHeader& header, bool own) const;
+  void CheckStockForm(SavedShard& shard) const;
 
   TensorReader& file_;
   const std::string name_;
@@ -90,6 +98,7 @@ class SavedTable {
 class SavedTable::Rows {
  public:
   Rows(const SavedTable& table, std::vector<const SavedShard*> shards, bool own, bool usage);
+  ~Rows();
 
   // Calls `sink` once, or else returns false. Damage can throw as late as then.
   bool Next(const RowSink& sink);
@@ -98,6 +107,7 @@ class SavedTable::Rows {
   void OpenBase();
   // The rows of the base that were neither written nor removed since.
   bool NextUnchanged(const RowSink& sink);
+  bool NextOfTensor(const RowSink& sink);
 
   const SavedTable& table_;
   const std::vector<const SavedShard*> shards_;
@@ -112,6 +122,7 @@ class SavedTable::Rows {
   std::unique_ptr<TensorReader> full_file_;
   std::list<SavedTable> full_tables_;
   std::unique_ptr<Rows> unchanged_;
+  std::unique_ptr<StockRows> tensor_;
 };
 
 }  // namespace tfra_compat

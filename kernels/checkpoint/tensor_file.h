@@ -68,10 +68,33 @@ class TensorReader {
   virtual std::unique_ptr<TensorReader> OpenRawFiles() { return nullptr; }
 };
 
+// What a static variable saves: a whole tensor, or some of its rows.
+struct StockTensor {
+  std::string name;
+  TensorInfo whole;
+  std::optional<RowRange> slice;
+  std::string alias;  // Under this name, a TensorReader finds just these rows.
+  // Like the alias, the tensors with this prefix are hidden from stock TensorFlow.
+  std::string facts;
+};
+
 class TensorWriter {
  public:
+  // A tensor that comes piece by piece. Without a Commit, it is not in the file.
+  class Appender {
+   public:
+    virtual ~Appender() = default;
+    virtual void Append(const char* data, size_t bytes) = 0;
+    virtual void Commit() = 0;
+  };
+
   virtual ~TensorWriter() = default;
   virtual void Write(const std::string& name, const TensorInfo& info, const void* data) = 0;
+  // Until its last Append, nothing else may be written to its lane. Write uses lane 0. A tensor in
+  // any other lane must be committed, and after one in lane 0.
+  virtual std::unique_ptr<Appender> Begin(const StockTensor& tensor, size_t /*lane*/) {
+    Fail(ErrorCode::kUnimplemented, "this kind of file cannot hold ", tensor.name, " as a tensor");
+  }
 };
 
 }  // namespace tfra_compat

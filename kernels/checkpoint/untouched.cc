@@ -256,6 +256,7 @@ class UntouchedRows::Shard {
                               fact == "keys_from" || fact == "policy" || fact.rfind("pool", 0) == 0;
       // No rows in Redis are these any more.
       if (is_written || fact == "position") continue;
+      if (name == StockRowsName(names_.front(), spec_.shard)) continue;
       file_.Read(name, &bytes);
       out.Write(name, file_.Find(name).value(), bytes.data());
     }

@@ -8,6 +8,7 @@
 #include "absl/strings/match.h"
 #include "absl/strings/strip.h"
 #include "kernels/ops/bundle_index.h"
+#include "kernels/ops/bundle_writer.h"
 #include "kernels/ops/checkpoint_files.h"
 #include "kernels/ops/checkpoint_folder.h"
 #include "kernels/ops/support.h"

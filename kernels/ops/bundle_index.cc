@@ -36,9 +36,9 @@ BundleIndex BundleIndex::Read(const std::string& prefix) {
   return index;
 }
 
-void BundleIndex::Write(const std::string& prefix) const {
+void BundleIndex::Write(const std::string& prefix, const std::string& suffix) const {
   std::unique_ptr<tf::WritableFile> file;
-  Check(tf::Env::Default()->NewWritableFile(tf::MetaFilename(prefix), &file));
+  Check(tf::Env::Default()->NewWritableFile(tf::MetaFilename(prefix) + suffix, &file));
   tf::table::Options options;
   options.compression = tf::table::kNoCompression;
   tf::table::TableBuilder table(options, file.get());

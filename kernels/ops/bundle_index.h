@@ -15,7 +15,8 @@ namespace tfra_compat {
 
 struct BundleIndex {
   static BundleIndex Read(const std::string& prefix);
-  void Write(const std::string& prefix) const;
+  // With a `suffix` after the usual name, no reader takes it for a checkpoint yet.
+  void Write(const std::string& prefix, const std::string& suffix = "") const;
 
   tensorflow::BundleHeaderProto header;
   // Each a serialized BundleEntryProto.

@@ -5,11 +5,11 @@
 
 #include "absl/strings/match.h"
 #include "kernels/checkpoint/exported_table.h"
+#include "kernels/ops/bundle_attachments.h"
 #include "kernels/ops/bundle_index.h"
 #include "kernels/ops/checkpoint_folder.h"
 #include "kernels/ops/support.h"
 #include "kernels/ops/tensorflow_versions.h"
-#include "tensorflow/core/framework/allocation_description.pb.h"
 #include "tensorflow/core/framework/versions.h"
 #include "tensorflow/core/lib/hash/crc32c.h"
 #include "tensorflow/core/util/saved_tensor_slice_util.h"
@@ -20,20 +20,6 @@ namespace tfra_compat {
 namespace {
 
 using Visitor = std::function<void(RowRange, const char*)>;
-
-// Lets a Tensor show memory that it does not own.
-class BorrowedBuffer : public tf::TensorBuffer {
- public:
-  BorrowedBuffer(const void* data, size_t size)
-      : tf::TensorBuffer(const_cast<void*>(data)), size_(size) {}
-  size_t size() const override { return size_; }
-  tf::TensorBuffer* root_buffer() override { return this; }
-  void FillAllocationDescription(tf::AllocationDescription*) const override {}
-  bool OwnsMemory() const override { return false; }
-
- private:
-  const size_t size_;
-};
 
 tf::Tensor Allocate(tf::DataType dtype, const tf::TensorShape& shape) {
   tf::Tensor tensor(tf::cpu_allocator(), dtype, shape);
@@ -60,11 +46,23 @@ std::vector<RowRange> RangesOf(const std::vector<tf::TensorSlice>& slices,
   return ranges;
 }
 
+BundleIndex WithAttached(BundleIndex index) {
+  BundleEntries attached;
+  tf::BundleEntryProto host;
+  for (const auto& [key, entry] : index.entries) {
+    if (host.ParseFromString(entry)) CollectAttached(host, attached);
+  }
+  for (const auto& [name, entry] : attached) index.entries[name] = entry.SerializeAsString();
+  return index;
+}
+
 // BundleReader can only read a tensor whole, so this reads the data files itself.
 class BundleFile final : public TensorReader {
  public:
   explicit BundleFile(const std::string& prefix)
-      : prefix_(prefix), index_(BundleIndex::Read(prefix)), is_local_(SchemeOf(prefix).empty()) {
+      : prefix_(prefix),
+        index_(WithAttached(BundleIndex::Read(prefix))),
+        is_local_(SchemeOf(prefix).empty()) {
     Check(tf::CheckVersions(header_.version(), tf::kTensorBundleVersion,
                             tf::kTensorBundleMinProducer, "Checkpoint", "checkpoint"));
   }
@@ -339,34 +337,6 @@ std::unique_ptr<TensorReader> OpenCheckpoint(const std::string& prefix) {
   if (IsBundle(prefix)) return WithExportedTables(std::make_unique<BundleFile>(prefix));
   if (tf::Env::Default()->IsDirectory(prefix).ok()) return OpenRawFilesIn(prefix);
   return std::make_unique<SliceFile>(prefix);
-}
-
-BundleTensorWriter::BundleTensorWriter(const std::string& prefix)
-    : bundle_(tf::Env::Default(), prefix) {
-  Check(bundle_.status());
-}
-
-// Finish deletes the unfinished file only if the writer has failed, and a repeated name fails it.
-BundleTensorWriter::~BundleTensorWriter() {
-  if (finished_) return;
-  while (bundle_.status().ok()) bundle_.Add("abandoned", tf::Tensor(0)).IgnoreError();
-  bundle_.Finish().IgnoreError();
-}
-
-void BundleTensorWriter::Finish() {
-  finished_ = true;
-  Check(bundle_.Finish());
-}
-
-void BundleTensorWriter::Write(const std::string& name, const TensorInfo& info, const void* data) {
-  tf::DataType dtype;
-  if (!tf::DataTypeFromString(info.dtype, &dtype)) {
-    Fail(ErrorCode::kInvalidArgument, "there is no type ", info.dtype);
-  }
-  const tf::TensorShape shape = ShapeOf(info.shape);
-  const tf::core::RefCountPtr<tf::TensorBuffer> buffer(
-      new BorrowedBuffer(data, shape.num_elements() * tf::DataTypeSize(dtype)));
-  Check(bundle_.Add(name, tf::Tensor(dtype, shape, buffer.get())));
 }
 
 }  // namespace tfra_compat

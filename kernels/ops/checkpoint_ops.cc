@@ -8,6 +8,7 @@
 #include "kernels/checkpoint/save.h"
 #include "kernels/checkpoint/saved_range.h"
 #include "kernels/ops/base_folder.h"
+#include "kernels/ops/bundle_writer.h"
 #include "kernels/ops/checkpoint_files.h"
 #include "kernels/ops/checkpoint_folder.h"
 #include "kernels/ops/resources.h"
@@ -82,10 +83,12 @@ class SaveKernel : public Kernel {
         column_names_(Attr<Names>(c, "column_names")),
         tensor_names_(Attr<Names>(c, "tensor_names")),
         slices_(Attr<Names>(c, "shape_and_slices")),
+        are_slices_(Attr<std::vector<bool>>(c, "columns_are_slices")),
         incremental_(Attr<bool>(c, "incremental")) {
     RequireInputs(c, column_names_.size() == static_cast<size_t>(Attr<int>(c, "N")) &&
                          tensor_names_.size() == num_inputs() - 1 - column_names_.size() &&
-                         slices_.size() == tensor_names_.size());
+                         slices_.size() == tensor_names_.size() &&
+                         are_slices_.size() == column_names_.size());
   }
 
  private:
@@ -99,7 +102,8 @@ class SaveKernel : public Kernel {
         Fail(ErrorCode::kFailedPrecondition, "the variable ", column_names_[c],
              " is uninitialized");
       }
-      GroupOf(shards, column.shard).push_back({column_names_[c], column.id});
+      const StockAs stock = are_slices_[c] ? StockAs::kSlice : StockAs::kWholeTensor;
+      GroupOf(shards, column.shard).push_back({column_names_[c], column.id, stock});
     }
     const std::string folder = IsPartOfExport(prefix) ? "" : FullFolderOf(prefix);
     for (const auto& [shard, columns] : shards) {
@@ -111,7 +115,7 @@ class SaveKernel : public Kernel {
     BundleTensorWriter file(prefix);
     for (size_t i = 0; i < tensor_names_.size(); ++i) {
       const tf::Tensor& tensor = context->input(1 + column_names_.size() + i);
-      Add(file.bundle(), tensor_names_[i], slices_[i], tensor);
+      file.Add(tensor_names_[i], slices_[i], tensor);
     }
     std::optional<BaseFolder> bases;
     if (incremental_) bases.emplace(prefix);
@@ -132,25 +136,18 @@ class SaveKernel : public Kernel {
     file.Finish();
   }
 
-  static void Add(tf::BundleWriter& bundle, const std::string& name, const std::string& slice,
-                  const tf::Tensor& tensor) {
-    if (name.empty()) Fail(ErrorCode::kInvalidArgument, "a tensor has no name");
-    if (slice.empty()) return Check(bundle.Add(name, tensor));
-    const SliceSpec spec(slice);
-    if (spec.part != tensor.shape()) {
-      Fail(ErrorCode::kInvalidArgument, name, " does not have the shape of its slice, ", slice);
-    }
-    Check(bundle.AddSlice(name, spec.whole, spec.slice, tensor));
-  }
-
   const Names column_names_, tensor_names_, slices_;
+  const std::vector<bool> are_slices_;
   const bool incremental_;
 };
 
 class RestoreKernel : public Kernel {
  public:
   explicit RestoreKernel(tf::OpKernelConstruction* c)
-      : Kernel(c), names_(Attr<Names>(c, "column_names")), reshape_(Attr<bool>(c, "reshape")) {
+      : Kernel(c),
+        names_(Attr<Names>(c, "column_names")),
+        why_fixed_size_(Attr<Names>(c, "why_fixed_size")),
+        reshape_(Attr<bool>(c, "reshape")) {
     RequireInputs(c, names_.size() == static_cast<size_t>(Attr<int>(c, "N")) &&
                          static_cast<size_t>(num_inputs()) == 1 + 3 * names_.size());
   }
@@ -169,6 +166,8 @@ class RestoreKernel : public Kernel {
       const Reshard reshard = ReshardNamed(StringAt(context, 1 + 2 * names_.size() + c, 0));
       targets[subject.table].push_back(
           {names_[c], &column.storage(), column.id, std::move(pool), reshape_, reshard});
+      if (c < why_fixed_size_.size())
+        targets[subject.table].back().why_fixed_size = why_fixed_size_[c];
       shards[subject.table].push_back(column.shard);
       if (!column.is_slot && !column.range().is_fixed()) followers[names_[c]].push_back(column);
     }
@@ -206,7 +205,7 @@ class RestoreKernel : public Kernel {
     }
   }
 
-  const Names names_;
+  const Names names_, why_fixed_size_;
   const bool reshape_;
 };
 

@@ -1,6 +1,8 @@
-// The op behind `tfra-compat convert --to dynamic`.
+// The ops that write a checkpoint from another, as `tfra-compat convert --to dynamic` does.
 
+#include "kernels/checkpoint/stock_save.h"
 #include "kernels/checkpoint/untouched.h"
+#include "kernels/ops/bundle_writer.h"
 #include "kernels/ops/checkpoint_files.h"
 #include "kernels/ops/support.h"
 #include "tensorflow/core/framework/common_shape_fns.h"
@@ -66,7 +68,36 @@ class DropUntouchedKernel : public Kernel {
   const Strategy strategy_;
 };
 
+// Writes the saved tables and slots `names` of `source`, unchanged, as the bundle `target`.
+REGISTER_OP("TfraCompatCopyTables")
+    .Input("source: string")
+    .Input("target: string")
+    .Attr("names: list(string) >= 1")
+    .SetIsStateful()
+    .SetShapeFn(tf::shape_inference::NoOutputs);
+
+class CopyTablesKernel : public Kernel {
+ public:
+  explicit CopyTablesKernel(tf::OpKernelConstruction* c)
+      : Kernel(c), names_(Attr<std::vector<std::string>>(c, "names")) {}
+
+ private:
+  void Run(tf::OpKernelContext* context, Subject& subject) override {
+    if (context->input(0).dims() != 0 || context->input(1).dims() != 0) {
+      Fail(ErrorCode::kInvalidArgument, "it takes two paths");
+    }
+    subject.checkpoint = context->input(0).unaligned_flat<tf::tstring>()(0);
+    const std::unique_ptr<TensorReader> file = OpenCheckpoint(subject.checkpoint);
+    BundleTensorWriter out(context->input(1).unaligned_flat<tf::tstring>()(0));
+    for (const std::string& name : names_) CopyTable(*file, subject.table = name, out);
+    out.Finish();
+  }
+
+  const std::vector<std::string> names_;
+};
+
 TFRA_COMPAT_REGISTER(DropUntouched);
+TFRA_COMPAT_REGISTER(CopyTables);
 
 }  // namespace
 }  // namespace tfra_compat

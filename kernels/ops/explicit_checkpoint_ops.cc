@@ -6,6 +6,7 @@
 
 #include "kernels/checkpoint/explicit_table.h"
 #include "kernels/checkpoint/save.h"
+#include "kernels/ops/bundle_writer.h"
 #include "kernels/ops/checkpoint_files.h"
 #include "kernels/ops/explicit_resource.h"
 #include "tensorflow/core/platform/path.h"

@@ -230,6 +230,7 @@ REGISTER_OP("TfraCompatSave")
     .Attr("N: int >= 1")
     .Attr("dtypes: list(type) >= 0")
     .Attr("column_names: list(string)")
+    .Attr("columns_are_slices: list(bool)")
     .Attr("tensor_names: list(string)")
     .Attr("shape_and_slices: list(string)")
     .Attr("incremental: bool = false")
@@ -252,7 +253,8 @@ REGISTER_OP("TfraCompatPublishSave")
     .SetShapeFn(NoOutputs);
 
 // A column whose initializer has no pool gets an empty tensor in `pools`. Here and below, `reshard`
-// is "never", "if_alike", "mod" or "div": see kernels/checkpoint/reshard.h.
+// is "never", "if_alike", "mod" or "div": see kernels/checkpoint/reshard.h. A column whose
+// `why_fixed_size` is an empty string also takes a variable that was saved with fewer rows.
 REGISTER_OP("TfraCompatRestore")
     .Input("prefix: string")
     .Input("columns: N * resource")
@@ -262,6 +264,7 @@ REGISTER_OP("TfraCompatRestore")
     .Attr("dtypes: list(type)")
     .Attr("column_names: list(string)")
     .Attr("reshape: bool = false")
+    .Attr("why_fixed_size: list(string) = []")
     .SetShapeFn(NoOutputs);
 
 // RestoreV2 that also reads tables, as tensors. For each tensor, `shards` and `strategies` say how

@@ -113,6 +113,7 @@ Reply* TfraCompatReaderShard(const Reply* in, int64_t number) {
     out.Add("base",
             shard.header.is_incremental ? BasePath(in->subject.checkpoint, shard.base) : "");
     out.Add("zeros_out_of_range", ReadZerosOutOfRange(*in->file, shard));
+    out.Add("is_stock", shard.is_stock);
     out.Add("pool", shard.pool.samples());
     out.Add("pool_is_trained", shard.pool.is_trained());
   });

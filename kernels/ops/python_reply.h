@@ -10,7 +10,7 @@
 #include <deque>
 
 #include "kernels/checkpoint/saved_table.h"
-#include "kernels/ops/streamed_bundle.h"
+#include "kernels/ops/bundle_writer.h"
 #include "kernels/ops/support.h"
 
 namespace tfra_compat::python_reader {
@@ -39,7 +39,7 @@ struct Reply {
   std::shared_ptr<TensorReader> file;
   std::optional<SavedTable> table;
   std::optional<SavedTable::Rows> rows;
-  std::optional<StreamedBundle> output;
+  std::optional<BundleTensorWriter> output;
 };
 
 // Null if there is no memory even for an error.

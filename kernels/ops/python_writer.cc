@@ -1,7 +1,8 @@
-// StreamedBundle, as Python calls it: tfra_compat/checkpoints/partitions.py is the other side.
+// BundleTensorWriter, as Python calls it: tfra_compat/checkpoints/partitions.py is the other side.
 
 #include <cstring>
 
+#include "kernels/ops/checkpoint_folder.h"
 #include "kernels/ops/python_reply.h"
 
 namespace tfra_compat::python_reader {
@@ -9,7 +10,10 @@ namespace tfra_compat::python_reader {
 extern "C" {
 
 Reply* TfraCompatWriterOpen(Bytes prefix) {
-  return Answer(nullptr, [&](Reply& out) { out.output.emplace(out.subject.checkpoint = prefix); });
+  return Answer(nullptr, [&](Reply& out) {
+    Check(tf::Env::Default()->RecursivelyCreateDir(FolderOf(out.subject.checkpoint = prefix)));
+    out.output.emplace(prefix);
+  });
 }
 
 // The others take the reply to that. `sizes` is an array of int64.
@@ -17,13 +21,17 @@ Reply* TfraCompatWriterBegin(Reply* in, Bytes name, Bytes slice, int64_t dtype, 
   return Answer(in, [&](Reply&) {
     Shape shape(sizes.size / sizeof(int64_t));
     if (!shape.empty()) std::memcpy(shape.data(), sizes.data, sizes.size);
-    in->output.value().Begin(name, slice, static_cast<tf::DataType>(dtype), ShapeOf(shape));
+    if (!tf::DataTypeCanUseMemcpy(static_cast<tf::DataType>(dtype))) {
+      Fail(ErrorCode::kInvalidArgument, "only a tensor of numbers can be streamed");
+    }
+    in->output.value().Start(name, slice, static_cast<tf::DataType>(dtype), ShapeOf(shape));
   });
 }
 
 Reply* TfraCompatWriterAppend(Reply* in, Bytes values) {
-  return Answer(
-      in, [&](Reply&) { in->output.value().Append(absl::string_view(values.data, values.size)); });
+  return Answer(in, [&](Reply&) {
+    in->output.value().Continue(absl::string_view(values.data, values.size));
+  });
 }
 
 Reply* TfraCompatWriterFinish(Reply* in) {

@@ -149,6 +149,7 @@ std::shared_lock<SharedMutex> MemoryTable::LockForDecay(const std::vector<Column
 
 void MemoryTable::Scale(ColumnId id, double factor) {
   CheckScale(factor);
+  const Writing writing(*this);
   const std::shared_lock structure = LockForDecay({id}, std::nullopt);
   Column& column = Initialized(id);
   if (changes_) changes_->complete = false;

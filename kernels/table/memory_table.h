@@ -90,6 +90,7 @@ class MemoryTable final : public Storage {
   void Clear() override;
   std::vector<Pool> Scan(const std::vector<ColumnId>& columns, size_t rows_per_chunk,
                          const ChunkVisitor& visit) const override;
+  std::unique_ptr<DeclaredRows> HoldDeclaredRows() const override;
   std::vector<Pool> ScanAndTrack(const std::vector<ColumnId>& columns, size_t rows_per_chunk,
                                  const ChunkVisitor& visit) override;
   std::optional<Changes> ScanChanges(const std::vector<ColumnId>& columns, size_t rows_per_chunk,
@@ -104,6 +105,7 @@ class MemoryTable final : public Storage {
  private:
   class PolicyEnforcer;  // memory_table_policy.h
   class RankedScan;      // memory_table_policy.h
+  class HeldRows;        // memory_table_declared.cc
   class Load;            // memory_table_load.cc
   class Prober;          // memory_table_probe.h
   class Scanner;         // memory_table_scan.cc
@@ -126,6 +128,13 @@ class MemoryTable final : public Storage {
     RowArray written;  // By row, under the lock of its segment.
     std::vector<int64_t> removed_base, removed_own;
     std::atomic<bool> complete{true};  // False once every row has changed.
+  };
+
+  // Lives for as long as a call may change values, so that a reader can tell that none has.
+  struct Writing {
+    explicit Writing(MemoryTable& table) : table(table) { ++table.writes_begun_; }
+    ~Writing() { ++table.writes_ended_; }
+    MemoryTable& table;
   };
 
   size_t SegmentOfKey(int64_t key) const { return SegmentOf(FloorMod(key, rows_)); }
@@ -169,6 +178,7 @@ class MemoryTable final : public Storage {
 
   // The current value of `row`, or of the pool for kNoRow.
   void Read(const Column& column, size_t segment, int64_t key, Row row, char* out) const;
+  std::vector<Pool> CurrentPools(const std::vector<const Column*>& columns) const;
   // Makes the issued row `to` read what `key` reads in row `from`, or in the pool for kNoRow.
   void CopyCell(Column& column, int64_t key, Row from, Row to) const noexcept;
   // Makes `row` writable in the columns, and changes no value. Needs its segment, exclusively.
@@ -214,6 +224,8 @@ class MemoryTable final : public Storage {
   std::optional<Row> dense_start_;  // run_start_, if all base rows are present.
   bool has_base_data_ = false;
   std::unique_ptr<ChangeLog> changes_;  // Replaced only under removal_ and an exclusive structure_.
+  std::atomic<uint64_t> writes_begun_{0}, writes_ended_{0};
+  mutable bool was_written_while_held_ = false;  // Under removal_.
 
   mutable std::mutex allocation_;
   std::array<std::unique_ptr<Column>, kMaxColumns> columns_;

@@ -34,7 +34,7 @@ class MemoryTable::Scanner {
       rest.own.unchanged_rows = VisitIndexed(Level::kOwn, &Segment::own);
       if (mode_ == Mode::kChanged) rest.own.removed = table_.changes_->removed_own;
     }
-    rest.pools = CurrentPools();
+    rest.pools = table_.CurrentPools(columns_);
     return rest;
   }
 
@@ -114,21 +114,6 @@ class MemoryTable::Scanner {
     }
   }
 
-  std::vector<Pool> CurrentPools() const {
-    const std::shared_lock structure(table_.structure_);
-    const std::shared_lock lock(table_.segments_[0].mutex);
-    const ValueType type = table_.spec_.type;
-    std::vector<Pool> pools;
-    for (const Column* column : columns_) {
-      std::string samples = column->pool.samples();
-      const double decay = column->OwedDecay(0, kNoRow);
-      if (decay != 1) table_.kernels_.scale(samples.data(), samples.size() / SizeOf(type), decay);
-      pools.emplace_back(type, std::move(samples));
-      if (decay != 1 || column->pool.is_trained()) pools.back().MarkTrained();
-    }
-    return pools;
-  }
-
   void Append(int64_t key, Row row) {
     const size_t segment = table_.SegmentOfKey(key);
     const size_t offset = keys_.size() * table_.row_bytes_;
@@ -158,6 +143,20 @@ class MemoryTable::Scanner {
   std::vector<int64_t> keys_;
   std::optional<RankedScan> ranked_;
 };
+
+std::vector<Pool> MemoryTable::CurrentPools(const std::vector<const Column*>& columns) const {
+  const std::shared_lock structure(structure_);
+  const std::shared_lock lock(segments_[0].mutex);
+  std::vector<Pool> pools;
+  for (const Column* column : columns) {
+    std::string samples = column->pool.samples();
+    const double decay = column->OwedDecay(0, kNoRow);
+    if (decay != 1) kernels_.scale(samples.data(), samples.size() / SizeOf(spec_.type), decay);
+    pools.emplace_back(spec_.type, std::move(samples));
+    if (decay != 1 || column->pool.is_trained()) pools.back().MarkTrained();
+  }
+  return pools;
+}
 
 std::vector<Pool> MemoryTable::Scan(const std::vector<ColumnId>& columns, size_t rows_per_chunk,
                                     const ChunkVisitor& visit) const {

@@ -196,6 +196,7 @@ class MemoryTable::Sweeper {
 void MemoryTable::Sweep(const SweepRequest& request, const ParallelFor& parallel) {
   // It refuses bad scalars, before any key has a row.
   Interpreter::For(request, spec_.type);
+  const Writing writing(*this);
   // An assignment may be a variable's first.
   LoadPlan first_values;
   for (size_t c = 0; c < request.columns.size(); ++c) {

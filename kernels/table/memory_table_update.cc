@@ -323,6 +323,7 @@ class MemoryTable::Updater {
 
 void MemoryTable::Update(const UpdateRequest& request, const ParallelFor& parallel) {
   CheckUpdate(spec_, request);
+  const Writing writing(*this);
   const std::vector<ColumnId>& ids = request.columns;
   const bool is_adam = MovesAbsentRows(request.settings.rule);
   std::shared_lock structure =

@@ -170,6 +170,22 @@ class Loader {
   virtual void Commit() = 0;
 };
 
+// The rows of a shard that has a row for each declared key and for no other, in the order of keys.
+// Updates go on meanwhile, but no row is removed. Keys that arrive later are not among them.
+class DeclaredRows {
+ public:
+  virtual ~DeclaredRows() = default;
+  // The other keys have base data.
+  virtual size_t own_rows() const = 0;
+  virtual std::vector<int64_t> OwnAmong(int64_t first, int64_t count) const = 0;
+  // Fills one buffer for each column, all from one moment.
+  virtual void Read(const std::vector<ColumnId>& columns, int64_t first, int64_t count,
+                    const std::vector<char*>& out) const = 0;
+  // Whether anything has written to the shard while it was held, this time or an earlier one.
+  virtual bool MeetsWrites() = 0;
+  virtual std::vector<Pool> Pools(const std::vector<ColumnId>& columns) const = 0;
+};
+
 // New rows for a shard that other processes use. They read the old ones until Publish.
 class Replacement {
  public:
@@ -230,6 +246,10 @@ class Storage {
   // columns from one moment. Updates go on meanwhile. Returns the pools of the columns.
   virtual std::vector<Pool> Scan(const std::vector<ColumnId>& columns, size_t rows_per_chunk,
                                  const ChunkVisitor& visit) const = 0;
+
+  // Null unless the shard has just those rows, or if a policy ranks some of them. A storage need
+  // not offer this.
+  virtual std::unique_ptr<DeclaredRows> HoldDeclaredRows() const { return nullptr; }
 
   // Comes before a scan that writes a checkpoint into `folder`.
   virtual void WillSaveTo([[maybe_unused]] const std::string& folder) {}

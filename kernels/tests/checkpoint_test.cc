@@ -55,9 +55,15 @@ class ShardedTable {
     return all;
   }
 
-  MapFile Save() const {
+  // Each shard in keyed form or, if it can, in stock form.
+  MapFile Save(std::mt19937_64& random) const {
     MapFile file;
-    for (const auto& shard : shards_) SaveShard(*shard, {kWidth}, kColumns, file);
+    std::vector<NamedColumn> columns = kColumns;
+    for (const auto& shard : shards_) {
+      const StockAs stock = random() % 2 ? StockAs::kSlice : StockAs::kNothing;
+      for (NamedColumn& column : columns) column.stock = stock;
+      SaveShard(*shard, {kWidth}, columns, file);
+    }
     return file;
   }
 
@@ -105,7 +111,7 @@ TEST(AnyShardCountRestoresIntoAnyOther) {
     const Ids keys = wide ? kAnyKeys : Range(kRows);
     saved.Fill(random, kAnyKeys);
     if (random() % 2) restored.Fill(random, kAnyKeys);
-    MapFile file = saved.Save();
+    MapFile file = saved.Save(random);
     restored.Restore(file);
     Expect(restored.Read(keys) == saved.Read(keys), __FILE__, __LINE__, "seed", seed);
   }
@@ -117,7 +123,7 @@ TEST(WithoutReshardingEachRowKeepsItsPosition) {
     ShardedTable saved = RandomTable(random, false), restored = RandomTable(random, seed % 2);
     saved.Fill(random, Range(kRows));
     if (random() % 2) restored.Fill(random, kAnyKeys);
-    MapFile file = saved.Save();
+    MapFile file = saved.Save(random);
     restored.Restore(file, Reshard::kNever);
     Expect(restored.Read(restored.ByPosition()) == saved.Read(saved.ByPosition()), __FILE__,
            __LINE__, "seed", seed);
@@ -129,7 +135,7 @@ TEST(RowsOfBucketsBecomeTheBaseRowsOfWideKeys) {
     std::mt19937_64 random(seed);
     ShardedTable buckets = RandomTable(random, false), wide = RandomTable(random, true);
     buckets.Fill(random, Range(kRows));
-    MapFile file = buckets.Save();
+    MapFile file = buckets.Save(random);
     wide.Restore(file);
     Ids rows = kAnyKeys;
     for (int64_t& key : rows) key = FloorMod(key, kRows);
@@ -149,7 +155,7 @@ TEST(KeysThatWouldBeLostAreRefused) {
   for (const bool wide : {false, true}) {
     ShardedTable saved(1, Strategy::kMod, wide), other(2, Strategy::kMod, !wide);
     saved.Fill(random, kAnyKeys);
-    MapFile file = saved.Save();
+    MapFile file = saved.Save(random);
     EXPECT_ERROR(wide ? "without hash buckets" : "outside its 23 declared rows",
                  other.Restore(file));
   }
@@ -159,17 +165,18 @@ TEST(ADamagedFileIsReadOrRefusedAndARefusalChangesNothing) {
   int refused = 0;
   for (uint64_t seed = 0; seed < 2000; ++seed) {
     std::mt19937_64 random(seed);
-    ShardedTable saved = RandomTable(random, true), live = RandomTable(random, true);
-    saved.Fill(random, kAnyKeys);
+    const bool wide = seed % 2;
+    ShardedTable saved = RandomTable(random, wide), live = RandomTable(random, wide);
+    saved.Fill(random, wide ? kAnyKeys : Range(kRows));
     live.Fill(random, kAnyKeys);
-    MapFile file = saved.Save();
+    MapFile file = saved.Save(random);
     file.Damage(random);
     const Floats before = live.Read(kAnyKeys);
     if (ErrorOf([&] { live.Restore(file); }) == "no error") continue;
     ++refused;
     EXPECT(live.Read(kAnyKeys) == before);
   }
-  EXPECT(refused > 1500);
+  EXPECT(refused > 1400);
 }
 
 TEST(ANewerFormatSaysToUpgrade) {

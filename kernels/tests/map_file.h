@@ -20,6 +20,28 @@ struct MapFile : TensorReader, TensorWriter {
     const std::string bytes = size ? std::string(static_cast<const char*>(data), size) : "";
     EXPECT(tensors.insert({name, {info, bytes}}).second);
   }
+  // It keeps only the alias. Tests of the ops see to the tensor that stock TensorFlow reads.
+  std::unique_ptr<Appender> Begin(const StockTensor& tensor, size_t lane) override {
+    struct InMemory : Appender {
+      InMemory(MapFile& file, const StockTensor& tensor) : file(file), tensor(tensor) {}
+      void Append(const char* data, size_t size) override {
+        bytes.append(data, size);
+        if (file.on_append) file.on_append();
+      }
+      void Commit() override {
+        if (tensor.slice) tensor.whole.shape[0] = tensor.slice->count;
+        file.Write(tensor.alias, tensor.whole, bytes.data());
+      }
+      MapFile& file;
+      StockTensor tensor;
+      std::string bytes;
+    };
+    lanes = std::max(lanes, lane + 1);
+    return std::make_unique<InMemory>(*this, tensor);
+  }
+  void ReadOn(const std::string& name, size_t size, ReadPosition& at, std::string* bytes) override {
+    *bytes = tensors.at(name).second.substr(std::exchange(at.offset, at.offset + size), size);
+  }
   std::optional<TensorInfo> Find(const std::string& name) override {
     return tensors.count(name) ? std::optional(tensors[name].first) : std::nullopt;
   }
@@ -65,6 +87,8 @@ struct MapFile : TensorReader, TensorWriter {
 
   std::map<std::string, std::pair<TensorInfo, std::string>> tensors;
   const std::map<std::string, MapFile>* bases = nullptr;
+  std::function<void()> on_append;
+  size_t lanes = 0;
 };
 
 struct MapBases : BaseStore {

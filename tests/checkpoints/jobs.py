@@ -18,6 +18,8 @@ from harness import (
 )
 from harness.graphs import without_graph_rewrites
 
+from tfra_compat.checkpoints import Checkpoint, Level
+
 DATA = Path(__file__).with_name("data")
 DECLARED = list(range(ROWS))
 BEYOND = [ROWS, 1000, 2**40 + 3, 2**63 - 1]
@@ -157,6 +159,44 @@ def tensors_in(prefix):
     """As they are stored. Call it on stock TensorFlow."""
     reader = tf.train.NewCheckpointReader(prefix)
     return {name: reader.get_tensor(name) for name in reader.get_variable_to_shape_map()}
+
+
+def forms_in(prefix, name="table"):
+    return ["stock" if each.is_stock else "keyed" for each in Checkpoint(prefix).table(name).shards]
+
+
+def keyed_tensors(prefix):
+    """The same checkpoint with every table in keyed form, as docs/checkpoint-format.md has it."""
+    checkpoint, reader = Checkpoint(prefix), tf.train.NewCheckpointReader(prefix)
+    tensors = {name: reader.get_tensor(name) for name in checkpoint.static_names}
+    for table in map(checkpoint.table, checkpoint.table_names):
+        geometry = table.geometry
+        for shard in table.shards:
+            header = [1, table.shape[0], geometry.shards, shard.number, geometry.strategy == "div"]
+            header += [table.wide, shard.base_rows_are_initial, False]
+            parts = {"keys_from": np.frombuffer(table.keys_from.encode(), np.uint8)}
+            for level in Level:
+                chunks = list(shard.chunks(level))
+                header += [shard.rows[level], len(chunks)]
+                for number, (keys, rows) in enumerate(chunks):
+                    parts[f"{level.value}/{number:05}/values"] = rows
+                    if table.keys_from == table.name:
+                        parts[f"{level.value}/{number:05}/keys"] = keys
+            parts |= {"header": np.int64([*header, *table.row_shape]), "pool": shard.pool()}
+            stem = f"{table.name}/.TFRA_COMPAT/{shard.number:05}/"
+            tensors |= {stem + name: value for name, value in parts.items()}
+    return tensors
+
+
+def in_form(form, prefix):
+    """A small table with only declared ids is saved in stock form, and may be wanted in keyed."""
+    assert set(forms_in(prefix)) == {"stock"}
+    if form == "keyed":
+        tensors = keyed_tensors(prefix)
+        for path in tf.io.gfile.glob(prefix + ".data-*"):
+            tf.io.gfile.remove(path)
+        assert set(forms_in(write_tensors(prefix, tensors))) == {"keyed"}
+    return prefix
 
 
 def write_tensors(prefix, tensors):

@@ -55,6 +55,7 @@ def test_inspect_describes_each_table(command, parted):
         "bucket_rows": ROWS,
         "slots": ["table/Adagrad"],
         "bases": [],
+        "form": "keyed",
     }
     assert report["static"] == ["global_step", "scale", "scale/Adagrad"]
 

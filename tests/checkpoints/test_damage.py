@@ -8,9 +8,10 @@ import pytest
 import tensorflow.compat.v1 as tf
 from checkpoints.jobs import (
     DECLARED,
+    in_form,
+    keyed_tensors,
     running,
     swapped,
-    tensors_in,
     trained_checkpoint,
     write_tensors,
 )
@@ -52,13 +53,14 @@ def live():
 @pytest.fixture(scope="module")
 def tensors(tmp_path_factory):
     prefix, _ = trained_checkpoint(tmp_path_factory.mktemp("good"), swapped(), DECLARED)
-    return tensors_in(prefix)
+    return keyed_tensors(prefix)
 
 
-@pytest.fixture(params=["static", "dynamic"])
+@pytest.fixture(params=["static", "stock", "keyed"])
 def good(request, tmp_path):
     job = running(None if request.param == "static" else {})
-    return trained_checkpoint(tmp_path, job, DECLARED)
+    prefix, future = trained_checkpoint(tmp_path, job, DECLARED)
+    return prefix if request.param == "static" else in_form(request.param, prefix), future
 
 
 def largest_data_file(prefix):
@@ -125,8 +127,10 @@ def test_a_newer_or_absurd_header(tmp_path, tensors, live, capsys, field, value,
     assert_names(capsys.readouterr().err, prefix, message)
 
 
-def test_no_damaged_byte_gives_other_rows(tmp_path, capsys):
+@pytest.mark.parametrize("form", ["stock", "keyed"])
+def test_no_damaged_byte_gives_other_rows(tmp_path, capsys, form):
     prefix, expected = trained_checkpoint(tmp_path, swapped(), DECLARED)
+    in_form(form, prefix)
     random = np.random.default_rng(0)
     files, refused = sorted(tmp_path.glob("model.*")), 0
     with swapped(parts=2) as job:

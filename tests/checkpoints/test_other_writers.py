@@ -6,9 +6,10 @@ import shutil
 import numpy as np
 import pytest
 import tensorflow.compat.v1 as tf
+from checkpoints.data.stock_form.make_fixture import IDS
 from checkpoints.data.tf115 import make_fixtures as tf115
 from checkpoints.data.version_1 import make_fixture as golden
-from checkpoints.jobs import DATA, write_tensors
+from checkpoints.jobs import DATA, assert_same_future, forms_in, swapped, write_tensors
 from harness import assert_close, assert_decisions, fresh_graph, make_table
 
 import tfra_compat
@@ -61,6 +62,18 @@ def test_format_version_1_still_reads_in_python():
     with fresh_graph({}):
         whole = tf.train.load_variable(folder, "adopted")
     assert whole[golden.DECLARED_IDS].tolist() == expected_in(folder)["rows"]["adopted"]
+
+
+def test_the_stock_form_still_gives_its_recorded_rows():
+    folder = DATA / "stock_form"
+    expected = {name: np.float32(value) for name, value in expected_in(folder).items()}
+    prefix = tf.train.latest_checkpoint(folder)
+    assert forms_in(prefix) == ["stock", "stock", "keyed"]
+    with swapped(parts=2) as job:
+        clear = tfra_compat.table(job.table).clear()
+        assert_same_future(job.restore(prefix).future(IDS), expected, exact=False)
+        job.session.run(clear)
+        np.testing.assert_array_equal(job.read(IDS), expected["initial"])
 
 
 TFRA_CASES = {

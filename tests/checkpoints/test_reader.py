@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 import tensorflow.compat.v1 as tf
-from checkpoints.jobs import BEYOND, DECLARED, WORDS, stock, swapped, trained_checkpoint
+from checkpoints.jobs import BEYOND, DECLARED, WORDS, in_form, stock, swapped, trained_checkpoint
 from harness import DIM, assert_close, fresh_graph, loss_of, make_table, minimize
 
 from tfra_compat.checkpoints import Checkpoint, Level, draw_rows
@@ -17,7 +17,7 @@ from tfra_compat.patches import forking
 def test_the_reader_answers_as_for_the_static_checkpoint(tmp_path, strategy):
     static, _ = trained_checkpoint(tmp_path / "static", stock(strategy=strategy), DECLARED)
     with swapped(strategy=strategy) as job:
-        dynamic = job.restore(static).save(tmp_path / "dynamic")
+        dynamic = in_form("keyed", job.restore(static).save(tmp_path / "dynamic"))
     reader = tf.train.NewCheckpointReader(static)
     with fresh_graph({}):
         assert Checkpoint(dynamic).table_names == ["table", "table/Adagrad"]
@@ -110,12 +110,13 @@ def test_rows_are_read_in_any_mode_thread_or_fork_and_with_no_op(tmp_path):
         assert list(pool.map(rows_in, [checkpoint] * 40)) == [expected] * 40
 
 
-def test_a_stream_is_bounded_and_outlives_its_checkpoint_object(tmp_path):
+@pytest.mark.parametrize(("untrained", "count"), [(0, 11), (1, 3)], ids=["stock", "keyed"])
+def test_a_stream_is_bounded_and_outlives_its_checkpoint_object(tmp_path, untrained, count):
     ids = np.arange(20_000)
-    with swapped(shape=(len(ids), 64), parts=None, optimizer=sgd) as job:
+    with swapped(shape=(len(ids) + untrained, 64), parts=None, optimizer=sgd) as job:
         prefix = job.initialize().train(ids).save(tmp_path)
         chunks = list(Checkpoint(prefix).table("table").shards[0].chunks(Level.OWN))
-        assert len(chunks) == 3 and all(rows.nbytes <= 2 << 20 for _, rows in chunks)
+        assert len(chunks) == count and all(rows.nbytes <= 2 << 20 for _, rows in chunks)
         keys, rows = map(np.concatenate, zip(*chunks))
         np.testing.assert_array_equal(rows[np.argsort(keys)], job.read(ids))
 

@@ -9,6 +9,7 @@ from checkpoints.jobs import (
     WORDS,
     assert_same_future,
     files_in,
+    in_form,
     running,
     stock,
     swapped,
@@ -102,15 +103,17 @@ def test_negative_ids_do_not_restore_into_a_graph_that_would_drop_them(tmp_path,
         np.testing.assert_array_equal(job.read([3]), expected)
 
 
-def test_stock_tensorflow_fails_on_a_dynamic_checkpoint(tmp_path):
-    prefix, _ = trained_checkpoint(tmp_path, swapped(), DECLARED)
+def test_stock_tensorflow_fails_on_a_table_in_keyed_form(tmp_path):
+    prefix, _ = trained_checkpoint(tmp_path, swapped(hashed=True), WORDS)
     with stock() as job, pytest.raises(tf.errors.NotFoundError, match=r"Key table.* not found"):
         job.restore(prefix)
 
 
+@pytest.mark.parametrize("form", ["stock", "keyed"])
 @pytest.mark.parametrize("strategy", ["mod", "div"])
-def test_a_table_that_stays_static_restores_from_a_dynamic_checkpoint(tmp_path, strategy):
+def test_a_table_that_stays_static_restores_from_a_dynamic_checkpoint(tmp_path, strategy, form):
     prefix, expected = trained_checkpoint(tmp_path / "a", swapped(strategy=strategy), DECLARED)
+    in_form(form, prefix)
     too_wide, _ = trained_checkpoint(tmp_path / "b", swapped(strategy=strategy), BEYOND)
     with swapped({"exclude": "table"}, strategy=strategy, parts=2) as job:
         assert_same_future(job.restore(prefix).future(DECLARED), expected, exact=False)

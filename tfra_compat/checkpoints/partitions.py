@@ -13,7 +13,7 @@ import numpy as np
 import tensorflow.compat.v1 as tf
 
 from tfra_compat.checkpoints import files
-from tfra_compat.checkpoints.saved_table import MARKER, Checkpoint
+from tfra_compat.checkpoints.saved_table import Checkpoint
 from tfra_compat.native import ops
 from tfra_compat.native.reader import Reply, WriterReply
 
@@ -35,16 +35,16 @@ class Partition:
 
 
 def read_static(
-    checkpoint: Checkpoint, tables: Collection[str] = (), leave_out: Collection[str] = ()
+    checkpoint: Checkpoint, *, leave_out: Collection[str] = ()
 ) -> Iterator[tuple[Partition, np.ndarray]]:
-    """All that is not a table, and the tensors of `tables`, each with its value.
+    """All that is not a table, each with its value.
 
     A variant, as of an iterator, comes serialized.
     """
     batch: list[Partition] = []
     batch_bytes = 0
-    for name in checkpoint.tensor_names:
-        if name in leave_out or (MARKER in name and name.partition(MARKER)[0] not in tables):
+    for name in checkpoint.static_names:
+        if name in leave_out:
             continue
         found = Reply("Tensor", checkpoint.reader, name)
         dtype, specs = tf.as_dtype(found["dtype"]), found.texts("slice") or [""]
@@ -133,6 +133,14 @@ class Writer:
 
     def add_part(self, prefix: str) -> None:
         self._parts.append(prefix)
+
+    def copy_tables(self, checkpoint: Checkpoint, names: Collection[str]) -> None:
+        """Adds saved tables or slots unchanged. The bases of incremental saves are other files."""
+        if names:
+            with scratch_session() as session:
+                part = self.next_part()
+                session.run(ops.tfra_compat_copy_tables(checkpoint.prefix, part, sorted(names)))
+            self.add_part(part)
 
     def add(self, partition: Partition, value: np.ndarray) -> None:
         if partition.dtype in (tf.string, tf.variant):

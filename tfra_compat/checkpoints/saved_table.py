@@ -40,7 +40,9 @@ class Checkpoint:
     A folder of TFRA's raw files opens too, and so does an export's `variables/variables`.
 
     Attributes:
-      tensor_names: All that is stored, in order.
+      tensor_names: All that is stored, in order, also what stock TensorFlow does not list.
+      table_names: Of the variables that were saved as tables, in keyed form or in stock form.
+      static_names: Of the others.
       exported_names: Those of its tables that are read from the arrays of an export.
       base_ids: Of the full saves in BASES_FOLDER that it builds on.
       raw_folder: Where TFRA's Saver put the rows, if not in the checkpoint. Otherwise empty.
@@ -50,11 +52,11 @@ class Checkpoint:
         self.prefix = prefix
         self.reader = found = Reply("Open", prefix)
         self.tensor_names = names = found.texts("name")
-        self.static_names = [name for name in names if MARKER not in name]
-        self.table_names = sorted({name.partition(MARKER)[0] for name in names if MARKER in name})
+        tables = {name.partition(MARKER)[0] for name in names if MARKER in name}
+        self.static_names = [name for name in names if MARKER not in name and name not in tables]
         arrays = {name.rpartition(ARRAY_MARKER)[0] for name in names if ARRAY_MARKER in name}
-        self.exported_names = arrays.difference(self.table_names, names)
-        self.table_names = sorted({*self.table_names, *self.exported_names})
+        self.exported_names = arrays.difference(tables, names)
+        self.table_names = sorted(tables | self.exported_names)
         self.base_ids = set(found.texts("base_id"))
         (self.raw_folder,) = found.texts("raw_folder")
         self.has_tfra_shards = bool(found["has_tfra_shards"])
@@ -67,6 +69,9 @@ class Checkpoint:
         found = Reply("Tensor", self.reader, static_name)
         sizes = found.all["stored_rows"]
         return len(sizes) if [sum(sizes)] == found.all["rows"] else 0
+
+    def count_rows(self, static_name: str) -> int:
+        return sum(Reply("Tensor", self.reader, static_name).all["rows"])
 
     def has_from_tfra(self, name: str) -> bool:
         """TFRA writes `_` for `/`, so its tables and slots cannot be listed, only asked for."""
@@ -137,6 +142,7 @@ class SavedShard:
       base_rows_are_initial: The base rows only hold the initial value of a small table.
       pool_is_trained: Whole-table updates have changed the pool.
       base: The prefix of the full save that this one builds on. Empty unless it is incremental.
+      is_stock: It is in stock form, so TensorFlow reads its rows without this package.
       zeros_out_of_range: Whether ids outside the declared rows read zeros when it was saved.
     """
 
@@ -149,6 +155,7 @@ class SavedShard:
         self.base_rows_are_initial = bool(found["base_rows_are_initial"])
         self.pool_is_trained = bool(found["pool_is_trained"])
         (self.base,) = found.texts("base")
+        self.is_stock = bool(found["is_stock"])
         self.zeros_out_of_range = bool(found["zeros_out_of_range"])
 
     def pool(self) -> np.ndarray:

@@ -30,6 +30,7 @@ class TableSummary:
     bytes: int
     slots: list[str]
     bases: list[str]
+    form: str
 
 
 def summarize(checkpoint: Checkpoint, progress: Progress) -> list[TableSummary]:
@@ -69,6 +70,7 @@ def _summary(table: SavedTable, variables: list[str], sizes: dict[str, int]) -> 
     own = sum(shard.rows[Level.OWN] for shard in table.shards)
     base = sum(shard.rows[Level.BASE] for shard in table.shards if not shard.base_rows_are_initial)
     key_mode = "strings" if "key_bytes" in table.texts else "hashes" if table.wide else "ids"
+    forms = {"stock" if shard.is_stock else "keyed" for shard in table.shards}
     return TableSummary(
         name=table.name,
         dtype="string" if "value_bytes" in table.texts else table.dtype.name,
@@ -81,4 +83,5 @@ def _summary(table: SavedTable, variables: list[str], sizes: dict[str, int]) -> 
         bytes=sum(sizes[name] for name in variables),
         slots=[name for name in variables if name != table.name],
         bases=[shard.base for shard in table.shards if shard.base],
+        form=forms.pop() if len(forms) == 1 else "mixed",
     )

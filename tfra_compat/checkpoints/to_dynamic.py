@@ -60,7 +60,8 @@ def convert(
             raise tf.errors.FailedPreconditionError(None, None, message + reasons)
         progress(len(tables), len(tables) + 1, "other variables")
         others = set(checkpoint.table_names) - rewritten
-        for partition, value in partitions.read_static(checkpoint, others, leave_out=rewritten):
+        output.copy_tables(checkpoint, others)
+        for partition, value in partitions.read_static(checkpoint, leave_out=rewritten):
             output.add(partition, value)
         for name in others:
             _copy_bases(checkpoint, name, folder)

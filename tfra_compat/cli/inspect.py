@@ -40,6 +40,8 @@ def execute(arguments: argparse.Namespace) -> int:
     if tables:
         heading = ["table", "declared", "keys", "shards", "rows", "bytes", "slots"]
         print("\n" + aligned([heading, *map(_cells, tables)]))
+    if tables and all(table.form == "stock" for table in tables):
+        print("\nStock TensorFlow reads this checkpoint as it is.")
     if any(table.bases for table in tables):
         print("\nThis save is incremental. It needs:")
         print("\n".join(f"  {base}.*" for table in tables for base in table.bases))

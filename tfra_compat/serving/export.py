@@ -68,7 +68,8 @@ def _write(
 
     unused = {name for graph in graphs for name in graph.left_out}
     unused -= {name for graph in graphs for name in graph.static}
-    for partition, value in partitions.read_static(checkpoint, held):
+    output.copy_tables(checkpoint, held.intersection(checkpoint.table_names))
+    for partition, value in partitions.read_static(checkpoint):
         if partition.name not in unused:
             output.add(partition, value)
     return [graph.finish(layouts, declared) for graph in graphs]

@@ -65,6 +65,7 @@ class Restore(NamedTuple):
       name: The variable's name in the checkpoint.
       reshard: What the op does unless it is fed.
       switch: The constant to feed. None for a static variable, which reads tensors as stock does.
+      may_grow: It also takes a variable that was saved with fewer rows.
     """
 
     op: str
@@ -74,3 +75,4 @@ class Restore(NamedTuple):
     reshard: str
     switch: Tensor | None
     has_vocabulary: bool = False
+    may_grow: bool = False

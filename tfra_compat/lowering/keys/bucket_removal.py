@@ -10,7 +10,7 @@ from tfra_compat.graph.nodes import Tensor
 from tfra_compat.graph.walk import walk
 from tfra_compat.lowering.core.context import Context
 from tfra_compat.lowering.discover.tables import Obstacle
-from tfra_compat.lowering.keys import unique_uses, wide_ids
+from tfra_compat.lowering.keys import growth, unique_uses, wide_ids
 from tfra_compat.lowering.keys.flows import Flow
 from tfra_compat.lowering.keys.unique_uses import UniqueUses
 from tfra_compat.lowering.keys.widening import Widening
@@ -86,6 +86,7 @@ def _remove(context: Context, widening: Widening, uniques: _Uniques) -> None:
             # With dependents, it was trained that way or they are refused.
             if not uses.dependents:
                 context.graph.unfetchable.update(dict.fromkeys(uses.changed, reason))
+    growth.lower(context, widening)
     wide_ids.lower(context, widening)
     context.refuse_late_uses(widening.refusals)
     context.datasets.close()

@@ -45,6 +45,7 @@ class Widening:
             if node.op in accesses.UPDATE_OPS:
                 self.trained.add(name)
         self.listed_ids: set[str] = set()
+        self.ways = {name: Way(context, table) for name, table in context.swapped.items()}
         self.flows: dict[str, Flow] = {}
         self.reasons: dict[str, str] = {}
         # Late uses that a widened table cannot serve.
@@ -70,7 +71,7 @@ class Widening:
         self._drop_shared_tables()
 
     def _follow(self, table: Table) -> Flow:
-        way = Way(self._context, table)
+        way = self.ways[table.name]
         origins = self._origins(table, way)
         fields, failures = self._judge(table, origins, None)
         paths = [path for each in origins.values() for path in each]
@@ -107,7 +108,7 @@ class Widening:
         return self._context.outlook.saved(self._context.source, table)
 
     def _follow_late(self, table: Table) -> Flow:
-        way = Way(self._context, table)
+        way = self.ways[table.name]
         stored = self._context.decided[table.name].fields
         fields, failures = self._judge(table, self._origins(table, way), stored)
         flow = Flow(self._graph, table, way, fields)

@@ -18,6 +18,8 @@ from tfra_compat.lowering.discover.tables import Table
 
 # The prefix, the names and the slices come before the tensors.
 _FIRST_TENSOR = 3
+# A name in the checkpoint, a Saver's description of the partition, and the value or the handle.
+_Saved = tuple[bytes, bytes, Tensor]
 
 
 def names_and_slices(graph: Graph, node: Node) -> list[tuple[bytes, bytes]] | None:
@@ -70,11 +72,11 @@ def lower(context: Context) -> None:
         if node.name not in context.stored:
             continue
         tensors = dict(enumerate(node.inputs[_FIRST_TENSOR:]))
+        specs = names_and_slices(context.source, node) or []
         by_host = collections.defaultdict(list)
         for each in sorted(context.stored[node.name], key=rank):
             handle = context.handle(tensors.pop(each.number))
-            by_host[host_of(context.device(each.variable))].append((each.name, handle))
-        specs = names_and_slices(context.source, node) or []
+            by_host[host_of(context.device(each.variable))].append((*specs[each.number], handle))
         others = [(*specs[number], tensor) for number, tensor in tensors.items()]
         _lower_save(context.graph, node, by_host, others, context.options.incremental_saves)
 
@@ -82,19 +84,18 @@ def lower(context: Context) -> None:
 def _lower_save(
     graph: Graph,
     node: Node,
-    by_host: dict[str, list[tuple[bytes, Tensor]]],
-    others: list[tuple[bytes, bytes, Tensor]],
+    by_host: dict[str, list[_Saved]],
+    others: list[_Saved],
     incremental: bool,
 ) -> None:
-    def save(
-        name: str, prefix: Tensor, host: str, tensors: list[tuple[bytes, bytes, Tensor]]
-    ) -> Node:
+    def save(name: str, prefix: Tensor, host: str, tensors: list[_Saved]) -> Node:
         return graph.make(
             name,
             "TfraCompatSave",
-            [prefix, [handle for _, handle in by_host[host]], [each[2] for each in tensors]],
+            [prefix, [each[2] for each in by_host[host]], [each[2] for each in tensors]],
             host,
-            column_names=[column for column, _ in by_host[host]],
+            column_names=[each[0] for each in by_host[host]],
+            columns_are_slices=[bool(each[1]) for each in by_host[host]],
             tensor_names=[each[0] for each in tensors],
             shape_and_slices=[each[1] for each in tensors],
             incremental=incremental,
