@@ -12,7 +12,7 @@ from typing import Any
 
 import tensorflow.compat.v1 as tf
 
-from tfra_compat.checkpoints import partitions
+from tfra_compat.checkpoints import files, partitions
 from tfra_compat.graph.walk import walk
 from tfra_compat.internals import SessionInterface
 from tfra_compat.lowering.uses.checkpoint_uses import CheckpointUse
@@ -74,7 +74,7 @@ class _Guarded(SessionInterface):
             return self._guarded.run(fetches, feed_dict, *args, **kwargs)
         prefix = tf.compat.as_str(tf.compat.path_to_str(feed_dict[path]))
         self._before_run(fetches, prefix)
-        if fetches != self._saver_def.save_tensor_name or not tf.io.gfile.exists(prefix + ".index"):
+        if fetches != self._saver_def.save_tensor_name or not files.exists(prefix + ".index"):
             return self._guarded.run(fetches, feed_dict, *args, **kwargs)
         with partitions.replacing(prefix) as staged:
             self._guarded.run(fetches, {**feed_dict, path: staged}, *args, **kwargs)

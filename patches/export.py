@@ -5,7 +5,6 @@ Estimator's exporters and `simple_save` all end in the builder's `save`.
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import os
 import re
@@ -71,10 +70,7 @@ def _discard(folder: str) -> None:
     """Removes what the builder wrote, and the folder unless the user has put files in it."""
     for part in (tf.saved_model.VARIABLES_DIRECTORY, tf.saved_model.ASSETS_DIRECTORY):
         files.clean_up(os.path.join(folder, part))
-    # Not `files.entries`, to which a folder that cannot be listed just now is empty.
-    with contextlib.suppress(tf.errors.OpError):
-        if not tf.io.gfile.listdir(folder):
-            files.clean_up(folder)
+    files.remove_if_empty(folder)
 
 
 def _freeze(

@@ -21,6 +21,15 @@ const Field* TfraCompatReaderFields(const Reply* reply, size_t* count) {
 
 void TfraCompatReaderForget(Reply* reply) { delete reply; }
 
+// TensorFlow's own function for Python reports every failure to list as NotFound.
+Reply* TfraCompatReaderList(Bytes folder) {
+  return Answer(nullptr, [&](Reply& out) {
+    std::vector<std::string> names;
+    Check(tf::Env::Default()->GetChildren(folder, &names));
+    for (std::string& name : names) out.Add("name", std::move(name));
+  });
+}
+
 Reply* TfraCompatReaderOpen(Bytes prefix) {
   return Answer(nullptr, [&](Reply& out) {
     out.file = OpenCheckpoint(out.subject.checkpoint = prefix);

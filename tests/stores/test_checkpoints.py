@@ -68,6 +68,35 @@ def test_the_checkpoint_with_buckets_is_kept_after_it_was_saved_over(folder):
     assert not [name for name in names_in(folder) if "temp" in name or "part" in name]
 
 
+@pytest.mark.parametrize(
+    ("operation", "text"), [("stat", ".index"), ("stat", ""), ("list", ""), ("write", ".data-")]
+)
+def test_nothing_is_saved_while_the_old_checkpoint_cannot_be_kept(stores, s3, operation, text):
+    prefix, expected = trained_checkpoint(s3, stock(), WORDS[:10])
+    before = names_in(s3)
+    with swapped() as job:
+        job.restore(prefix).train([1])
+        refused = pytest.raises(tf.errors.OpError, match="could not be kept")
+        with stores.failing(operation, text), refused:
+            job.save(s3)
+        assert [name for name in names_in(s3) if "partial" not in name] == before
+        job.save(s3)
+    with stock() as job:
+        job.restore(tf.train.latest_checkpoint(f"{s3}/tfra_compat_kept/stock-model.ckpt-3"))
+        assert_same_future(job.future(WORDS[:10]), expected)
+
+
+def test_a_conversion_spares_a_target_that_only_looks_missing(stores, s3, capsys):
+    prefix, _ = trained_checkpoint(f"{s3}/source", swapped(), [1, 2, 3])
+    write(f"{s3}/target/checkpoint", b"precious")
+    write(f"{s3}/target.npz", b"precious")
+    with stores.failing("stat", "/target"):
+        for target, form in (("target", "static"), ("target.npz", "npz")):
+            assert main(["convert", prefix, f"{s3}/{target}", "--to", form]) == 2
+            assert "exists" in capsys.readouterr().err
+    assert read(f"{s3}/target/checkpoint") == read(f"{s3}/target.npz") == b"precious"
+
+
 def test_an_empty_file_is_kept_too(folder):
     upload(DATA / "tfra/beside_ftrl", folder)
     write(f"{folder}/TFRADynamicEmbedding-3/unused_mht_1of1_rank0_size1-keys", b"")

@@ -2,18 +2,38 @@
 
 from __future__ import annotations
 
+import contextlib
 import logging
 import os
 
 import tensorflow.compat.v1 as tf
 
+from tfra_compat.native.reader import Reply
+
 _gfile = tf.io.gfile
 
 
 def entries(folder: str) -> list[str]:
-    """Empty if there is no such folder, which on S3 is also so once its last file has gone."""
+    """Empty if there is no such folder, which on S3 is also so once its last file has gone.
+
+    Any other failure raises. `gfile.isdir` and `gfile.listdir` take it for a missing folder.
+    """
+    try:
+        names = Reply("List", os.fspath(folder)).texts("name")
+    except tf.errors.NotFoundError:
+        return []
+    except tf.errors.FailedPreconditionError:
+        if _gfile.stat(folder).is_directory:
+            raise
+        return []
     # GCS ends the names of folders in a slash.
-    return [each.rstrip("/") for each in _gfile.listdir(folder)] if _gfile.isdir(folder) else []
+    return [each.rstrip("/") for each in names]
+
+
+def exists(path: str) -> bool:
+    """S3 reports most failures as a missing file, except in a listing."""
+    folder, name = os.path.split(path)
+    return _gfile.exists(path) or ("://" in folder and name in entries(folder))
 
 
 def copy(source: str, target: str) -> None:
@@ -44,6 +64,12 @@ def clean_up(path: str) -> None:
         pass
     except tf.errors.OpError as error:
         logging.getLogger("tfra_compat").warning("%s was not deleted: %s", path, error.message)
+
+
+def remove_if_empty(folder: str) -> None:
+    with contextlib.suppress(tf.errors.OpError):
+        if _gfile.isdir(folder) and not entries(folder):
+            _gfile.rmtree(folder)
 
 
 def _write_empty(path: str) -> None:

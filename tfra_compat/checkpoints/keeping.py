@@ -51,7 +51,9 @@ def keep(prefix: str, tables: Mapping[str, bool], model_dir: str) -> Kept | None
         digest = _digest(prefix)
         checkpoint = Checkpoint(prefix) if digest else None
         kind = checkpoint and _kind(checkpoint, tables)
-    except (tf.errors.NotFoundError, tf.errors.DataLossError, tf.errors.OutOfRangeError):
+    except (tf.errors.NotFoundError, tf.errors.DataLossError, tf.errors.OutOfRangeError) as error:
+        if isinstance(error, tf.errors.NotFoundError) and _only_looks_missing(prefix):
+            raise
         return None
     if not (checkpoint and kind):
         return None
@@ -95,9 +97,16 @@ def _kind(checkpoint: Checkpoint, tables: Mapping[str, bool]) -> str | None:
     return None if all(checkpoint.table(name).wide for name in wide) else "buckets"
 
 
+def _only_looks_missing(prefix: str) -> bool:
+    """S3 also reports a file as missing when it cannot reach it just now."""
+    folder, name = os.path.split(prefix)
+    listed = files.entries(folder) if "://" in folder.removeprefix("file://") else []
+    return f"{name}.index" in listed and any(each.startswith(f"{name}.data-") for each in listed)
+
+
 def _defining_files(prefix: str) -> list[str]:
     """The index, which has the checksums of all data. In the V1 format, the files themselves."""
-    if _gfile.exists(prefix + ".index"):
+    if files.exists(prefix + ".index"):
         return [prefix + ".index"]
     return sorted(path for path in _gfile.glob(prefix) if not _gfile.isdir(path))
 
@@ -118,7 +127,7 @@ def _place(stem: str, name: str, digest: bytes) -> str:
     place = stem
     while True:
         # In this order, because another task may be filling the folder.
-        is_model = _gfile.exists(os.path.join(place, STATE_FILE))
+        is_model = files.exists(os.path.join(place, STATE_FILE))
         found = _digest(os.path.join(place, name))
         if found == digest or not (found or is_model):
             return place
@@ -126,7 +135,7 @@ def _place(stem: str, name: str, digest: bytes) -> str:
 
 
 def _is_whole(place: str, name: str, digest: bytes) -> bool:
-    has_state = _gfile.exists(os.path.join(place, STATE_FILE))
+    has_state = files.exists(os.path.join(place, STATE_FILE))
     return has_state and _digest(os.path.join(place, name)) == digest
 
 

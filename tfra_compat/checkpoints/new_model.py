@@ -20,12 +20,13 @@ def writing(source: Checkpoint, folder: str) -> Iterator[partitions.Writer]:
     try:
         with partitions.Writer(os.path.join(folder, name)) as output:
             yield output
-        if tf.io.gfile.exists(source.prefix + ".meta"):
+        if files.exists(source.prefix + ".meta"):
             files.copy(source.prefix + ".meta", output.prefix + ".meta")
         # Last, so that an interrupted conversion is not taken for a model.
         write_state(folder, name)
     except BaseException:
-        _remove_own_files(folder, name)
+        with contextlib.suppress(tf.errors.OpError):
+            _remove_own_files(folder, name)
         raise
 
 

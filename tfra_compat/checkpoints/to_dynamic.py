@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 import tensorflow.compat.v1 as tf
 
-from tfra_compat.checkpoints import new_model, partitions
+from tfra_compat.checkpoints import files, new_model, partitions
 from tfra_compat.checkpoints.saved_table import BASES_FOLDER, Checkpoint
 from tfra_compat.checkpoints.summary import Progress
 from tfra_compat.native import ops
@@ -99,7 +99,6 @@ def _copy_bases(checkpoint: Checkpoint, name: str, folder: str) -> None:
     table, target = checkpoint.table(name), os.path.join(folder, BASES_FOLDER)
     for shard in table.shards if table.keys_from == name else ():
         source, base_id = os.path.split(shard.base)
-        for entry in tf.io.gfile.listdir(source) if shard.base else ():
+        for entry in files.entries(source) if shard.base else ():
             if entry.partition(".")[0] == base_id:
-                tf.io.gfile.makedirs(target)
-                tf.io.gfile.copy(os.path.join(source, entry), os.path.join(target, entry))
+                files.copy(os.path.join(source, entry), os.path.join(target, entry))

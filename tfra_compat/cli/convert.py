@@ -70,7 +70,6 @@ def execute(arguments: argparse.Namespace) -> int:
 @contextlib.contextmanager
 def _making(folder: str) -> Iterator[None]:
     """Makes the folder and its parents. A failure removes those that are new and still empty."""
-    from tensorflow import errors
     from tensorflow.io import gfile
 
     from tfra_compat.checkpoints import files
@@ -86,16 +85,16 @@ def _making(folder: str) -> Iterator[None]:
         yield
     except BaseException:
         for path in made:
-            with contextlib.suppress(errors.OpError):
-                if not files.entries(path):
-                    files.clean_up(path)
+            files.remove_if_empty(path)
         raise
 
 
 def _require_empty(folder: str) -> None:
     from tensorflow.io import gfile
 
-    if gfile.exists(folder) and (not gfile.isdir(folder) or gfile.listdir(folder)):
+    from tfra_compat.checkpoints import files
+
+    if files.entries(folder) or (gfile.exists(folder) and not gfile.isdir(folder)):
         raise UsageError(f"{folder!r} exists; name a new or empty directory")
 
 
@@ -161,11 +160,9 @@ def _candidates(checkpoint: Checkpoint) -> dict[str, Candidate | str]:
 
 
 def _to_npz(checkpoint: Checkpoint, path: str) -> None:
-    from tensorflow.io import gfile
+    from tfra_compat.checkpoints import files, to_npz
 
-    from tfra_compat.checkpoints import to_npz
-
-    if gfile.exists(path):
+    if files.exists(path):
         raise UsageError(f"{path!r} exists; name a new file")
     with _making(os.path.dirname(path) or "."):
         to_npz.convert(checkpoint, path, checkpoint_command.show_progress)

@@ -24,7 +24,7 @@ def make_servable(
     Returns None, and changes nothing, if that checkpoint holds no swapped table.
     """
     prefix = os.path.join(folder, tf.saved_model.VARIABLES_FILENAME)
-    if not tf.io.gfile.exists(prefix + ".index"):
+    if not files.exists(prefix + ".index"):
         return None
     checkpoint = Checkpoint(prefix)
     held = _held_directly(meta_graphs)
