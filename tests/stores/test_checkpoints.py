@@ -194,12 +194,18 @@ def test_a_table_in_many_data_files_is_restored_with_few_buffers(stores, gcs):
     assert traffic.most_buffers() <= 2
 
 
-def test_a_restore_fetches_a_checkpoint_about_once(stores, gcs):
-    model = {"shape": (10**6, 32), "parts": 3, "initializer": tf.ones_initializer()}
-    prefix, expected = trained_checkpoint(gcs, swapped(**model), list(range(60_000)))
-    size = tf.io.gfile.stat(f"{prefix}.data-00000-of-00001").length
+@pytest.mark.parametrize("rows", [10**6, 90_000], ids=["some rows", "all rows"])
+def test_a_restore_fetches_a_checkpoint_about_once(stores, gcs, rows):
+    """With all its rows, a table is saved as ordinary tensors."""
+    model = {"shape": (rows, 32), "parts": 2, "optimizer": tf.train.AdamOptimizer}
+    model["initializer"], ids = tf.ones_initializer(), np.arange(90_000)
+    with swapped(**model) as job:
+        prefix = job.initialize().train(ids).save(gcs)
+        expected = job.read(ids)
+    size = sum(tf.io.gfile.stat(path).length for path in tf.io.gfile.glob(f"{prefix}.data-*"))
     with swapped(**model) as job:
         with stores.watching() as traffic:
             job.restore(prefix)
-        assert_array_equal(job.read(list(range(60_000))), expected["rows"])
+        assert_array_equal(job.read(ids), expected)
     assert size > 30 * BUFFER_BYTES and traffic.bytes("fetch") < 1.5 * size
+    assert len(traffic.of("open", ".data-")) <= 8
