@@ -69,6 +69,7 @@ bench: install $(TFRA_VENV)/.has-tfra
 	$(BIN)/python -m benchmarks.memory
 	$(BIN)/python -m benchmarks.memory --l2
 	$(BIN)/python -m benchmarks.serving
+	$(BIN)/python -m benchmarks.serving --keep-buckets --only latency
 	$(BIN)/python -m benchmarks.checkpoints
 	$(BIN)/python -m benchmarks.cluster
 	$(BIN)/python -m benchmarks.top_k

@@ -1,6 +1,7 @@
 """Compares the export of a swapped table with a static one's: latency, size and memory.
 
 Writing, loading and timing each get a process of their own. Only the writer imports tfra_compat.
+With --keep-buckets the table is complete, as after a migration, and becomes an ordinary variable.
 The two exports are timed in turns, so that a machine whose speed drifts favours neither.
 """
 
@@ -45,11 +46,11 @@ def _peak_of(action: Callable[[], object]) -> int:
 
 
 def _write(folder: str, swap: bool, options: argparse.Namespace) -> tuple[int, float]:
-    """Trains a row for every word. Returns the memory and the seconds that exporting takes."""
+    """Trains a row for every word or bucket. Returns the memory and the seconds that exporting takes."""
     import tfra_compat
 
     if swap:
-        tfra_compat.install(strict=True)
+        tfra_compat.install(strict=True, keep_buckets=options.keep_buckets or None)
     tf.disable_eager_execution()
     words = tf.placeholder(tf.string, [None], "words")
     partitioner = tf.fixed_size_partitioner(options.partitions)
@@ -58,13 +59,15 @@ def _write(folder: str, swap: bool, options: argparse.Namespace) -> tuple[int, f
     rows = tf.identity(tf.nn.embedding_lookup(table, ids), "rows")
     scores = tf.identity(tf.layers.dense(tf.layers.dense(rows, 64, tf.nn.relu), 1), "scores")
     step = tf.train.GradientDescentOptimizer(0.1).minimize(tf.nn.l2_loss(rows - 1))
-    if [record.collision_free for record in tfra_compat.explain()] != [swap]:
+    decisions = [(record.dynamic, record.collision_free) for record in tfra_compat.explain()]
+    if decisions != [(swap, swap and not options.keep_buckets)]:
         raise RuntimeError(f"the table is not as asked: {tfra_compat.explain()}")
     with tf.Session() as session:
         session.run(tf.global_variables_initializer())
         count = max(_FILL_BYTES // (4 * options.dimension), 1)
         for start in range(0, options.rows if swap else 0, count):
-            session.run(step, {words: _words(np.arange(start, min(start + count, options.rows)))})
+            numbers = np.arange(start, min(start + count, options.rows))
+            session.run(step, {ids: numbers} if options.keep_buckets else {words: _words(numbers)})
         probe = _words(np.linspace(0, options.rows * 1.1, 1000, dtype=np.int64))
         np.savez(f"{folder}.npz", words=probe.astype(bytes), rows=session.run(rows, {words: probe}))
         outputs = {"rows": rows, "scores": scores}
@@ -132,6 +135,7 @@ def main() -> None:
     parser.add_argument("--rows", type=int, default=5_000_000)
     parser.add_argument("--dimension", type=int, default=32)
     parser.add_argument("--partitions", type=int, default=4)
+    parser.add_argument("--keep-buckets", action="store_true", help="export a complete table")
     parser.add_argument("--only", choices=["latency", "memory"], help="default: both")
     parser.add_argument("--keep", metavar="FOLDER", help="write the exports here, and keep them")
     options = parser.parse_args()

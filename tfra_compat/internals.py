@@ -23,7 +23,10 @@ with versions.relying_on_internals():
     from tensorflow.python.eager.record import could_possibly_record as is_taping
     from tensorflow.python.framework import c_api_util, convert_to_constants, op_def_registry, ops
     from tensorflow.python.framework.kernels import get_registered_kernels_for_op
-    from tensorflow.python.framework.meta_graph import stripped_op_list_for_graph
+    from tensorflow.python.framework.meta_graph import (
+        strip_graph_default_valued_attrs,
+        stripped_op_list_for_graph,
+    )
     from tensorflow.python.framework.ops import colocate_with, get_collection_proto_type
     from tensorflow.python.framework.tensor_util import try_evaluate_constant
     from tensorflow.python.layers import normalization
@@ -100,6 +103,7 @@ __all__ = [
     "ops",
     "py_checkpoint_reader",
     "registration",
+    "strip_graph_default_valued_attrs",
     "stripped_op_list_for_graph",
     "summary_op_util",
     "tf_export",

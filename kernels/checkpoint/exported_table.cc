@@ -28,7 +28,7 @@ ValueType ExportedType(const std::string& word) {
   return static_cast<ValueType>(found - std::begin(kWords));
 }
 
-// Gives any run of an array's rows. It holds one block or slice at a time, and none unchecked.
+// Gives any run of an array's rows. It holds one block at a time, and none unchecked.
 class ExportedArray {
  public:
   ExportedArray(TensorReader& file, std::string name, size_t row_bytes)
@@ -36,15 +36,10 @@ class ExportedArray {
     const std::optional<TensorInfo> info = file.Find(name_);
     if (!info) Fail(ErrorCode::kDataLoss, "a part of it is missing: ", name_);
     if (info->dtype != "int32" || info->shape.empty() ||
-        RowBytes(ValueType::kInt32, info->shape) != stride_) {
+        RowBytes(ValueType::kInt32, info->shape) != stride_ || !file.SliceSpecs(name_).empty()) {
       Fail(ErrorCode::kDataLoss, name_, " is ", Describe(*info), ", which does not fit its table");
     }
     rows_ = info->shape[0];
-    if (file.SliceSpecs(name_).empty()) return;
-    slices_ = file.StoredRanges(name_);
-    int64_t stored = 0;
-    for (const RowRange slice : slices_) stored += slice.count;
-    if (stored != rows_) Fail(ErrorCode::kDataLoss, "slices of ", name_, " are missing");
   }
 
   int64_t rows() const { return rows_; }
@@ -56,7 +51,7 @@ class ExportedArray {
     }
     std::string bytes(wanted.count * row_bytes_, '\0');
     for (int64_t row = wanted.start; row < wanted.end(); ++row) {
-      if (row < held_.start || row >= held_.end()) Hold(row);
+      if (row < held_.start || row >= held_.end()) held_ = LoadBlock(row);
       std::memcpy(bytes.data() + (row - wanted.start) * row_bytes_,
                   words_.data() + (row - held_.start) * stride_, row_bytes_);
     }
@@ -69,13 +64,9 @@ class ExportedArray {
   }
 
  private:
-  void Hold(int64_t row) {
-    held_ = {0, 0};
-    held_ = slices_.empty() ? LoadBlock(row) : LoadSlice(row);
-  }
-
   // One checksum covers the whole array, so the first block costs a pass over all of them.
   RowRange LoadBlock(int64_t row) {
+    held_ = {0, 0};
     const int64_t step = RowsPerChunk(stride_);
     const auto load = [&](int64_t start, ReadPosition& at) {
       const RowRange block{start, std::min(step, rows_ - start)};
@@ -91,21 +82,10 @@ class ExportedArray {
     return load(row - row % step, at = block_starts_[row / step]);
   }
 
-  RowRange LoadSlice(int64_t row) {
-    const RowRange slice = *std::find_if(slices_.begin(), slices_.end(),
-                                         [row](RowRange each) { return row < each.end(); });
-    words_.resize(slice.count * stride_);
-    file_.Stream(name_, slice, RowsPerChunk(stride_), [&](RowRange part, const char* data) {
-      std::memcpy(words_.data() + (part.start - slice.start) * stride_, data, part.count * stride_);
-    });
-    return slice;
-  }
-
   TensorReader& file_;
   const std::string name_;
   const size_t row_bytes_, stride_;
   int64_t rows_ = 0;
-  std::vector<RowRange> slices_;
   std::vector<ReadPosition> block_starts_;
   RowRange held_{0, 0};
   std::string words_;

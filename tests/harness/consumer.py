@@ -141,6 +141,66 @@ def saved_model_cli(folder, requests, signature=DEFAULT):
     return answers
 
 
+def initialised_first(folder, requests, signature=DEFAULT):
+    """As a tool that imports the graph, runs its initializers and only then restores it."""
+    from tensorflow.python.tools.saved_model_utils import get_meta_graph_def
+
+    meta = get_meta_graph_def(folder, "serve")
+    with tf.Graph().as_default(), tf.Session() as session:
+        saver = tf.train.import_meta_graph(meta)
+        session.run(tf.global_variables_initializer())
+        assert not session.run(tf.report_uninitialized_variables()).size
+        saver.restore(session, f"{folder}/variables/variables")
+        return [session.run(*_names(meta.signature_def[signature], each)) for each in requests]
+
+
+def lite(folder, requests, signature=DEFAULT):
+    """The converter's default allows only TensorFlow Lite's built-in ops."""
+    import tensorflow
+
+    converted = tensorflow.lite.TFLiteConverter.from_saved_model(folder).convert()
+    run = tf.lite.Interpreter(model_content=converted).get_signature_runner(signature)
+    return [run(**each) for each in requests]
+
+
+def tuned_in_a_session(folder, requests, signature=DEFAULT, scope=None):
+    """The answers after a step down their sum, on the trainable variables in `scope`."""
+    with _loaded(folder, ["serve"]) as (session, meta):
+        calls = [_names(meta.signature_def[signature], each) for each in requests]
+        outputs = map(session.graph.get_tensor_by_name, calls[0][0].values())
+        loss, variables = sum(map(tf.reduce_sum, outputs)), tf.trainable_variables(scope)
+        step = tf.train.GradientDescentOptimizer(1.0).minimize(loss, var_list=variables)
+        session.run(step, calls[0][1])
+        return [session.run(*call) for call in calls]
+
+
+def tuned_under_a_tape(folder, requests, signature=DEFAULT):
+    """Likewise, after `tf.saved_model.load`."""
+    model = tf.saved_model.load_v2(folder)
+    function, variables = model.signatures[signature], [e for e in model.variables if e.trainable]
+    with tf.GradientTape() as tape:
+        outputs = function(**{key: tf.constant(value) for key, value in requests[0].items()})
+        loss = sum(map(tf.reduce_sum, outputs.values()))
+    gradients = tape.gradient(loss, variables)
+    tf.train.GradientDescentOptimizer(1.0).apply_gradients(zip(gradients, variables))
+    return [_call(function, each) for each in requests]
+
+
+def under_a_new_layer(folder, requests, signature=DEFAULT):
+    """The gradients of factors on the answers, which are the answers' sums."""
+    model, factor = tf.saved_model.load_v2(folder), tf.Variable(1.0, use_resource=True)
+
+    @tf.function(autograph=False)
+    def gradients(request):
+        with tf.GradientTape(persistent=True) as tape:
+            outputs = model.signatures[signature](**request)
+            sums = {key: tf.reduce_sum(each * factor) for key, each in outputs.items()}
+        return {key: tape.gradient(each, factor) for key, each in sums.items()}
+
+    requests = tf.nest.map_structure(tf.constant, requests)
+    return tf.nest.map_structure(np.array, list(map(gradients, requests)))
+
+
 def _serve():
     # TensorFlow may print, so the answers get a descriptor of their own.
     answers = os.fdopen(os.dup(1), "wb")

@@ -1,10 +1,13 @@
 """Writes exports, and has a process without this package serve them."""
 
+import contextlib
+import itertools
 import os
 import pickle
 import subprocess
 import sys
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import tensorflow.compat.v1 as tf
@@ -14,6 +17,7 @@ from tensorflow.python.util._pywrap_checkpoint_reader import CheckpointReader
 from harness import checks
 from harness.batches import Batch
 from harness.graphs import fresh_graph, initialized_session, without_graph_rewrites
+from tfra_compat.serving import ordinary
 
 
 class ServingError(Exception):
@@ -59,6 +63,14 @@ def nodes_of(folder):
             yield from function.node_def
 
 
+def lookups_of(folder):
+    """The names and ops of all that the signatures run."""
+    [meta] = read_export(folder).meta_graphs
+    outputs = (info.name for each in meta.signature_def.values() for info in each.outputs.values())
+    graph = tf.graph_util.extract_sub_graph(meta.graph_def, [e.partition(":")[0] for e in outputs])
+    return {node.name: node.op for node in graph.node}
+
+
 def variables_of(folder):
     """The shape of each tensor in an export's checkpoint, as stock TensorFlow lists them."""
     return CheckpointReader(os.fsencode(prefix_of(folder))).get_variable_to_shape_map()
@@ -69,7 +81,16 @@ def prefix_of(folder):
 
 
 def simple_save(session, folder, inputs, outputs):
+    """A graph can be saved more than once."""
+    tf.get_default_graph().clear_collection(tf.saved_model.MAIN_OP_KEY)
     tf.saved_model.simple_save(session, str(folder), inputs, outputs, tf.tables_initializer())
+
+
+@contextlib.contextmanager
+def as_arrays():
+    """Has small tables exported as large ones are, and not as ordinary variables."""
+    with mock.patch.object(ordinary, "is_complete", lambda table: False):
+        yield
 
 
 def answers_of(session, inputs, outputs, requests):
@@ -85,9 +106,11 @@ def assert_identical(actual, expected):
 def assert_export_matches_stock(model, folder, routes, *, dynamic=("table",), **behaviour):
     """Trains from one static checkpoint, stock and swapped, and serves the swapped side's export.
 
+    That is written twice: as it comes, and with its tables as arrays.
+
     Args:
       model: Takes a `Batch`, and returns the output to serve and the fetches of a training step.
-      folder: An empty folder. The export goes to `export` in it.
+      folder: An empty folder. The exports go to `export` and `arrays` in it.
       routes: The functions of a `Consumer` that must all give stock's answers.
       dynamic: The names of the tables that must be swapped.
       **behaviour: For `fresh_graph`.
@@ -113,8 +136,13 @@ def assert_export_matches_stock(model, folder, routes, *, dynamic=("table",), **
                 else:
                     checks.assert_decisions(dynamic)
                     simple_save(session, folder / "export", inputs, {"y": output})
-    for route in routes:
-        checks.assert_close(route(folder / "export", requests), expected)
+                    with as_arrays():
+                        simple_save(session, folder / "arrays", inputs, {"y": output})
+    # A table that is read whole is a variable in both.
+    forms = ["export", "arrays"][: 1 + (variables_of(folder / "arrays").keys().isdisjoint(dynamic))]
+    assert variables_of(folder / "export").keys() >= set(dynamic)
+    for route, form in itertools.product(routes, forms):
+        checks.assert_close(route(folder / form, requests), expected)
 
 
 def _plain(value):

@@ -9,7 +9,7 @@ import tensorflow.compat.v1 as tf
 
 from harness.batches import ROWS
 from harness.checks import assert_close, assert_decisions
-from harness.exports import simple_save
+from harness.exports import as_arrays, simple_save
 from harness.graphs import fresh_graph, initialized_session
 from harness.models import DIM, distinct_rows, loss_of, make_table, minimize, table_of
 from tfra_compat import TableOptions
@@ -83,7 +83,10 @@ def assert_reads_zeros(model, folder):
         actual = swapped.read([-1, *DECLARED, *BEYOND])
         swapped.save(folder / "zeros")
         swapped.export(folder / "export")
-        np.testing.assert_array_equal(served(folder / "export", [-1, *DECLARED, *BEYOND]), actual)
+        with as_arrays():
+            swapped.export(folder / "arrays")
+        for form in ("export", "arrays"):
+            np.testing.assert_array_equal(served(folder / form, [-1, *DECLARED, *BEYOND]), actual)
     with fresh_graph():
         ids = tf.placeholder(tf.int64, [None])
         fits = (ids >= 0) & (ids < ROWS)
@@ -112,7 +115,10 @@ def assert_refuses(folder, **options):
                     call([0, 1, 2, bad, ROWS - 1])
         np.testing.assert_array_equal(model.read(DECLARED), before)
         model.export(folder / "export")
-        np.testing.assert_array_equal(served(folder / "export", DECLARED), before)
-        for bad in (ROWS, -1):
-            with pytest.raises(tf.errors.InvalidArgumentError, match="an id is not in"):
-                served(folder / "export", [0, bad])
+        with as_arrays():
+            model.export(folder / "arrays")
+        for form, message in (("export", "is not in"), ("arrays", "an id is not in")):
+            np.testing.assert_array_equal(served(folder / form, DECLARED), before)
+            for bad in (ROWS, -1):
+                with pytest.raises(tf.errors.InvalidArgumentError, match=message):
+                    served(folder / form, [0, bad])

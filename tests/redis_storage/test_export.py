@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 import tensorflow.compat.v1 as tf
 from harness import fresh_graph, initialized_session, make_table, redis_proxy, redis_servers
-from harness.exports import nodes_of, simple_save, variables_of
+from harness.exports import nodes_of, prefix_of, simple_save, variables_of
 from harness.redis_jobs import Job
 from numpy.testing import assert_array_equal
 
@@ -35,7 +35,9 @@ def test_it_follows_training_restores_and_new_partitions(url, tmp_path):
         job.export(tmp_path / "export")
         ours = {node.op for node in nodes_of(tmp_path / "export") if "TfraCompat" in node.op}
         assert ours == {"TfraCompatRedisFind"}
-        assert all(shape[0] == 1 for shape in variables_of(tmp_path / "export").values())
+        assert all(shape[:1] in ([], [1]) for shape in variables_of(tmp_path / "export").values())
+        with pytest.raises(tf.errors.FailedPreconditionError, match="holds none of its rows"):
+            job.restore(prefix_of(tmp_path / "export"))
         serve = load(tmp_path / "export")
         assert_array_equal(job.train([4, 10**12 + 1]).find(IDS), serve(IDS))
         assert serve([]).shape == (0, 4)

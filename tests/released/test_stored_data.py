@@ -38,3 +38,26 @@ def test_a_stored_graph_resumes_without_its_code(name):
     tfra_compat.install()
     [graph] = (DATA / name).glob("*.meta")
     assert_resumes(name, tf.train.import_meta_graph(str(graph)))
+
+
+@pytest.mark.parametrize("is_installed", [False, True])
+def test_an_export_serves(is_installed):
+    if is_installed:
+        tfra_compat.install()
+    with tf.Session() as session:
+        tf.saved_model.load(session, ["serve"], str(DATA / "export"))
+        rows = session.run("rows:0", {"ids:0": range(10)})
+    assert_close(rows, np.load(DATA / "hashes_over_buckets/expected.npy")[0])
+
+
+def test_an_export_lists_its_table_and_says_why_it_starts_no_model():
+    tfra_compat.install()
+    prefix = str(DATA / "export/variables/variables")
+    assert dict(tf.train.list_variables(prefix)) == {"global_step": [], "table": None}
+    PROGRAMS["hashes_over_buckets"].build(2)
+    tf.train.warm_start(prefix)
+    with (
+        tf.Session() as session,
+        pytest.raises(tf.errors.FailedPreconditionError, match=r"can only serve.*that again"),
+    ):
+        session.run(tf.global_variables_initializer())

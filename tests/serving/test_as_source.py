@@ -1,4 +1,4 @@
-"""An export of a table that no ordinary variable could hold starts a model, as a checkpoint does."""
+"""An export that holds a table as arrays starts a model, as a checkpoint does."""
 
 import shutil
 
@@ -7,6 +7,7 @@ import pytest
 import tensorflow.compat.v1 as tf
 from harness import (
     DIM,
+    assert_close,
     assert_decisions,
     fresh_graph,
     initialized_session,
@@ -14,7 +15,7 @@ from harness import (
     make_table,
     minimize,
 )
-from harness.exports import assert_identical, prefix_of, simple_save, variables_of
+from harness.exports import ServingError, assert_identical, prefix_of, simple_save, variables_of
 
 from tfra_compat import TableOptions
 from tfra_compat.checkpoints import Checkpoint, Level, partitions
@@ -122,6 +123,49 @@ def test_a_graph_that_makes_other_keys_is_refused(source):
         model(buckets=ROWS - 2)
         with pytest.raises(tf.errors.FailedPreconditionError, match="trained with other keys"):
             by_saver(prefix_of(source[0]))
+
+
+REQUEST = {name.removesuffix(":0"): np.array(values) for name, values in FEEDS.items()}
+
+
+def test_a_copy_that_another_tool_saved_is_a_source_too(source, tmp_path):
+    """This one has the package installed, and adds a table of its own."""
+    export, _, expected = source
+    with fresh_graph({}), tf.Session() as session:
+        tf.saved_model.load(session, ["serve"], str(export))
+        ids = session.graph.get_tensor_by_name("ids:0")
+        rows = tf.nn.embedding_lookup(make_table("more", [ROWS, DIM]), ids)
+        session.run(tf.variables_initializer(tf.global_variables("more")))
+        assert_decisions(["more"])
+        simple_save(session, tmp_path, {"ids": ids}, {"rows": rows})
+    assert Checkpoint(prefix_of(tmp_path)).table_names == ["items", "more", "users"]
+    with fresh_graph({}):
+        _, rows = model()
+        with by_saver(prefix_of(tmp_path)) as session:
+            assert_identical(session.run(rows, FEEDS), expected)
+
+
+def test_fine_tuning_fails_and_names_the_way_forward(source, consumer):
+    for route in (consumer.tuned_in_a_session, consumer.tuned_under_a_tape):
+        with pytest.raises(
+            ServingError, match=r"table \\?'(users|items)\\?' in a form.*warm-start"
+        ):
+            route(source[0], [REQUEST])
+
+
+def test_other_variables_train_around_tables_that_are_kept_fixed(source, consumer, tmp_path):
+    export, _, expected = source
+    sums = {name: rows.sum() for name, rows in expected.items()}
+    assert_close(consumer.under_a_new_layer(export, [REQUEST]), [sums], rounding=1e-4)
+
+    with fresh_graph({}):
+        inputs, rows = model()
+        shifted = rows["users"] + tf.get_variable("bias", initializer=0.0)
+        with initialized_session() as session:
+            tf.train.Saver(tf.trainable_variables("users")).restore(session, prefix_of(export))
+            simple_save(session, tmp_path, inputs, {"y": shifted})
+    [answer] = consumer.tuned_in_a_session(tmp_path, [REQUEST], scope="bias")
+    assert_close(answer["y"], expected["users"] - expected["users"].size)
 
 
 def export_ids(folder, shape, trained, dtype=tf.float32, **options):

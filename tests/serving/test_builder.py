@@ -1,5 +1,7 @@
 """What an export holds, where it is placed, and when it is refused."""
 
+import contextlib
+
 import numpy as np
 import pytest
 import tensorflow.compat.v1 as tf
@@ -18,13 +20,15 @@ from harness import (
 )
 from harness.exports import (
     ServingError,
+    as_arrays,
     assert_identical,
     nodes_of,
+    prefix_of,
     read_export,
     simple_save,
     variables_of,
 )
-from tensorflow.python.framework import kernels
+from tensorflow.python.framework import kernels, op_def_registry
 
 import tfra_compat
 from tfra_compat import TableOptions
@@ -82,7 +86,7 @@ def test_names_keep_their_value_or_are_gone(consumer, tmp_path):
     ids = tf.strings.to_hash_bucket_fast(words, ROWS, name="ids")
     unique, positions = tf.unique(ids, name="unique")
     tf.gather(tf.nn.embedding_lookup(make_table(), unique), positions, name="rows")
-    with initialized_session() as session:
+    with initialized_session() as session, as_arrays():
         assert_decisions(collision_free=["table"])
         expected = session.run("rows:0", {words: WORDS})
         builder = tf.saved_model.Builder(str(tmp_path))
@@ -124,6 +128,7 @@ def test_tables_stay_on_the_host_and_forget_the_cluster(clear_devices, consumer,
         builder.save()
     assert not any("job" in node.device or "task" in node.device for node in nodes_of(tmp_path))
     arrays = [n for n in nodes_of(tmp_path) if n.op == "VarHandleOp" and "table" in n.name]
+    arrays = [node for node in arrays if not node.name.endswith("/tripwire")]
     reads = [node for node in nodes_of(tmp_path) if node.op == "ResourceGather"]
     assert arrays
     assert {node.device for node in arrays + reads} == {"/device:CPU:0"}
@@ -157,13 +162,14 @@ def test_lookup_tables_and_assets_are_kept(consumer, tmp_path):
     assert_identical(consumer.v1_loader(tmp_path / "export", [{"words": WORDS}]), expected)
 
 
-def test_neither_an_initial_value_nor_an_incremental_base_is_left(consumer, tmp_path):
+@pytest.mark.parametrize("form", [contextlib.nullcontext, as_arrays])
+def test_neither_an_initial_value_nor_an_incremental_base_is_left(form, consumer, tmp_path):
     values = distinct_rows(5000, 16)
     with fresh_graph({"incremental_saves": True}, ref_variables=True):
         ids = tf.placeholder(tf.int64, [None])
         rows = tf.nn.embedding_lookup(table_of(values, parts=2), ids, "div")
         minimize(loss_of(rows))
-        with initialized_session() as session:
+        with initialized_session() as session, form():
             assert_decisions(["table"])
             simple_save(session, tmp_path, {"ids": ids}, {"rows": rows})
     size = sum(each.stat().st_size for each in tmp_path.rglob("*") if each.is_file())
@@ -202,6 +208,28 @@ def test_a_table_saved_under_another_name(consumer, tmp_path):
         builder.save()
     assert_close(consumer.v1_loader(tmp_path, [{"words": WORDS}]), model.expected)
     assert read_export(tmp_path).meta_graphs[0].saver_def == saver.saver_def
+    assert dict(tf.train.list_variables(prefix_of(tmp_path)))["any name: at all"] == [ROWS, DIM]
+
+
+@pytest.mark.parametrize("strips", [False, True])
+def test_default_attributes_are_stripped_on_request(strips, consumer, tmp_path):
+    model, builder = Model(), tf.saved_model.Builder(str(tmp_path))
+    looped = tf.map_fn(lambda ids: tf.nn.embedding_lookup(model.table, ids), model.ids, tf.float32)
+    model.signature[1]["looped"] = looped
+    with model.train() as session:
+        builder.add_meta_graph_and_variables(
+            session, ["serve"], model.signatures(), strip_default_attrs=strips
+        )
+        builder.save()
+    defaults = [
+        (node.name, attr.name)
+        for node in nodes_of(tmp_path)
+        for attr in op_def_registry.get(node.op).attr
+        if attr.name in node.attr and node.attr[attr.name] == attr.default_value
+    ]
+    assert bool(defaults) != strips
+    assert read_export(tmp_path).meta_graphs[0].meta_info_def.stripped_default_attrs == strips
+    assert_close(consumer.v1_loader(tmp_path, [{"words": WORDS}]), model.expected)
 
 
 def feeding_buckets(model, session, folder):
@@ -310,7 +338,7 @@ def test_an_export_of_a_hashed_column_also_loads_under_install(tmp_path):
             tf.feature_column.input_layer({"words": words}, [column]),
             {words.name: [["a"]]},
         )
-        with initialized_session() as session:
+        with initialized_session() as session, as_arrays():
             expected = session.run(rows, feeds)
             assert [each.collision_free for each in tfra_compat.explain()] == [True]
             simple_save(session, tmp_path / "export", {"words": words}, {"rows": rows})

@@ -1,10 +1,13 @@
 """Estimator's exports: canned models on parsed Examples, with sparse and weighted columns."""
 
+import contextlib
+
 import numpy as np
 import pytest
 import tensorflow.compat.v1 as tf
 from harness import assert_close, assert_decisions, fresh_graph
-from harness.exports import nodes_of, read_export, variables_of
+from harness.exports import as_arrays, lookups_of, nodes_of, read_export, variables_of
+from tensorflow_estimator.python.estimator.canned.saved_model_estimator import SavedModelEstimator
 
 columns = tf.feature_column
 _DEEP = "dnn/input_from_feature_columns/input_layer"
@@ -88,11 +91,16 @@ def stock(tmp_path_factory):
         return model, model.estimator.export_saved_model(str(folder / "export"), model.receiver)
 
 
-def test_a_static_checkpoint_exports_as_on_stock(stock, consumer, tmp_path):
+@pytest.mark.parametrize("form", [contextlib.nullcontext, as_arrays])
+def test_a_static_checkpoint_exports_as_on_stock(form, stock, consumer, tmp_path):
     model, stock_export = stock
-    with fresh_graph({}):
+    with fresh_graph({}), form():
         exported = model.estimator.export_saved_model(str(tmp_path), model.receiver)
-    assert sum(name.endswith("/.SERVING/rows") for name in variables_of(exported)) == 4
+    if form is as_arrays:
+        assert sum(name.endswith("/.SERVING/rows") for name in variables_of(exported)) == 4
+    else:
+        assert variables_of(exported) == variables_of(stock_export)
+        assert lookups_of(exported) == lookups_of(stock_export)
 
     [meta], [stock_meta] = (read_export(each).meta_graphs for each in (exported, stock_export))
     assert meta.signature_def == stock_meta.signature_def
@@ -167,7 +175,7 @@ def test_several_modes_and_a_static_variable_that_reads_a_table(consumer, tmp_pa
         receivers = {modes.PREDICT: serving_receiver, modes.EVAL: labelled_receiver}
         both = export(str(tmp_path / "both"), receivers)
 
-        with pytest.raises(ValueError, match=r"tagged \['train'\] is a training graph"):
+        with as_arrays(), pytest.raises(ValueError, match=r"\['train'\] is a training graph"):
             export(str(tmp_path / "refused"), {**receivers, modes.TRAIN: labelled_receiver})
         assert list((tmp_path / "refused").iterdir()) == []
 
@@ -176,3 +184,62 @@ def test_several_modes_and_a_static_variable_that_reads_a_table(consumer, tmp_pa
         [predicted] = consumer.v1_loader(folder, [{"id": ids}])
         assert_close(predicted["output"], evaluated["predictions/rows"])
     assert variables_of(alone)["table"] == [7, 2]
+
+
+def test_an_export_of_complete_tables_trains_on(tmp_path):
+    modes, losses = tf.estimator.ModeKeys, []
+    batch = lambda: ({"id": tf.constant([1, 5], tf.int64)}, {"label": tf.ones(2)})  # noqa: E731
+    with fresh_graph({}):
+        estimator = custom_estimator(tmp_path / "model")
+        receivers = dict.fromkeys([modes.TRAIN, modes.EVAL], labelled_receiver)
+        folder = estimator.experimental_export_all_saved_models(str(tmp_path), receivers)
+        estimator.train(lambda: (batch()[0], batch()[1]["label"]), steps=1)
+        expected = estimator.evaluate(lambda: (batch()[0], batch()[1]["label"]), steps=1)["loss"]
+    for install in (None, {}):
+        with fresh_graph(install):
+            loaded = SavedModelEstimator(folder, str(tmp_path / f"loaded_{install is None}"))
+            losses.append(loaded.train(batch, steps=1).evaluate(batch, steps=1)["loss"])
+    assert_close(losses, [expected] * 2)
+
+
+def hashing_model_fn(features, labels, mode):
+    """`users` loses its buckets and becomes arrays. `items` is complete."""
+    users, items = tf.get_variable("users", [20, 4]), tf.get_variable("items", [30, 4])
+    rows = tf.nn.embedding_lookup(users, tf.strings.to_hash_bucket_fast(features["user"], 20))
+    scores = tf.reduce_sum(rows * tf.nn.embedding_lookup(items, features["item"]), 1)
+    if mode == tf.estimator.ModeKeys.PREDICT:
+        return tf.estimator.EstimatorSpec(mode, {"scores": scores})
+    loss = tf.losses.mean_squared_error(labels, scores)
+    step = tf.train.AdagradOptimizer(0.5).minimize(loss, tf.train.get_global_step())
+    return tf.estimator.EstimatorSpec(mode, loss=loss, train_op=step)
+
+
+def test_an_export_starts_other_estimators(tmp_path):
+    features = {"user": np.array([f"user {n}" for n in range(60)]), "item": np.arange(60) % 30}
+
+    def predictions(estimator):
+        batches = lambda: tf.data.Dataset.from_tensors(features)  # noqa: E731
+        return list(estimator.predict(batches, yield_single_examples=False))
+
+    def receiver():
+        inputs = {"user": tf.placeholder(tf.string, [60]), "item": tf.placeholder(tf.int64, [60])}
+        return tf.estimator.export.ServingInputReceiver(inputs, inputs)
+
+    with fresh_graph({}):
+        first = tf.estimator.Estimator(hashing_model_fn, str(tmp_path / "first"))
+        first.train(
+            lambda: tf.data.Dataset.from_tensors((features, np.arange(60) % 2)).repeat(3),
+            [Decisions(dynamic=["items"], collision_free=["users"])],
+        )
+        folder = first.export_saved_model(str(tmp_path / "export"), receiver).decode()
+        assert {"items", "users/.SERVING/rows"} <= variables_of(folder).keys()
+        expected = predictions(first)
+        second = tf.estimator.Estimator(
+            hashing_model_fn, str(tmp_path / "second"), warm_start_from=folder
+        )
+        assert_close(predictions(second), expected)
+    for install in (None, {}):
+        with fresh_graph(install):
+            assert_close(
+                predictions(SavedModelEstimator(folder, str(tmp_path / "third"))), expected
+            )

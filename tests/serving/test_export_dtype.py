@@ -40,6 +40,19 @@ def test_int8_is_within_half_a_step_of_each_row(consumer, tmp_path):
     assert (np.abs(answer["rows"] - VALUES) <= 0.5001 * step).all()
 
 
+def test_a_whole_read_keeps_the_exact_values(consumer, tmp_path):
+    with fresh_graph({"tables": {"table": TableOptions(export_dtype="float16")}}):
+        ids, table = tf.placeholder(tf.int64, [None]), table_of(VALUES)
+        outputs = {"rows": tf.nn.embedding_lookup(table, ids, "div"), "all": tf.identity(table)}
+        with initialized_session() as session:
+            assert_decisions(["table"])
+            simple_save(session, tmp_path, {"ids": ids}, outputs)
+    for route in (consumer.v1_loader, consumer.frozen):
+        [answer] = route(tmp_path, [{"ids": range(500)}])
+        np.testing.assert_array_equal(answer["all"], VALUES)
+        np.testing.assert_array_equal(answer["rows"], np.float16(VALUES))
+
+
 @pytest.mark.parametrize("row_shape", [(), (5,), (3, 2)])
 def test_rows_that_end_within_a_word(row_shape, consumer, tmp_path):
     values = distinct_rows(9, *row_shape)

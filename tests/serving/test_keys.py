@@ -18,6 +18,7 @@ from harness import (
 from harness.exports import (
     ServingError,
     answers_of,
+    as_arrays,
     assert_identical,
     nodes_of,
     simple_save,
@@ -101,7 +102,7 @@ def test_a_safe_lookup_keeps_negative_keys(consumer, tmp_path):
     ],
 )
 def test_an_id_that_training_refuses_is_refused(read, bad_id, message, consumer, tmp_path):
-    with fresh_graph({}):
+    with fresh_graph({}), as_arrays():
         keys = tf.placeholder(tf.int64, [None])
         serve(tmp_path, keys, read(make_table(), keys), [1], [], dynamic=["table"])
     for route in (consumer.v1_loader, consumer.v2_loader, consumer.frozen):
@@ -140,6 +141,7 @@ def test_all_three_levels_through_every_loader(consumer, tmp_path):
     arrays = {name.rpartition("/")[2] for name in variables_of(folder)}
     assert {"own_entries", "legacy_entries", "pool"} <= arrays
     routes = "v1_loader v2_loader frozen frozen_function threads saved_again saved_model_cli"
+    routes += " initialised_first"
     for name in routes.split():
         assert_identical(getattr(consumer, name)(folder, requests), expected)
 
@@ -188,7 +190,7 @@ def test_an_index_of_several_parts(stride, consumer, tmp_path, monkeypatch):
     assert_identical(consumer.v1_loader(tmp_path, requests), expected)
 
 
-def test_a_table_of_many_slices_and_files(consumer, tmp_path):
+def test_a_table_of_many_chunks(consumer, tmp_path):
     rng = np.random.default_rng(0)
     ids = rng.choice(2**50, 40_000, replace=False)
     values = rng.random((len(ids), 256), np.float32)
@@ -200,6 +202,6 @@ def test_a_table_of_many_slices_and_files(consumer, tmp_path):
             session.run(upsert, {keys: ids, fed: values})
             assert_decisions(["table"])
             simple_save(session, tmp_path, {"keys": keys}, {"rows": rows})
-    assert len(list(tmp_path.glob("variables/*.data-*"))) > 1
+    assert len(list(tmp_path.glob("variables/*.data-*"))) == 1
     assert not any(node.op.startswith("TfraCompat") for node in nodes_of(tmp_path))
     assert np.array_equal(consumer.v1_loader(tmp_path, [{"keys": ids}])[0]["rows"], values)

@@ -3,7 +3,7 @@
 import pytest
 import tensorflow.compat.v1 as tf
 from harness import distinct_rows, fresh_graph, initialized_session, table_of
-from harness.exports import ServingError, simple_save
+from harness.exports import ServingError, as_arrays, simple_save
 
 from tfra_compat.graph.graph import Graph
 from tfra_compat.serving import stock_ops
@@ -14,7 +14,9 @@ def export_checked_lookup(folder, read):
     check = tf.Assert(tf.size(ids) < 3, ["too many ids"])
     rows = read(ids, lambda: tf.control_dependencies([check]))
     with initialized_session() as session:
-        simple_save(session, folder, {"ids": ids}, {"rows": rows})
+        simple_save(session, folder / "variable", {"ids": ids}, {"rows": rows})
+        with as_arrays():
+            simple_save(session, folder / "arrays", {"ids": ids}, {"rows": rows})
 
 
 def plain(ids, checked, parts=None):
@@ -45,11 +47,12 @@ def in_a_branch(ids, checked):
 )
 def test_an_assertion_before_a_lookup_is_served(read, behaviour, consumer, tmp_path):
     with fresh_graph({}, **behaviour):
-        export_checked_lookup(tmp_path / "export", read)
-    [answer] = consumer.v1_loader(tmp_path / "export", [{"ids": [1, 2]}])
-    assert answer["rows"].shape == (2, 2)
-    with pytest.raises(ServingError, match="too many ids"):
-        consumer.v1_loader(tmp_path / "export", [{"ids": [1, 2, 3]}])
+        export_checked_lookup(tmp_path, read)
+    for form in ("variable", "arrays"):
+        [answer] = consumer.v1_loader(tmp_path / form, [{"ids": [1, 2]}])
+        assert answer["rows"].shape == (2, 2)
+        with pytest.raises(ServingError, match="too many ids"):
+            consumer.v1_loader(tmp_path / form, [{"ids": [1, 2, 3]}])
 
 
 def test_the_verifier_sees_an_edge_that_only_the_export_drops(monkeypatch, tmp_path):
@@ -61,4 +64,4 @@ def test_the_verifier_sees_an_edge_that_only_the_export_drops(monkeypatch, tmp_p
 
     monkeypatch.setattr(stock_ops, "Splicer", Careless)
     with fresh_graph({}), pytest.raises(AssertionError, match=r"no longer runs after .*Assert"):
-        export_checked_lookup(tmp_path / "export", plain)
+        export_checked_lookup(tmp_path, plain)

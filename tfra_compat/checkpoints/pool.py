@@ -12,10 +12,13 @@ _SMALL_ELEMENTS = 1 << 16
 _FRESH_ROWS = 2_038_074_743
 
 
+def is_small(declared_rows: int, row_shape: Sequence[int]) -> bool:
+    return declared_rows * math.prod(row_shape) <= _SMALL_ELEMENTS
+
+
 def rows_for_ids(declared_rows: int, row_shape: Sequence[int]) -> int:
     """An id draws the row `id mod` this number, as in Geometry::PoolRow."""
-    is_small = declared_rows * math.prod(row_shape) <= _SMALL_ELEMENTS
-    return _FRESH_ROWS if is_small else declared_rows
+    return _FRESH_ROWS if is_small(declared_rows, row_shape) else declared_rows
 
 
 def draw_rows(pool: np.ndarray, base_rows: np.ndarray, row_shape: Sequence[int]) -> np.ndarray:

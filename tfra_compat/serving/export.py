@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import os
 from collections.abc import Iterator, Sequence
 
@@ -11,6 +12,7 @@ import tensorflow.compat.v1 as tf
 from tfra_compat.checkpoints import Checkpoint, Level, SavedTable, files, partitions, to_static
 from tfra_compat.checkpoints.saved_table import BASES_FOLDER
 from tfra_compat.options import Options
+from tfra_compat.serving import ordinary
 from tfra_compat.serving.errors import ExportError
 from tfra_compat.serving.serving_graph import ServingGraph
 from tfra_compat.serving.table_writer import TableWriter
@@ -35,7 +37,8 @@ def make_servable(
     }
     if not saved:
         return None
-    graphs = [ServingGraph(meta, saved, options) for meta in meta_graphs]
+    is_complete = functools.cache(lambda name: ordinary.is_complete(saved[name]))
+    graphs = [ServingGraph(meta, saved, is_complete, options) for meta in meta_graphs]
     with partitions.Writer(prefix) as output:
         results = _write(checkpoint, saved, held, graphs, output)
         # They have been read. The new files come in when this block ends.
@@ -52,7 +55,7 @@ def _write(
     graphs: list[ServingGraph],
     output: partitions.Writer,
 ) -> list[tf.MetaGraphDef]:
-    layouts, declared = {}, {}
+    layouts, beside_variables, declared = {}, {}, {}
     for number, (name, table) in enumerate(saved.items()):
         writer = TableWriter(output, table, number)
         if any(name in graph.read_whole for graph in graphs):
@@ -61,9 +64,11 @@ def _write(
         if any(name in graph.static for graph in graphs):
             with _as_one_tensor(table):
                 to_static.add_table(table, output)
+        if any(name in graph.as_variables for graph in graphs):
+            beside_variables[name] = writer.write_pool_only()
         if any(name in graph.live for graph in graphs):
             layouts[name] = writer.write_stand_in()
-        elif dtypes := [graph.looked_up[name] for graph in graphs if name in graph.looked_up]:
+        elif dtypes := [graph.as_arrays[name] for graph in graphs if name in graph.as_arrays]:
             layouts[name] = writer.write_rows(dtypes[0])
 
     unused = {name for graph in graphs for name in graph.left_out}
@@ -72,7 +77,7 @@ def _write(
     for partition, value in partitions.read_static(checkpoint):
         if partition.name not in unused:
             output.add(partition, value)
-    return [graph.finish(layouts, declared) for graph in graphs]
+    return [graph.finish(layouts, beside_variables, declared) for graph in graphs]
 
 
 def _held_directly(meta_graphs: Sequence[tf.MetaGraphDef]) -> set[str]:

@@ -4,60 +4,50 @@ from __future__ import annotations
 
 from tfra_compat.graph import accesses, families, marks
 from tfra_compat.graph.graph import Graph, derived_name
-from tfra_compat.graph.nodes import INT32, Tensor
-from tfra_compat.internals import AttrValue, VariableDef
-from tfra_compat.serving.layout import Array
+from tfra_compat.graph.nodes import Tensor
+from tfra_compat.internals import AttrValue
+from tfra_compat.serving.layout import Variable
 from tfra_compat.serving.splicing import HOST
 
 
-def read_name(array: Array) -> str:
+def read_name(variable: Variable) -> str:
     """Freezing looks for a variable's value under this name."""
-    return f"{array.name}/Read/ReadVariableOp"
-
-
-def assign_name(array: Array) -> str:
-    return f"{array.name}/Assign"
-
-
-def describe(array: Array) -> VariableDef:
-    return VariableDef(
-        variable_name=f"{array.name}:0",
-        initializer_name=assign_name(array),
-        snapshot_name=f"{read_name(array)}:0",
-        is_resource=True,
-    )
+    return f"{variable.name}/Read/ReadVariableOp"
 
 
 class Handles:
     def __init__(self, graph: Graph) -> None:
         self._graph = graph
-        # The arrays that were asked for, in order.
-        self.arrays: dict[Array, int] = {}
-        self._twins: dict[tuple[Tensor, Array], Tensor] = {}
+        # Those that were asked for, in order.
+        self.variables: dict[Variable, int] = {}
+        self._twins: dict[tuple[Tensor, Variable], Tensor] = {}
 
-    def declare(self, array: Array) -> Tensor:
-        graph, handle = self._graph, Tensor(array.name)
-        if array not in self.arrays:
-            self.arrays[array] = len(self.arrays)
-            attrs = {"dtype": INT32, "shape": array.stored_shape, "shared_name": array.name}
-            node = graph.make(array.name, "VarHandleOp", [], HOST, **attrs)
+    def declare(self, variable: Variable) -> Tensor:
+        graph, name, dtype = self._graph, variable.name, variable.dtype.as_datatype_enum
+        if variable not in self.variables:
+            self.variables[variable] = len(self.variables)
+            attrs = {"dtype": dtype, "shape": variable.shape, "shared_name": name}
+            node = graph.make(name, "VarHandleOp", [], HOST, **attrs)
             graph.put(node._replace(attrs={**node.attrs, marks.EXPORTED: AttrValue(b=True)}))
-            graph.put(graph.make(read_name(array), "ReadVariableOp", [handle], HOST, dtype=INT32))
-        return handle
+            read = graph.make(
+                read_name(variable), "ReadVariableOp", [Tensor(name)], HOST, dtype=dtype
+            )
+            graph.put(read)
+        return Tensor(name)
 
-    def beside(self, handle: Tensor, array: Array) -> Tensor:
-        """The handle of `array`, in the branch, loop or function that a column's `handle` is in."""
-        if (handle, array) not in self._twins:
-            self._twins[handle, array] = self._make_twin(handle, array)
-        return self._twins[handle, array]
+    def beside(self, handle: Tensor, variable: Variable) -> Tensor:
+        """Its handle, in the branch, loop or function that a column's `handle` is in."""
+        if (handle, variable) not in self._twins:
+            self._twins[handle, variable] = self._make_twin(handle, variable)
+        return self._twins[handle, variable]
 
-    def _make_twin(self, handle: Tensor, array: Array) -> Tensor:
+    def _make_twin(self, handle: Tensor, variable: Variable) -> Tensor:
         graph, node = self._graph, self._graph[handle]
         if node.op == "TfraCompatColumn":
-            return self.declare(array)
-        outer = self.beside(accesses.handed_from(graph, handle), array)
+            return self.declare(variable)
+        outer = self.beside(accesses.handed_from(graph, handle), variable)
         # An Identity brings what the lookup waits for, such as an assertion.
         if not families.is_entrance(node) and node.op != "Identity":
             return outer
-        name = derived_name(node.name, f"array_{self.arrays[array]}")
+        name = derived_name(node.name, f"array_{self.variables[variable]}")
         return accesses.carry(graph, node, handle.port, outer, name, HOST)

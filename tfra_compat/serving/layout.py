@@ -6,6 +6,8 @@ import dataclasses
 import math
 from typing import Any, NamedTuple
 
+import tensorflow.compat.v1 as tf
+
 from tfra_compat.checkpoints import Geometry
 
 # Where `rows` keeps what a key with no row reads: the pool's one value, if it has only one.
@@ -13,16 +15,32 @@ NO_ROW = 0
 WORD_BYTES = 4
 
 
-class Array(NamedTuple):
-    """A variable of the export, under the same name in the graph and in the checkpoint.
+class Variable(NamedTuple):
+    """One that the export declares itself, and what the checkpoint calls it."""
 
-    It holds the bits of its values in int32 words. No accelerator has a kernel for an int32
-    variable, so it stays in host memory even where a loader drops or ignores its device.
+    name: str
+    dtype: Any
+    shape: tuple[int, ...]
+    saved_name: str
+    shape_and_slice: str = ""
+    is_trainable: bool = False
+
+
+class Array(NamedTuple):
+    """A part of a table, whose variable holds the bits of its values in int32 words.
+
+    No accelerator has a kernel for an int32 variable, so it stays in host memory even where a
+    loader drops or ignores its device.
     """
 
     name: str
     dtype: Any
     shape: tuple[int, ...]
+    saved_name: str
+
+    @property
+    def variable(self) -> Variable:
+        return Variable(self.name, tf.int32, self.stored_shape, self.saved_name)
 
     @property
     def row_words(self) -> int:
@@ -68,17 +86,25 @@ class Layout:
     Attributes:
       fresh_ids: A key outside the declared rows has no base row, and draws from the pool.
       zeros_out_of_range: In training, such a key read zeros instead.
+      rows: None if the table's own variables hold the declared rows, and there are no others.
+      constant: With neither `rows` nor `pools`, the value of every row that is not held.
+      record: What lets the arrays be read as a saved table.
+      tripwire: A variable whose gradient fails, so that no training passes over the arrays.
     """
 
     geometry: Geometry
     dtype: Any
-    rows: Array
-    scales: Array | None
-    own: Index | Run | None
-    base: Index | Run | None
-    pools: Pools | None
+    row_shape: tuple[int, ...]
     fresh_ids: bool
     zeros_out_of_range: bool
+    rows: Array | None = None
+    scales: Array | None = None
+    own: Index | Run | None = None
+    base: Index | Run | None = None
+    pools: Pools | None = None
+    constant: Any = 0
+    record: Array | None = None
+    tripwire: Variable | None = None
 
     def for_declared_ids(self) -> Layout:
         """Takes fewer ops, and gives any other key some row."""
@@ -91,3 +117,8 @@ class Layout:
         arrays = [self.rows, self.scales, self.pools.samples if self.pools else None]
         arrays += [array for index in indexes for array in (index.pilots, index.entries)]
         return [array for array in arrays if array]
+
+    def variables(self) -> list[Variable]:
+        """Also those that no lookup reads, which a tool that saves the export again must keep."""
+        arrays = [*self.arrays(), self.record] if self.record else []
+        return [*(each.variable for each in arrays), *filter(None, [self.tripwire])]

@@ -27,7 +27,7 @@ class Reader(lookup.Reader):
             url=attr("storage").s,
             table_name=attr("stored_name").s,
             dtype=self._layout.dtype,
-            row_shape=self._layout.rows.shape[1:],
+            row_shape=self._layout.row_shape,
             declared_rows=attr("declared_rows").i,
             wide=attr("wide").b,
         )

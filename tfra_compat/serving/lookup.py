@@ -26,7 +26,7 @@ class Reader:
         """The rows of int64 keys of any shape."""
         if keys.shape.rank == 1:
             return self._find(keys)
-        row_shape = tf.constant(self._layout.rows.shape[1:], tf.int32)
+        row_shape = tf.constant(self._layout.row_shape, tf.int32)
         return tf.reshape(
             self._find(tf.reshape(keys, [-1])), tf.concat([tf.shape(keys), row_shape], 0)
         )
@@ -40,6 +40,7 @@ class Reader:
 
     def _find(self, keys: tf.Tensor) -> tf.Tensor:
         layout = self._layout
+        assert layout.rows
         positions, is_missing = self._locate(keys)
         if is_missing is not None and not layout.pools:
             positions = tf.where(is_missing, tf.fill(tf.shape(keys), _int64(NO_ROW)), positions)
@@ -47,11 +48,14 @@ class Reader:
         if layout.scales:
             rows = tf.cast(rows, tf.float32) * self._gather(layout.scales, positions)
         rows = tf.cast(rows, layout.dtype)
-        if not layout.pools:
-            return rows
+        return self._with_draws(layout.pools, rows, keys, is_missing) if layout.pools else rows
+
+    def _with_draws(
+        self, pools: Pools, rows: tf.Tensor, keys: tf.Tensor, is_missing: tf.Tensor
+    ) -> tf.Tensor:
         # Drawing costs by the element, so it is done only for the keys that have no row.
         missing = tf.where(is_missing)
-        drawn = self._draw(layout.pools, tf.gather(keys, missing))
+        drawn = self._draw(pools, tf.gather(keys, missing))
         return tf.tensor_scatter_nd_update(rows, missing, drawn)
 
     def _locate(self, keys: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor | None]:
@@ -107,7 +111,7 @@ class Reader:
 
         bits = by_shard(pools.bits)
         walks = by_shard([(1 << max(2 * each - 1, 0)) - 1 for each in pools.bits])
-        rows, row_shape = geometry.declared_rows, self._layout.rows.shape[1:]
+        rows, row_shape = geometry.declared_rows, self._layout.row_shape
         walk = keys % (rows_for_ids(rows, row_shape) if self._layout.fresh_ids else rows)
         for multiplier in MULTIPLIERS:
             walk = tf.bitwise.bitwise_and((walk + 1) * multiplier, walks)
@@ -121,6 +125,65 @@ class Reader:
             samples += by_shard(pools.starts)
         drawn = self._gather(pools.samples, samples)
         return drawn if len(row_shape) == 1 else tf.reshape(drawn, [-1, *row_shape])
+
+
+class OrdinaryReader(Reader):
+    """For a table whose own variables hold its declared rows. Gradients reach them."""
+
+    def __init__(
+        self,
+        layout: Layout,
+        handles: Mapping[Array, tf.Tensor],
+        geometry: Geometry,
+        partitions: Sequence[tf.Tensor],
+    ) -> None:
+        """`partitions` has the handles of all, or of the one that the keys belong to."""
+        super().__init__(layout, handles)
+        self._geometry, self._partitions = geometry, partitions
+
+    def _find(self, keys: tf.Tensor) -> tf.Tensor:
+        layout, base_rows = self._layout, keys % self._geometry.declared_rows
+        rows = self._read(base_rows)
+        if not layout.fresh_ids:
+            return rows
+        if layout.pools:
+            return self._with_draws(layout.pools, rows, keys, tf.not_equal(base_rows, keys))
+        return filled_unless(tf.equal(base_rows, keys), rows, layout.constant)
+
+    def _read(self, base_rows: tf.Tensor) -> tf.Tensor:
+        def gather(handle: tf.Tensor, indices: tf.Tensor) -> tf.Tensor:
+            dtype = self._layout.dtype
+            rows = tf.raw_ops.ResourceGather(resource=handle, indices=indices, dtype=dtype)
+            rows.set_shape([None, *self._layout.row_shape])
+            return rows
+
+        count = len(self._partitions)
+        if self._geometry.shards == 1:
+            return gather(self._partitions[0], base_rows)
+        shards, indices = _locate_declared(self._geometry, base_rows)
+        if count == 1:
+            return gather(self._partitions[0], indices)
+        shards = tf.cast(shards, tf.int32)
+        rows = list(map(gather, self._partitions, tf.dynamic_partition(indices, shards, count)))
+        return tf.dynamic_stitch(
+            tf.dynamic_partition(tf.range(tf.size(shards)), shards, count), rows
+        )
+
+
+def with_tripwire(rows: tf.Tensor, handle: tf.Tensor, table: str) -> tf.Tensor:
+    """The same rows. Computing the gradient of the variable behind `handle`, a zero, fails.
+
+    The square root is infinitely steep there, and CheckNumerics checks gradients too. An op with no
+    gradient would already fail when tf.function builds one that never runs.
+    """
+    message = (
+        f"tfra_compat: this export holds the table '{table}' in a form that cannot be trained. To "
+        "train it, warm-start the model's own code from the export. To keep it fixed, leave its "
+        ".SERVING/tripwire variable out of the gradient"
+    )
+    zero = tf.raw_ops.ReadVariableOp(resource=handle, dtype=tf.float32)
+    zero.set_shape([])
+    return rows - tf.cast(tf.pow(tf.check_numerics(zero, message), 0.5), rows.dtype)
 
 
 def decode(array: Array, words: tf.Tensor) -> tf.Tensor:
@@ -158,15 +221,18 @@ def _offset_of(geometry: Geometry, base_rows: tf.Tensor) -> tf.Tensor:
     return tf.gather(starts, base_rows % geometry.shards) + base_rows // geometry.shards
 
 
-def route(geometry: Geometry, keys: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
-    """Each key's shard and its index there, as Geometry::Locate gives them."""
-    base_rows, numbers = keys % geometry.declared_rows, range(geometry.shards)
+def _locate_declared(geometry: Geometry, base_rows: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
     shards = _shard_of(geometry, base_rows)
     if geometry.strategy == "mod":
-        local = base_rows // geometry.shards
-    else:
-        local = base_rows - tf.gather(_int64([*map(geometry.offset_of, numbers)]), shards)
-    sizes = tf.gather(_int64([*map(geometry.rows_in, numbers)]), shards)
+        return shards, base_rows // geometry.shards
+    starts = _int64([*map(geometry.offset_of, range(geometry.shards))])
+    return shards, base_rows - tf.gather(starts, shards)
+
+
+def route(geometry: Geometry, keys: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+    """Each key's shard and its index there, as Geometry::Locate gives them."""
+    shards, local = _locate_declared(geometry, keys % geometry.declared_rows)
+    sizes = tf.gather(_int64([*map(geometry.rows_in, range(geometry.shards))]), shards)
     return shards, local + keys // geometry.declared_rows * sizes
 
 
@@ -185,11 +251,11 @@ def route_concatenated(sizes: Sequence[int], ids: tf.Tensor) -> tuple[tf.Tensor,
     return parts, ids - tf.gather(starts, parts)
 
 
-def zeros_unless(holds: tf.Tensor, rows: tf.Tensor) -> tf.Tensor:
+def filled_unless(holds: tf.Tensor, rows: tf.Tensor, value: Any) -> tf.Tensor:
     """`holds` has the shape of the first axes of `rows`. A product would keep a NaN."""
     ones = tf.ones([tf.rank(rows) - tf.rank(holds)], tf.int32)
     mask = tf.reshape(holds, tf.concat([tf.shape(holds), ones], 0))
-    result = tf.where_v2(mask, rows, tf.zeros([], rows.dtype))
+    result = tf.where_v2(mask, rows, tf.constant(value, rows.dtype))
     result.set_shape(rows.shape)
     return result
 

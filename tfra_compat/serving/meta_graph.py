@@ -7,14 +7,20 @@ from typing import Any
 
 import tensorflow.compat.v1 as tf
 
-from tfra_compat.graph.graph import Graph, is_in_body
+from tfra_compat.graph.graph import Graph, derived_name, is_in_body
 from tfra_compat.graph.nodes import Node, Tensor
-from tfra_compat.internals import get_collection_proto_type, stripped_op_list_for_graph
+from tfra_compat.internals import (
+    VariableDef,
+    get_collection_proto_type,
+    strip_graph_default_valued_attrs,
+    stripped_op_list_for_graph,
+)
 from tfra_compat.lowering.keys.buckets import narrow_name
-from tfra_compat.serving import handles
-from tfra_compat.serving.layout import Array
+from tfra_compat.serving import handles, initializers
+from tfra_compat.serving.layout import Variable
 
-_START_UP = (tf.saved_model.MAIN_OP_KEY, tf.saved_model.LEGACY_INIT_OP_KEY)
+TRAIN_OP_KEYS = ("saved_model_train_op", "__saved_model_train_op")
+_OP_KEYS = (tf.saved_model.MAIN_OP_KEY, tf.saved_model.LEGACY_INIT_OP_KEY, *TRAIN_OP_KEYS)
 
 
 class _RecordedShapes:
@@ -58,9 +64,9 @@ def tensors_in(infos: Iterable[Any]) -> Iterator[Tensor]:
             yield Tensor.parse(info.name)
 
 
-def start_up_ops(meta: tf.MetaGraphDef) -> list[str]:
-    """What a loader runs after it has restored the variables."""
-    keys = [key for key in _START_UP if key in meta.collection_def]
+def named_ops(meta: tf.MetaGraphDef) -> list[str]:
+    """What a loader runs after it has restored the variables, and the train op."""
+    keys = [key for key in _OP_KEYS if key in meta.collection_def]
     return [
         Tensor.parse(name).node for key in keys for name in meta.collection_def[key].node_list.value
     ]
@@ -75,12 +81,19 @@ def asset_nodes(meta: tf.MetaGraphDef) -> list[str]:
     return [tensor.node for tensor in tensors_in(each.tensor_info for each in assets)]
 
 
+def trainable_variables(meta: tf.MetaGraphDef) -> set[str]:
+    key = tf.GraphKeys.TRAINABLE_VARIABLES
+    entries = meta.collection_def[key].bytes_list.value if key in meta.collection_def else ()
+    return {Tensor.parse(VariableDef.FromString(each).variable_name).node for each in entries}
+
+
 def write(
-    meta: tf.MetaGraphDef, graph: Graph, arrays: Sequence[Array], hidden: Collection[str]
+    meta: tf.MetaGraphDef, graph: Graph, declared: Sequence[Variable], hidden: Collection[str]
 ) -> tf.MetaGraphDef:
     """A copy of `meta` that holds `graph`. The `hidden` nodes lose their names."""
     result = tf.MetaGraphDef()
     result.CopyFrom(meta)
+    _list_variables(result, graph, declared)
     graph_def = result.graph_def
     graph_def.ClearField("node")
     graph_def.ClearField("debug_info")
@@ -107,11 +120,40 @@ def write(
     gone = {node.name for node in meta.graph_def.node} - names
     for key in list(result.collection_def):
         _drop_stale_entries(result, key, gone)
-    if arrays:
-        variables = result.collection_def[tf.GraphKeys.GLOBAL_VARIABLES].bytes_list.value
-        variables.extend(handles.describe(each).SerializeToString() for each in arrays)
+    if meta.meta_info_def.stripped_default_attrs:
+        strip_graph_default_valued_attrs(result)
     result.meta_info_def.stripped_op_list.CopyFrom(stripped_op_list_for_graph(graph_def))
     return result
+
+
+def _list_variables(meta: tf.MetaGraphDef, graph: Graph, declared: Sequence[Variable]) -> None:
+    """A variable that takes the place of one of the user's stays in that one's collections."""
+    by_name = {each.name.partition("/TfraCompat/")[0]: each for each in declared}
+    unlisted = dict(by_name)
+    for key, collection in meta.collection_def.items():
+        if collection.HasField("bytes_list") and get_collection_proto_type(key) is VariableDef:
+            entries = [VariableDef.FromString(each) for each in collection.bytes_list.value]
+            for entry in entries:
+                name = Tensor.parse(entry.variable_name).node
+                unlisted.pop(name, None)
+                if name in by_name:
+                    _describe(entry, by_name[name])
+                initializers.mend(graph, entry)
+            collection.bytes_list.value[:] = [each.SerializeToString() for each in entries]
+    for variable in unlisted.values():
+        entry = VariableDef(trainable=variable.is_trainable)
+        _describe(entry, variable)
+        initializers.mend(graph, entry)
+        keys = tf.GraphKeys.GLOBAL_VARIABLES, tf.GraphKeys.TRAINABLE_VARIABLES
+        for key in keys if variable.is_trainable else keys[:1]:
+            meta.collection_def[key].bytes_list.value.append(entry.SerializeToString())
+
+
+def _describe(entry: VariableDef, variable: Variable) -> None:
+    entry.variable_name = f"{variable.name}:0"
+    entry.initializer_name = derived_name(variable.name, "initializer")
+    entry.snapshot_name = f"{handles.read_name(variable)}:0"
+    entry.is_resource = True
 
 
 def _free(nodes: Iterable[tf.NodeDef], names: Container[str]) -> None:
@@ -160,11 +202,6 @@ def _drop_stale_entries(meta: tf.MetaGraphDef, key: str, gone: Container[str]) -
         values[:] = [name for name in values if Tensor.parse(name).node not in gone]
     elif collection.HasField("bytes_list") and kind:
         entries = [kind.FromString(each) for each in collection.bytes_list.value]
-        for entry in entries:
-            if getattr(entry, "initializer_name", "") in gone:
-                # Its initial value came from a table, and now only the checkpoint has it.
-                entry.initializer_name = meta.saver_def.restore_op_name
-                entry.ClearField("initial_value_name")
         values = collection.bytes_list.value
         values[:] = [each.SerializeToString() for each in entries if not _mentions(each, gone)]
     else:

@@ -10,11 +10,11 @@ from typing import Any, NamedTuple
 
 from tfra_compat.graph.families import ASSIGNS
 from tfra_compat.graph.graph import Graph, derived_name
-from tfra_compat.graph.nodes import INT32, STRING, Node, Tensor
+from tfra_compat.graph.nodes import STRING, Node, Tensor
 from tfra_compat.lowering.uses.saving import names_and_slices
 from tfra_compat.serving import handles, pruning
 from tfra_compat.serving.errors import ExportError
-from tfra_compat.serving.layout import Array
+from tfra_compat.serving.layout import Variable
 from tfra_compat.serving.splicing import HOST
 
 
@@ -61,14 +61,18 @@ class Saver:
                     graph.rewire(user.name, position, Tensor(restore, port))
         return [node.name for node in (*self._writers, *self._readers)]
 
-    def add(self, graph: Graph, arrays: Sequence[Array]) -> None:
-        added = [Entry(each.name, "", Tensor(handles.read_name(each))) for each in arrays]
+    def add(self, graph: Graph, variables: Sequence[Variable]) -> None:
+        added = [
+            Entry(each.saved_name, each.shape_and_slice, Tensor(handles.read_name(each)))
+            for each in variables
+        ]
         if added:
             # One op, because each has a reader of its own, and GCS fetches 64 MiB for a reader.
-            dtypes = [INT32] * len(added)
+            dtypes = [each.dtype.as_datatype_enum for each in variables]
             restore = self._io(graph, self._restore, "arrays", "RestoreV2", added, dtypes=dtypes)
-        for port, array in enumerate(arrays):
-            name, inputs = handles.assign_name(array), [Tensor(array.name), Tensor(restore, port)]
+        for port, variable in enumerate(variables):
+            name = derived_name(variable.name, "restore")
+            inputs = [Tensor(variable.name), Tensor(restore, port)]
             graph.put(graph.make(name, "AssignVariableOp", inputs, HOST))
             graph.wait_for(self._restore, [name])
         if saved := [*self.entries, *added]:

@@ -12,10 +12,12 @@ from tfra_compat.graph.accesses import column_of
 from tfra_compat.graph.graph import Graph
 from tfra_compat.graph.nodes import Node
 
+ROUTES = ("TfraCompatRoute", "TfraCompatRouteConcatenated")
+
 
 def stitches(graph: Graph) -> Iterator[tuple[Node, partitioned.Stitch]]:
     """Each with its route op."""
-    for route in graph.of_type("TfraCompatRoute", "TfraCompatRouteConcatenated"):
+    for route in graph.of_type(*ROUTES):
         if splits := partitioned.splits(graph, route):
             indices, positions = graph.outputs(splits.indices), graph.outputs(splits.positions)
             for stitch in partitioned.stitches(graph, indices, positions):

@@ -3,21 +3,21 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Container, Mapping, Sequence
+from collections.abc import Container, Iterable, Mapping, Sequence
+from typing import NamedTuple
 
 import tensorflow.compat.v1 as tf
 
 from tfra_compat.checkpoints import Geometry
-from tfra_compat.graph import constants, functions, key_flow
+from tfra_compat.graph import functions
 from tfra_compat.graph.accesses import column_of, table_of
 from tfra_compat.graph.graph import Graph
 from tfra_compat.graph.nodes import INT32, Node, Tensor
 from tfra_compat.graph.partitioned import Stitch
-from tfra_compat.graph.walk import walk
-from tfra_compat.lowering.keys import buckets
 from tfra_compat.serving import live_rows, lookup, stitching
 from tfra_compat.serving.handles import Handles
-from tfra_compat.serving.layout import Array, Layout
+from tfra_compat.serving.id_bounds import IdBounds
+from tfra_compat.serving.layout import Array, Layout, Variable
 from tfra_compat.serving.splicing import HOST, Splicer
 
 
@@ -31,38 +31,34 @@ def can_replace(node: Node) -> bool:
     return node.op in _REPLACERS or node.op == "TfraCompatColumn"
 
 
+class Column(NamedTuple):
+    """What the export has in place of one.
+
+    Attributes:
+      variable: Its partition as an ordinary variable, if the layout has no rows.
+      declared: Otherwise the same as an array, if the graph reads it whole.
+    """
+
+    layout: Layout
+    variable: Variable | None = None
+    declared: Array | None = None
+
+
 def replace_all(
-    graph: Graph,
-    layouts: Mapping[str, Layout],
-    partitions: Mapping[str, Sequence[Array]],
-    fed: Container[Tensor],
-) -> list[Array]:
-    """Takes what was written, by the name of each column. Returns the arrays that are now read."""
-    replacer = _Replacer(graph, layouts, partitions, fed)
+    graph: Graph, columns: Mapping[str, Column], others: Iterable[Variable], fed: Container[Tensor]
+) -> list[Variable]:
+    """Takes the columns by their names. Returns the variables that it declares, with `others`."""
+    replacer = _Replacer(graph, columns, fed)
     for route, stitch in list(stitching.stitches(graph)):
         replacer.stitch(route, stitch)
     for node in graph.of_type(*_REPLACERS):
         _REPLACERS[node.op](replacer, node)
     for column in graph.of_type("TfraCompatColumn"):
         replacer.column(column)
+    for variable in others:
+        replacer.handles.declare(variable)
     functions.collapse(graph, set())
-    return list(replacer.handles.arrays)
-
-
-def _hash_bound(graph: Graph, ids: Tensor, fed: Container[Tensor]) -> int | None:
-    """If the ids are buckets, or the zeros that pad them: a number that all are below."""
-    bound = 1
-    for each in walk([ids], lambda tensor: key_flow.source_tensors(graph, tensor)):
-        if each in fed:
-            return None
-        node = graph[each]
-        is_zero = node.op == "ZerosLike" or constants.uniform_value(node) == 0
-        if not is_zero and not key_flow.sources(graph, each):
-            counts = buckets.counts(graph, each)
-            if counts is None:
-                return None
-            bound = max(bound, int(counts.max()))
-    return bound
+    return list(replacer.handles.variables)
 
 
 def _out_of_range(column: Node, layout: Layout) -> str:
@@ -72,48 +68,46 @@ def _out_of_range(column: Node, layout: Layout) -> str:
 
 
 class _Replacer:
-    def __init__(
-        self,
-        graph: Graph,
-        layouts: Mapping[str, Layout],
-        partitions: Mapping[str, Sequence[Array]],
-        fed: Container[Tensor],
-    ) -> None:
-        self._graph, self._layouts, self._partitions = graph, layouts, partitions
-        self._fed, self._splicer = fed, Splicer(graph)
+    def __init__(self, graph: Graph, columns: Mapping[str, Column], fed: Container[Tensor]) -> None:
+        self._graph, self._columns, self._splicer = graph, columns, Splicer(graph)
         self.handles = Handles(graph)
-        arrays = {name: each[0] for name, each in partitions.items()}
-        arrays.update((name, layout.rows) for name, layout in layouts.items())
-        self._some_array = {table_of(graph[name]): array for name, array in arrays.items()}
+        # Before any edit, while the graph still shows how its ids are made.
+        bounds = IdBounds(graph, fed)
+        ids = [node.inputs[1] for node in graph.of_type("TfraCompatFind")]
+        ids += [node.inputs[0] for node in graph.of_type(*stitching.ROUTES)]
+        self._bounds = {each: bounds.of(each) for each in ids}
+        self._stand_ins = {
+            table_of(graph[name]): each.variable or each.layout.variables()[0]
+            for name, each in columns.items()
+        }
 
     def stitch(self, route: Node, stitch: Stitch) -> None:
-        graph = self._graph
-        first, *others = (column_of(graph, find.inputs[0]).name for find in stitch.finds)
-        if any(self._layouts[each] is not self._layouts[first] for each in others):
+        graph, handles = self._graph, [find.inputs[0] for find in stitch.finds]
+        first, *others = (self._columns[column_of(graph, each).name].layout for each in handles)
+        if any(each is not first for each in others):
             return
         replaced = [node.name for node in stitch.rows]
-        graph.retire(replaced, "an export holds all partitions as one")
+        graph.retire(replaced, "an export reads all partitions at once")
         node = graph[stitch.node.name]
         if route.op == "TfraCompatRouteConcatenated":
             node = node.with_controls([route.name])  # It checks the range of the ids.
-        self._read(node, stitch.finds[0].inputs[0], route.inputs[0], are_keys=True)
+        self._read(node, handles, route.inputs[0], are_keys=True)
         graph.remove(replaced)
 
     def find(self, node: Node) -> None:
-        self._read(node, node.inputs[0], node.inputs[1], are_keys=False)
+        self._read(node, node.inputs[:1], node.inputs[1], are_keys=False)
 
-    def _read(self, node: Node, handle: Tensor, ids: Tensor, are_keys: bool) -> None:
+    def _read(self, node: Node, shards: Sequence[Tensor], ids: Tensor, are_keys: bool) -> None:
         """The ids are either global keys, to be read as one list, or indices within a shard."""
-        column = column_of(self._graph, handle)
-        layout, is_live = self._layouts[column.name], live_rows.is_live(column)
+        column = column_of(self._graph, shards[0])
+        layout, is_live = self._columns[column.name].layout, live_rows.is_live(column)
         geometry, shard = geometry_of(column), column.attr("shard").i
         size = geometry.declared_rows if are_keys else geometry.rows_in(shard)
-        mode, bound = _out_of_range(column, layout), _hash_bound(self._graph, ids, self._fed)
+        mode, (least, most) = _out_of_range(column, layout), self._bounds[ids]
         # A request costs by the op, so it checks only for what its ids can be.
-        may_be_large = bound is None or bound > size
-        checks_large = may_be_large and mode != "key"
-        checks_negative = bound is None and not column.attr("negative_ids").b
-        if (checks_large or not may_be_large) and (checks_negative or bound is not None):
+        checks_large = most >= size and mode != "key"
+        checks_negative = least < 0 and not column.attr("negative_ids").b
+        if (checks_large or most < size) and (checks_negative or least >= 0):
             layout = layout.for_declared_ids()
         arrays, nd = [] if is_live else layout.arrays(), node.attr("nd").b
         fault = f"not in [0, {geometry.declared_rows})" if checks_large else "negative"
@@ -129,34 +123,47 @@ class _Replacer:
             limits += [keys < size] if checks_large else []
             if not are_keys:
                 keys = lookup.keys_at(geometry, shard, keys)
-            reader = (
-                live_rows.Reader(layout, column)
-                if is_live
-                else lookup.Reader(layout, dict(zip(arrays, handles)))
-            )
+            by_array, rest = dict(zip(arrays, handles)), handles[len(arrays) :]
+            if is_live:
+                reader: lookup.Reader = live_rows.Reader(layout, column)
+            elif layout.rows:
+                reader = lookup.Reader(layout, by_array)
+            else:
+                reader = lookup.OrdinaryReader(layout, by_array, geometry, rest)
             rows = reader.find_nd(tf.concat([keys, ids[..., 1:]], -1)) if nd else reader.find(keys)
+            if layout.tripwire:
+                rows = lookup.with_tripwire(rows, rest[0], table_of(column))
             if not limits:
                 return rows
             fits = functools.reduce(tf.logical_and, limits)
             if mode == "zeros":
-                return lookup.zeros_unless(fits[..., 0] if nd else fits, rows)
+                return lookup.filled_unless(fits[..., 0] if nd else fits, rows, 0)
             message = f"table {table_of(column)}: an id is {fault}"
             with tf.control_dependencies([lookup.require(fits, message)]):
                 return tf.identity(rows)
 
-        handles = [self.handles.beside(handle, array) for array in arrays]
-        self._splicer.replace(node, [ids, *handles], build)
+        variables = [*(each.variable for each in arrays), *filter(None, [layout.tripwire])]
+        handles = [self.handles.beside(shards[0], each) for each in variables]
+        self._splicer.replace(node, [ids, *handles, *(() if layout.rows else shards)], build)
 
     def declared_rows(self, node: Node) -> None:
         column = column_of(self._graph, node.inputs[0])
-        array = self._partitions[column.name][column.attr("shard").i]
+        layout, _, array = self._columns[column.name]
+        if not array:
+            dtype = node.attr("dtype").type
+            self._graph.replace(node, "ReadVariableOp", node.inputs[0], dtype=dtype)
+            return
 
-        def build(handle: tf.Tensor) -> tf.Tensor:
+        def build(handle: tf.Tensor, *tripwire: tf.Tensor) -> tf.Tensor:
             words = tf.raw_ops.ReadVariableOp(resource=handle, dtype=tf.int32)
             words.set_shape(array.stored_shape)
-            return lookup.decode(array, words)
+            rows = lookup.decode(array, words)
+            return lookup.with_tripwire(rows, tripwire[0], table_of(column)) if tripwire else rows
 
-        self._splicer.replace(node, [self.handles.beside(node.inputs[0], array)], build)
+        variables = filter(None, [array.variable, layout.tripwire])
+        self._splicer.replace(
+            node, [self.handles.beside(node.inputs[0], e) for e in variables], build
+        )
 
     def route(self, node: Node) -> None:
         def build(ids: tf.Tensor) -> list[tf.Tensor]:
@@ -192,10 +199,13 @@ class _Replacer:
         self._graph.replace(node, "RestoreV2", *node.inputs, dtypes=node.attr("dtypes").list.type)
 
     def column(self, column: Node) -> None:
-        """Calls and loops still pass its handle along, so another takes its place."""
-        graph = self._graph
-        if graph.users(column.name):
-            stand_in = self.handles.declare(self._some_array[table_of(column)])
+        """Calls and loops may still pass its handle along, so another takes its place."""
+        graph, known = self._graph, self._columns.get(column.name)
+        own = known.variable if known else None
+        if own or graph.users(column.name):
+            stand_in = self.handles.declare(own or self._stand_ins[table_of(column)])
+            if stand_in.node == column.name:
+                return
             for user, position in graph.consumers(column.name):
                 graph.rewire(user.name, position, stand_in)
             graph.move_control_edges(column.name, [stand_in.node])

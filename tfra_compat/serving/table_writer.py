@@ -5,21 +5,31 @@ Rows keep the order in which the checkpoint gives them, so they need no sorting 
 
 from __future__ import annotations
 
-import dataclasses
+import functools
 import math
 import re
 import tempfile
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 import tensorflow.compat.v1 as tf
 
 from tfra_compat.checkpoints import Level, SavedTable, partitions, static_form
+from tfra_compat.checkpoints.saved_table import ARRAY_MARKER
 from tfra_compat.serving import record
 from tfra_compat.serving.errors import ExportError
 from tfra_compat.serving.index_builder import IndexBuilder
-from tfra_compat.serving.layout import NO_ROW, WORD_BYTES, Array, Index, Layout, Pools, Run
+from tfra_compat.serving.layout import (
+    NO_ROW,
+    WORD_BYTES,
+    Array,
+    Index,
+    Layout,
+    Pools,
+    Run,
+    Variable,
+)
 from tfra_compat.serving.quantize import quantize
 
 
@@ -28,7 +38,7 @@ class _ArrayWriter:
 
     def __init__(self, output: partitions.Writer, array: Array) -> None:
         self.array = array
-        partition = partitions.Partition(array.name, "", tf.int32)
+        partition = partitions.Partition(array.saved_name, "", tf.int32)
         self._stream = partitions.Stream(output, partition, array.stored_shape)
 
     def append(self, values: np.ndarray) -> None:
@@ -46,7 +56,7 @@ class TableWriter:
         """`number` tells apart the tables whose names are not valid in a graph."""
         self._output, self._table = output, table
         is_valid = re.fullmatch(r"[A-Za-z0-9.][\w./-]*", table.name, re.ASCII)
-        self._prefix = f"{table.name if is_valid else f'table.{number}'}/.SERVING"
+        self._prefix = table.name if is_valid else f"table.{number}"
 
     def write_rows(self, export_dtype: str | None) -> Layout:
         try:
@@ -58,19 +68,25 @@ class TableWriter:
         """For a table whose rows stay in Redis: calls and loops still need a handle to pass."""
         table = self._table
         rows = self._write("stand_in", np.zeros((1, *table.row_shape), table.dtype.as_numpy_dtype))
-        self._write_record(record.LIVE, [record.NO_POOL] * len(table.shards))
-        return self._layout(rows)
+        return self._with_record(record.LIVE, rows=rows)
 
-    def _write_record(self, stored_as: str, pools: Sequence[tuple[int, int]]) -> Array:
-        text = record.describe(self._table, stored_as, pools)
-        return self._write("record", np.frombuffer(text.encode(), np.uint8)[None])
+    def write_pool_only(self) -> Layout:
+        """For a table whose own variables hold its declared rows."""
+        pools, constant = (None, 0) if self._table.wide else self._pools
+        return self._layout(base=Run(0), pools=pools, constant=constant)
 
-    def _layout(self, rows: Array) -> Layout:
+    def _with_record(self, stored_as: str, **levels: Any) -> Layout:
+        text = record.describe(self._table, stored_as, levels.get("pools"))
+        written = self._write("record", np.frombuffer(text.encode(), np.uint8)[None])
+        name, saved_name = self._names("tripwire")
+        self._output.add(partitions.Partition(saved_name, "", tf.float32), np.zeros((), np.float32))
+        tripwire = Variable(name, tf.float32, (), saved_name, is_trainable=True)
+        return self._layout(record=written, tripwire=tripwire, **levels)
+
+    def _layout(self, **parts: Any) -> Layout:
         table = self._table
         zeros = any(shard.zeros_out_of_range for shard in table.shards)
-        return Layout(
-            table.geometry, table.dtype, rows, None, None, None, None, not table.wide, zeros
-        )
+        return Layout(table.geometry, table.dtype, table.row_shape, not table.wide, zeros, **parts)
 
     def write_partitions(self) -> list[Array]:
         """The static partitions, for the ops that read all declared rows."""
@@ -82,7 +98,12 @@ class TableWriter:
         return arrays
 
     def _open(self, role: str, dtype: Any, shape: tuple[int, ...]) -> _ArrayWriter:
-        return _ArrayWriter(self._output, Array(f"{self._prefix}/{role}", dtype, shape))
+        name, saved_name = self._names(role)
+        return _ArrayWriter(self._output, Array(name, dtype, shape, saved_name))
+
+    def _names(self, role: str) -> tuple[str, str]:
+        """In the graph, and in the checkpoint."""
+        return self._prefix + ARRAY_MARKER + role, self._table.name + ARRAY_MARKER + role
 
     def _write(self, role: str, values: np.ndarray) -> Array:
         writer = self._open(role, tf.as_dtype(values.dtype), values.shape)
@@ -102,17 +123,17 @@ class TableWriter:
             if factors is not None:
                 scales.append(factors)
 
-        pools, constant = self._write_pools()
+        pools, constant = self._pools
         append(np.full((1, *table.row_shape), constant, table.dtype.as_numpy_dtype))
         first, base, own = NO_ROW + 1, None, None
         if counts[Level.BASE]:
             base = self._write_level(Level.BASE, counts[Level.BASE], first, append)
         if counts[Level.OWN]:
             own = self._write_level(Level.OWN, counts[Level.OWN], total - counts[Level.OWN], append)
-        self._write_record(dtype.name, record.places_in(pools, len(table.shards)))
         factors = scales.array if dtype == tf.int8 else None
-        layout = self._layout(rows.array)
-        return dataclasses.replace(layout, scales=factors, own=own, base=base, pools=pools)
+        return self._with_record(
+            dtype.name, rows=rows.array, scales=factors, own=own, base=base, pools=pools
+        )
 
     def _write_level(
         self, level: Level, count: int, first: int, append: Callable[[np.ndarray], None]
@@ -140,8 +161,9 @@ class TableWriter:
                 writer.append(part)
         return Index(pilots.array, entries.array, buckets, slots)
 
-    def _write_pools(self) -> tuple[Pools | None, Any]:
-        """The pools, or else the one value that every unwritten row holds."""
+    @functools.cached_property
+    def _pools(self) -> tuple[Pools | None, Any]:
+        """Writes them once. The pools, or else the one value that every unwritten row holds."""
         distinct: dict[bytes, tuple[int, np.ndarray]] = {}
         by_shard: list[tuple[int, np.ndarray] | None] = []
         for shard in self._table.shards:

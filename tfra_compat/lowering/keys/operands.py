@@ -43,7 +43,7 @@ _FOLDED: dict[str, Callable[..., Any]] = {
 
 def fixed(graph: Graph, tensor: Tensor) -> np.ndarray | None:
     """The value of an integer tensor that is the same in every run."""
-    tensor = _outside(graph, tensor)
+    tensor = outside(graph, tensor)
     node = graph[tensor]
     if node.op == "LookupTableSizeV2":
         size = _vocabulary_size(graph, node)
@@ -68,7 +68,7 @@ def operand(graph: Graph, tensor: Tensor) -> np.ndarray | None:
     return fixed(graph, node.inputs[1] if node.op == "Fill" else tensor)
 
 
-def _outside(graph: Graph, tensor: Tensor) -> Tensor:
+def outside(graph: Graph, tensor: Tensor) -> Tensor:
     """The same value, before it entered branches, functions and loops that leave it as it is."""
     node = graph[tensor]
     if node.op == "_Arg":
@@ -78,7 +78,7 @@ def _outside(graph: Graph, tensor: Tensor) -> Tensor:
             if not all(functions.loop_invariant_result(graph, call, at) for at in places):
                 return tensor
     is_entrance = node.op in ("_Arg", "Enter", "Identity", "Switch")
-    return _outside(graph, node.inputs[0]) if is_entrance else tensor
+    return outside(graph, node.inputs[0]) if is_entrance else tensor
 
 
 def is_open_mask(graph: Graph, tensor: Tensor) -> bool:
@@ -116,19 +116,19 @@ def bounds(graph: Graph, tensor: Tensor) -> tuple[int, int] | None:
 
 def vocabulary_of(graph: Graph, tensor: Tensor) -> Tensor | None:
     """The lookup table that gives this tensor, as the ids of words or as its size."""
-    node = graph[_outside(graph, tensor)]
+    node = graph[outside(graph, tensor)]
     is_read = node.op in ("LookupTableFindV2", "LookupTableSizeV2")
-    return _outside(graph, node.inputs[0]) if is_read else None
+    return outside(graph, node.inputs[0]) if is_read else None
 
 
 def is_size(graph: Graph, tensor: Tensor) -> bool:
     """Whether it is the number of words in a vocabulary."""
-    return graph[_outside(graph, tensor)].op == "LookupTableSizeV2"
+    return graph[outside(graph, tensor)].op == "LookupTableSizeV2"
 
 
 def _filler(graph: Graph, read: Node) -> Node | None:
     """The one op that fills the vocabulary that `read` reads."""
-    handle = _outside(graph, read.inputs[0])
+    handle = outside(graph, read.inputs[0])
     fills = [node for node, _ in graph.consumers(handle) if node.op in _FILLS]
     return fills[0] if graph[handle].op == "HashTableV2" and len(fills) == 1 else None
 
