@@ -46,7 +46,7 @@ def _peak_of(action: Callable[[], object]) -> int:
 
 
 def _write(folder: str, swap: bool, options: argparse.Namespace) -> tuple[int, float]:
-    """Trains a row for every word or bucket. Returns the memory and the seconds that exporting takes."""
+    """Trains every word or bucket. Returns the memory and the seconds that exporting takes."""
     import tfra_compat
 
     if swap:

@@ -131,6 +131,18 @@ def test_stock_tensorflow_lists_it_and_starts_from_it(mode, tmp_path):
                 assert_identical(session.run(rows), expected["rows"])
 
 
+def test_a_warm_start_from_it_goes_by_id_and_finds_the_same_initial_rows(tmp_path):
+    asked = np.concatenate([DECLARED, BEYOND])
+    _, [expected] = export(tmp_path, [asked])
+    with fresh_graph({}):
+        tf.set_random_seed(2)
+        rows = tf.nn.embedding_lookup(make_table(parts=2), asked)
+        tf.train.warm_start(prefix_of(tmp_path))
+        with initialized_session() as session:
+            assert_decisions(["table"])
+            assert_identical(session.run(rows), expected["rows"])
+
+
 @pytest.mark.parametrize(("missing", "is_variable"), [(0, True), (1, False)])
 def test_a_large_table_is_complete_once_every_id_is_trained(
     missing, is_variable, consumer, tmp_path

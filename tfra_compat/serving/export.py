@@ -56,12 +56,15 @@ def _write(
     output: partitions.Writer,
 ) -> list[tf.MetaGraphDef]:
     layouts, beside_variables, declared = {}, {}, {}
+    static = {name for graph in graphs for name in graph.static}
+    # These keep their facts, by which a warm start goes by id and finds the same initial rows.
+    copied = {name for name in static & saved.keys() if _is_in_stock_form(saved[name], static)}
     for number, (name, table) in enumerate(saved.items()):
         writer = TableWriter(output, table, number)
         if any(name in graph.read_whole for graph in graphs):
             with _as_one_tensor(table):
                 declared[name] = writer.write_partitions()
-        if any(name in graph.static for graph in graphs):
+        if name in static and name not in copied:
             with _as_one_tensor(table):
                 to_static.add_table(table, output)
         if any(name in graph.as_variables for graph in graphs):
@@ -71,13 +74,17 @@ def _write(
         elif dtypes := [graph.as_arrays[name] for graph in graphs if name in graph.as_arrays]:
             layouts[name] = writer.write_rows(dtypes[0])
 
-    unused = {name for graph in graphs for name in graph.left_out}
-    unused -= {name for graph in graphs for name in graph.static}
-    output.copy_tables(checkpoint, held.intersection(checkpoint.table_names))
+    unused = {name for graph in graphs for name in graph.left_out} - static
+    output.copy_tables(checkpoint, copied | held.intersection(checkpoint.table_names))
     for partition, value in partitions.read_static(checkpoint):
         if partition.name not in unused:
             output.add(partition, value)
     return [graph.finish(layouts, beside_variables, declared) for graph in graphs]
+
+
+def _is_in_stock_form(table: SavedTable, static: set[str]) -> bool:
+    """The facts of a slot are of no use without those of its weights."""
+    return table.keys_from in static and all(e.is_stock and not e.base for e in table.shards)
 
 
 def _held_directly(meta_graphs: Sequence[tf.MetaGraphDef]) -> set[str]:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import operator
-from collections.abc import Container, Iterable
+from collections.abc import Callable, Container, Iterable
 from typing import NamedTuple
 
 import tensorflow.compat.v1 as tf
@@ -15,7 +15,7 @@ from tfra_compat.graph.nodes import Node, Tensor
 from tfra_compat.lowering.keys import buckets, operands
 
 # Each is at its extremes where its operands are at theirs.
-_ARITHMETIC = {
+_ARITHMETIC: dict[str, Callable[[int, int], int]] = {
     "Add": operator.add,
     "AddV2": operator.add,
     "Maximum": max,
