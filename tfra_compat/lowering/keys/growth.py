@@ -29,7 +29,8 @@ def lower(context: Context, widening: Widening) -> None:
     reasons = {
         name: _why_fixed_size(context, table, widening) for name, table in context.swapped.items()
     }
-    for node in graph.of_type("TfraCompatRestore"):
+    # The graph with which an export sums a table comes with such ops of its own.
+    for node in (each for each in graph.of_type("TfraCompatRestore") if each.name in graph.changed):
         handles = node.inputs[1 : 1 + node.attr("N").i]
         why = [reasons[context.table_of(each).name] for each in handles]
         graph.put(node.with_attrs(why_fixed_size=why))
