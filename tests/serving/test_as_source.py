@@ -1,9 +1,11 @@
 """An export that holds a table as arrays starts a model, as a checkpoint does."""
 
+import json
 import shutil
 
 import numpy as np
 import pytest
+import tensorflow
 import tensorflow.compat.v1 as tf
 from harness import (
     DIM,
@@ -17,7 +19,7 @@ from harness import (
 )
 from harness.exports import ServingError, assert_identical, prefix_of, simple_save, variables_of
 
-from tfra_compat import TableOptions
+from tfra_compat import TableOptions, cli
 from tfra_compat.checkpoints import Checkpoint, Level, partitions
 
 ROWS = 20_011
@@ -70,6 +72,12 @@ def by_saver(prefix):
     return session
 
 
+def by_object_checkpoint(prefix):
+    session, (users, items) = initialized_session(), tf.trainable_variables()
+    tensorflow.train.Checkpoint(users=users, items=items).read(prefix).run_restore_ops(session)
+    return session
+
+
 def by_slim(prefix):
     slim = pytest.importorskip("tf_slim")
     assign, feeds = slim.assign_from_checkpoint(prefix, tf.trainable_variables())
@@ -79,7 +87,14 @@ def by_slim(prefix):
 
 
 @pytest.mark.parametrize(
-    ("route", "parts"), [(by_warm_start, 2), (by_what_it_lists, 3), (by_saver, 1), (by_slim, 2)]
+    ("route", "parts"),
+    [
+        (by_warm_start, 2),
+        (by_what_it_lists, 3),
+        (by_saver, 1),
+        (by_slim, 2),
+        (by_object_checkpoint, None),
+    ],
 )
 def test_a_warm_start_gives_every_key_its_row(route, parts, source):
     export, _, expected = source
@@ -116,6 +131,14 @@ def test_the_reader_finds_what_the_checkpoint_has(source):
     assert exported.table("users").key_fields
     for name in exported.table_names:
         np.testing.assert_equal(*(contents(e.table(name)) for e in (exported, Checkpoint(saved))))
+
+
+def test_inspect_shows_its_tables_and_not_their_arrays(source, capsys):
+    assert cli.main(["inspect", prefix_of(source[0]), "--json"]) == 0
+    shown = json.loads(capsys.readouterr().out)
+    tables = [(each["name"], each["key_mode"], each["rows"]) for each in shown["tables"]]
+    assert tables == [("items", "ids", 150), ("users", "hashes", 150)]
+    assert shown["static"] == ["global_step"]
 
 
 def test_a_graph_that_makes_other_keys_is_refused(source):

@@ -29,9 +29,11 @@ def execute(arguments: argparse.Namespace) -> int:
         return _inspect_redis(arguments)
     with checkpoint_command.opened(arguments.checkpoint) as checkpoint:
         from tfra_compat.checkpoints import summary
+        from tfra_compat.checkpoints.saved_table import ARRAY_MARKER
 
         tables = summary.summarize(checkpoint, checkpoint_command.show_progress)
-    prefix, static = checkpoint.prefix, checkpoint.static_names
+    prefix = checkpoint.prefix
+    static = [name for name in checkpoint.static_names if ARRAY_MARKER not in name]
     if arguments.json:
         records = [dataclasses.asdict(table) for table in tables]
         print(json.dumps({"checkpoint": prefix, "tables": records, "static": static}, indent=2))
