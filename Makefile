@@ -71,6 +71,7 @@ bench: install $(TFRA_VENV)/.has-tfra
 	$(BIN)/python -m benchmarks.serving
 	$(BIN)/python -m benchmarks.serving --keep-buckets --only latency
 	$(BIN)/python -m benchmarks.checkpoints
+	$(BIN)/python -m benchmarks.rows
 	$(BIN)/python -m benchmarks.cluster
 	$(BIN)/python -m benchmarks.top_k
 	$(BIN)/python -m benchmarks.policies

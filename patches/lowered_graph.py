@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import os
 import re
 import threading
 from collections.abc import Iterable, Sequence
@@ -12,6 +13,8 @@ from typing import Any
 import numpy as np
 import tensorflow.compat.v1 as tf
 
+from tfra_compat.checkpoints.folder_locks import Holds
+from tfra_compat.graph.accesses import UPDATE_OPS
 from tfra_compat.graph.graph import RunFeed
 from tfra_compat.graph.nodes import Node, Tensor
 from tfra_compat.internals import c_api
@@ -33,6 +36,9 @@ class LoweredGraph:
         self.private = PrivateGraph()
         self.way_back = WayBack()
         self.detours = Detours()
+        self.folders = Holds()
+        self._saved_to: set[str] = set()
+        self._trains = False
         self._user = UserGraph(graph, options)
         self._claims = Claims(graph, options)
         self._outlook = look_ahead.outlook_of(graph, options)
@@ -111,6 +117,7 @@ class LoweredGraph:
         self.detours.update(lowered.graph)
         self._run_feeds.update(lowered.graph.run_feeds)
         self._checkpoint_uses = checkpoint_uses.find(lowered.graph, lowered.restores)
+        self._trains = bool(lowered.graph.of_type(*UPDATE_OPS, "TfraCompatGpuUpdate"))
         self._tables_of_ids = {name for name, each in lowered.tables.items() if not each.wide}
 
     def check(self, feeds: Iterable[str], fetches: Iterable[str]) -> None:
@@ -163,6 +170,7 @@ class LoweredGraph:
         wanted = [*(name.partition(":")[0] for name in fetched), *targeted]
         values = dict(zip(fed, feeds.values()))
         if uses := list(checkpoint_uses.in_run(self._checkpoint_uses, wanted, values)):
+            self._hold_folders(uses)
             self._claims.before_run(uses)
         self._claims.announce()
         self.check(fed, fetched)
@@ -181,6 +189,15 @@ class LoweredGraph:
             idle = self._cuts(fed, (*fetched, *targeted))
             more.update((self.private.output(gate), empty) for gate, empty in idle.items())
         return {**feeds, **more} if more else feeds
+
+    def _hold_folders(self, uses: Iterable[tuple[checkpoint_uses.CheckpointUse, str]]) -> None:
+        """Those that it saves to. Until its first save, a trainer may save to any that it read."""
+        for use, prefix in uses:
+            if use.tables and (use.saves or self._trains):
+                self.folders.add(os.path.dirname(prefix))
+            if use.tables and use.saves:
+                self._saved_to.add(os.path.dirname(prefix))
+                self.folders.release(but=self._saved_to)
 
     def prepare_partial_run(self, feeds: dict[Any, Any], fetches: list[Any]) -> None:
         fetched = list(map(name_of, fetches))

@@ -42,6 +42,7 @@ def patches(options: Callable[[], Options]) -> list[Wrap | Set]:
     return [
         Wrap(BaseSession, "__init__", ["self", "target", "graph", "config"], wrapper),
         Wrap(BaseSession, "_do_run", run_parameters, _start_run),
+        Wrap(BaseSession, "close", ["self"], _close),
     ]
 
 
@@ -71,6 +72,12 @@ def _start_run(
         _unswapped_sessions.add(session)
         report.warn_once(OPENED_TOO_EARLY, OPENED_TOO_EARLY)
     return original(session, handle, targets, fetches, feeds, *rest)
+
+
+def _close(original: Callable[..., None], session: Any) -> None:
+    original(session)
+    if lowered := _sessions.get(session):
+        lowered.folders.release()
 
 
 def _open(

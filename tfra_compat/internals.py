@@ -44,6 +44,7 @@ with versions.relying_on_internals():
     )
     from tensorflow.python.ops.variables import PartitionedVariable, Variable
     from tensorflow.python.saved_model import builder_impl, registration
+    from tensorflow.python.saved_model.loader_impl import parse_saved_model
     from tensorflow.python.saved_model.save_context import in_save_context as is_exporting
     from tensorflow.python.trackable.base import Trackable
     from tensorflow.python.trackable.resource import TrackableResource
@@ -101,6 +102,7 @@ __all__ = [
     "normalization",
     "op_def_registry",
     "ops",
+    "parse_saved_model",
     "py_checkpoint_reader",
     "registration",
     "strip_graph_default_valued_attrs",

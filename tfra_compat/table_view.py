@@ -17,8 +17,8 @@ from tfra_compat.records import COUNTS, FIGURES
 class TableView:
     """The rows of one variable, over all its partitions.
 
-    Keys are int64: the ids, or the whole hashes of a table without buckets. Running any of these
-    ops on a variable that stayed static is an error that says why it did.
+    Keys are int64: the ids, or what `keys_of` makes of original values. Running any of these ops
+    on a variable that stayed static is an error that says why it did.
     """
 
     def __init__(self, variable: Any) -> None:
@@ -66,15 +66,54 @@ class TableView:
         return self._call("upsert", [_as_keys(keys), values])
 
     def remove(self, keys: Any) -> tf.Operation:
-        """Forgets the rows of `keys`, with their slots."""
+        """Forgets the rows of `keys`, with their slots, and those of their former buckets."""
         return self._call("remove", [_as_keys(keys)])
+
+    def keys_of(self, values: Any, field: str | int = "") -> tf.Tensor:
+        """The keys of original values: strings or integers, as the model's hash gets them.
+
+        A table with several fields needs the name of one, or its first row.
+        """
+        return self._keys_and_sources(values, field)[0]
+
+    def rows(self, values: Any, field: str | int = "") -> tuple[tf.Tensor, tf.Tensor]:
+        """What the model looks up for original values, and its source: own, bucket or initial."""
+        keys, sources = self._keys_and_sources(values, field)
+        [rows] = self._call("rows", [keys], [self._dtype]).outputs
+        [levels] = self._call("levels", [keys], [tf.int32]).outputs
+        shape = tf.concat([tf.shape(keys), tf.constant(self._row_shape.as_list(), tf.int32)], 0)
+        rows, levels = tf.reshape(rows, shape), tf.reshape(levels, tf.shape(keys))
+        rows.set_shape(keys.shape.concatenate(self._row_shape))
+        levels.set_shape(keys.shape)
+        return rows, tf.gather(sources, levels)
+
+    def forget(self, values: Any, field: str | int = "") -> tf.Tensor:
+        """As `remove`, for original values. Gives how many of them did not read an initial row."""
+        [matched] = self._call("forget", [self.keys_of(values, field)], [tf.int64]).outputs
+        matched.set_shape([])
+        return matched
 
     def clear(self) -> tf.Operation:
         """Forgets every row, with its slots."""
         return self._call("clear")
 
+    def _keys_and_sources(self, values: Any, field: str | int) -> tuple[tf.Tensor, tf.Tensor]:
+        """The second says for each level of a table whose row a value reads there."""
+        values = tf.convert_to_tensor(values, preferred_dtype=tf.int64)
+        if values.dtype not in (tf.string, tf.int32, tf.int64):
+            raise TypeError(f"values must be strings, int32 or int64, not {values.dtype.name}")
+        values = values if values.dtype == tf.string else tf.cast(values, tf.int64)
+        keys, sources = self._call("keys_of", [values], [tf.int64, tf.string], str(field)).outputs
+        keys.set_shape(values.shape)
+        sources.set_shape([3])
+        return keys, sources
+
     def _call(
-        self, method: str, arguments: Sequence[tf.Tensor] = (), results: Sequence[tf.DType] = ()
+        self,
+        method: str,
+        arguments: Sequence[tf.Tensor] = (),
+        results: Sequence[tf.DType] = (),
+        field: str = "",
     ) -> tf.Operation:
         variables = [getattr(part, "handle", None) for part in self._parts]
         if variables[0] is None:
@@ -84,6 +123,7 @@ class TableView:
             list(arguments),
             Tresults=list(results),
             method=method,
+            field=field,
             name=f"table_{method}",
         )
         return made[0].op if results else made

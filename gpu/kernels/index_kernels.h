@@ -43,17 +43,19 @@ struct Election {
   bool present;
   uint32_t* seats;
   size_t seat_count;
+  int64_t modulus;  // 0 for none.
 
+  IN_KERNEL int64_t KeyAt(size_t i) const { return modulus ? FloorMod(keys[i], modulus) : keys[i]; }
   IN_KERNEL bool Stands(size_t i) const { return (rows[i] != kNoRow) == present; }
 
   // Claims the seat if it is vacant.
   IN_KERNEL uint32_t* SeatOf(uint32_t i) const {
-    const int64_t key = keys[i];
+    const int64_t key = KeyAt(i);
     for (size_t seat = Reduce(HashOf(key), seat_count);;
          seat = seat + 1 == seat_count ? 0 : seat + 1) {
       uint32_t holder = AtomicLoad(seats + seat);
       if (holder == kVacant) holder = CompareAndSwap(seats + seat, kVacant, i);
-      if (holder == kVacant || keys[holder] == key) return seats + seat;
+      if (holder == kVacant || KeyAt(holder) == key) return seats + seat;
     }
   }
 };

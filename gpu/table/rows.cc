@@ -79,8 +79,9 @@ bool Rows::Probe(DeviceKeys keys, RowState level) {
   return counts_.all_present != 0;
 }
 
-size_t Rows::ListDistinct(DeviceKeys keys, bool present) {
-  const Election election{keys.data, work_.rows.data(), present, work_.spare.data(), 2 * keys.size};
+size_t Rows::ListDistinct(DeviceKeys keys, bool present, int64_t modulus) {
+  const Election election{keys.data,          work_.rows.data(), present,
+                          work_.spare.data(), 2 * keys.size,     modulus};
   device_.Fill(election.seats, 0xFF, election.seat_count * sizeof(uint32_t));
   device_.Launch(keys.size, Elect{{}, election});
   return Select(keys.size, SelectElected{{}, election, {}});

@@ -39,8 +39,8 @@ class Rows {
   // Fills `work.rows`, and returns whether every key has a row.
   bool Probe(DeviceKeys keys, RowState level);
   // After Probe: lists in `work.positions` where each distinct key first is, of those that have a
-  // row or those that have none. Returns their number.
-  size_t ListDistinct(DeviceKeys keys, bool present);
+  // row or those that have none. Returns their number. With a `modulus`, only remainders count.
+  size_t ListDistinct(DeviceKeys keys, bool present, int64_t modulus = 0);
   // Lists in `work.positions` the items that the kernel selects, and returns their number.
   template <typename Kernel>
   size_t Select(size_t items, Kernel kernel) {

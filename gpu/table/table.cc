@@ -169,6 +169,10 @@ void Table::Remove(Stream stream, tfra_gpu_keys given) {
   work_.Reserve(keys.size);
   rows_.Probe(keys, RowState::kOwn);
   rows_.Free({work_.rows.data(), 0}, rows_.ListDistinct(keys, true));
+  if (spec_.wide && rows_.has_base_data) {
+    rows_.Probe(keys, RowState::kBase);
+    rows_.Free({work_.rows.data(), 0}, rows_.ListDistinct(keys, true, spec_.rows()));
+  }
   has_every_base_row_ &= rows_.counts().base_rows == spec_.rows();
 }
 

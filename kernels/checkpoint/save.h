@@ -62,6 +62,11 @@ class IncrementalSaver {
 
   void Save(Storage& storage, const Shape& row_shape, const std::vector<NamedColumn>& columns,
             TensorWriter& file, BaseStore& bases);
+  // The next save writes a new base, so the present one goes with the checkpoints that need it.
+  void AbandonBase() {
+    const std::lock_guard lock(mutex_);
+    base_.reset();
+  }
 
  private:
   struct Base {

@@ -127,6 +127,16 @@ void SavedPolicy::AddWaiting(int generation, const ShardSpec& spec, PolicyState&
   }
 }
 
+void SavedPolicy::ForEachWaitingChunk(
+    const std::function<void(const std::string&, const std::vector<int64_t>&)>& visit) const {
+  for (const int generation : {0, 1}) {
+    for (int64_t chunk = 0; chunk < fields_[kOlderChunks + generation]; ++chunk) {
+      const std::string name = WaitingName(prefix_, generation, chunk);
+      visit(name, ReadIntegers(*file_, name, {-1, 2}));
+    }
+  }
+}
+
 bool SavedPolicy::has_usage() const { return fields_[kHasUsage]; }
 
 Usage SavedPolicy::Shifted(const Usage& usage, const Usage& now) const {

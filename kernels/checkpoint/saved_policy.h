@@ -27,6 +27,9 @@ class SavedPolicy {
   static PolicyState Merge(const std::vector<SavedPolicy>& sources, const ShardSpec& spec);
 
   bool has_usage() const;
+  // Calls `visit` with the name of each tensor of waiting keys, and its pairs of key and count.
+  void ForEachWaitingChunk(
+      const std::function<void(const std::string&, const std::vector<int64_t>&)>& visit) const;
   // Of one of its rows, on clocks that stand at `now`.
   Usage Shifted(const Usage& usage, const Usage& now) const;
 

@@ -118,7 +118,7 @@ class SaveKernel : public Kernel {
       file.Add(tensor_names_[i], slices_[i], tensor);
     }
     std::optional<BaseFolder> bases;
-    if (incremental_) bases.emplace(prefix);
+    if (incremental_ && !IsPartOfExport(prefix)) bases.emplace(prefix);
     for (const auto& [shard, columns] : shards) {
       subject.table = shard->table_name;
       Storage& storage = *shard->storage;

@@ -127,6 +127,9 @@ class RowsOfCopyKernel : public Kernel {
 struct Rows {
   std::vector<int64_t> indices;
   std::string values;
+  std::vector<int32_t> places;  // Of a share, among all the keys.
+
+  Keys keys() const { return {indices.data(), indices.size()}; }
 };
 
 Rows Collect(const ColumnRef& column, bool with_base_data) {
@@ -189,6 +192,7 @@ Rows OwnShare(const ShardSpec& spec, const tf::Tensor& keys, const char* values)
     const Geometry::Location at = spec.geometry.Locate(key);
     if (at.shard != spec.shard) continue;
     share.indices.push_back(at.index);
+    share.places.push_back(&key - ids.keys().data);
     if (values)
       share.values.append(values + (&key - ids.keys().data) * spec.row_bytes(), spec.row_bytes());
   }
@@ -207,15 +211,58 @@ void Upsert(tf::OpKernelContext* context, const ColumnRef& column) {
     }
   }
   const Rows share = OwnShare(spec, context->input(1), BytesOf(context->input(2)));
-  const Keys keys{share.indices.data(), share.indices.size()};
-  column.storage().Update(
-      {{Rule::kAssign}, {column.id}, keys, share.values.data(), spec.row_bytes(), spec.width},
-      nullptr);
+  column.storage().Update({{Rule::kAssign},
+                           {column.id},
+                           share.keys(),
+                           share.values.data(),
+                           spec.row_bytes(),
+                           spec.width},
+                          nullptr);
 }
 
 void Remove(tf::OpKernelContext* context, const ColumnRef& column) {
+  column.storage().Remove(OwnShare(column.spec(), context->input(1), nullptr).keys());
+}
+
+Rows AnsweredShare(tf::OpKernelContext* context, const ColumnRef& column) {
+  Rows share = OwnShare(column.spec(), context->input(1), nullptr);
+  tf::Tensor* places = Output(context, 0, WithRows(share.places.size(), {}));
+  std::copy(share.places.begin(), share.places.end(), places->flat<int32_t>().data());
+  return share;
+}
+
+void RowsOfKeys(tf::OpKernelContext* context, const ColumnRef& column) {
+  column.CheckType(context->expected_output_dtype(1));
+  const Rows share = AnsweredShare(context, column);
+  char* out = BytesOf(Output(context, 1, WithRows(share.indices.size(), column.shard->row_shape)));
+  column.range().Read(share.keys(), out, [&](Keys kept) {
+    column.storage().Find(column.id, kept, out, ThreadsOf(context));
+  });
+}
+
+std::vector<Level> LevelsOf(const ColumnRef& column, Keys keys) {
+  std::vector<Level> levels(keys.size);
+  column.storage().LevelsOf(column.id, keys, levels.data());
+  return levels;
+}
+
+void Levels(tf::OpKernelContext* context, const ColumnRef& column) {
+  const Rows share = AnsweredShare(context, column);
+  const std::vector<Level> levels = LevelsOf(column, share.keys());
+  int32_t* out = Output(context, 1, WithRows(levels.size(), {}))->flat<int32_t>().data();
+  for (size_t i = 0; i < levels.size(); ++i) {
+    const bool is_read = !column.range().Drops({&share.indices[i], 1});
+    out[i] = static_cast<int32_t>(is_read ? levels[i] : Level::kInitial);
+  }
+}
+
+void Forget(tf::OpKernelContext* context, const ColumnRef& column) {
   const Rows share = OwnShare(column.spec(), context->input(1), nullptr);
-  column.storage().Remove({share.indices.data(), share.indices.size()});
+  const std::vector<Level> levels = LevelsOf(column, share.keys());
+  column.storage().Remove(share.keys());
+  if (!levels.empty()) column.shard->saver->AbandonBase();
+  Output(context, 0, {})->scalar<int64_t>()() =
+      levels.size() - std::count(levels.begin(), levels.end(), Level::kInitial);
 }
 
 void Clear(tf::OpKernelContext*, const ColumnRef& column) { column.storage().Clear(); }
@@ -235,7 +282,11 @@ TFRA_COMPAT_REGISTER_ON_COLUMN(Size);
 TFRA_COMPAT_REGISTER_ON_COLUMN(Export);
 TFRA_COMPAT_REGISTER_ON_COLUMN(Upsert);
 TFRA_COMPAT_REGISTER_ON_COLUMN(Remove);
+TFRA_COMPAT_REGISTER_ON_COLUMN(Levels);
+TFRA_COMPAT_REGISTER_ON_COLUMN(Forget);
 TFRA_COMPAT_REGISTER_ON_COLUMN(Clear);
+using RowsKernel = OnColumn<RowsOfKeys>;
+TFRA_COMPAT_REGISTER(Rows);
 
 }  // namespace
 }  // namespace tfra_compat

@@ -148,7 +148,10 @@ REGISTER_OP("TfraCompatTableCall")
     .Attr("Tvariables: list(type) >= 1")
     .Attr("Targuments: list(type) >= 0")
     .Attr("Tresults: list(type) >= 0")
-    .Attr("method: {'size', 'stats', 'export', 'upsert', 'remove', 'clear'}")
+    .Attr(
+        "method: {'size', 'stats', 'export', 'upsert', 'remove', 'clear', "
+        "'keys_of', 'rows', 'levels', 'forget'}")
+    .Attr("field: string = ''")
     .SetIsStateful()
     .SetShapeFn(UnknownShape);
 
@@ -180,6 +183,32 @@ REGISTER_OP("TfraCompatRemove")
     .Input("column: resource")
     .Input("keys: int64")
     .SetShapeFn(NoOutputs);
+
+// These three take the keys of all shards, as Upsert and Remove do. `places` says which of them
+// this shard answers for.
+REGISTER_OP("TfraCompatRows")
+    .Input("column: resource")
+    .Input("keys: int64")
+    .Output("places: int32")
+    .Output("rows: dtype")
+    .Attr(kDtype)
+    .Attr("row_shape: shape")
+    .SetShapeFn(UnknownShape);
+
+// As numbers of `Level`.
+REGISTER_OP("TfraCompatLevels")
+    .Input("column: resource")
+    .Input("keys: int64")
+    .Output("places: int32")
+    .Output("levels: int32")
+    .SetShapeFn(UnknownShape);
+
+// As Remove, and the next incremental save does not build on a base that has the rows.
+REGISTER_OP("TfraCompatForget")
+    .Input("column: resource")
+    .Input("keys: int64")
+    .Output("matched: int64")
+    .SetShapeFn(ScalarShape);
 
 REGISTER_OP("TfraCompatClear").Input("column: resource").SetShapeFn(NoOutputs);
 

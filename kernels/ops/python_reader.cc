@@ -2,10 +2,12 @@
 
 #include "absl/strings/match.h"
 #include "kernels/checkpoint/key_fields.h"
+#include "kernels/checkpoint/save.h"
 #include "kernels/checkpoint/saved_policy.h"
 #include "kernels/checkpoint/saved_range.h"
 #include "kernels/checkpoint/slot_name.h"
 #include "kernels/checkpoint/tfra_table.h"
+#include "kernels/ops/bundle_index.h"
 #include "kernels/ops/checkpoint_files.h"
 #include "kernels/ops/checkpoint_folder.h"
 #include "kernels/ops/python_reply.h"
@@ -42,6 +44,12 @@ Reply* TfraCompatReaderOpen(Bytes prefix) {
     }
     out.Add("raw_folder", has_raw_files ? RawFolderBeside(prefix) : "");
     out.Add("has_tfra_shards", has_tfra_shards);
+  });
+}
+
+Reply* TfraCompatReaderDataFiles(Bytes prefix) {
+  return Answer(nullptr, [&](Reply& out) {
+    out.Add("count", BundleIndex::Read(out.subject.checkpoint = prefix).header.num_shards());
   });
 }
 
@@ -123,8 +131,25 @@ Reply* TfraCompatReaderShard(const Reply* in, int64_t number) {
             shard.header.is_incremental ? BasePath(in->subject.checkpoint, shard.base) : "");
     out.Add("zeros_out_of_range", ReadZerosOutOfRange(*in->file, shard));
     out.Add("is_stock", shard.is_stock);
+    out.Add("was_in_redis", !SavedPosition(*in->file, shard.keys_from, number).empty());
     out.Add("pool", shard.pool.samples());
     out.Add("pool_is_trained", shard.pool.is_trained());
+  });
+}
+
+// It has no fields for a shard that was saved without a policy.
+Reply* TfraCompatReaderPolicy(const Reply* in, int64_t number) {
+  return Answer(in, [&](Reply& out) {
+    const auto policy = SavedPolicy::Find(*in->file, ShardPrefix(in->subject.table, number));
+    if (!policy) return;
+    const Usage origin = policy->Shifted({}, {});
+    out.Add("has_usage", policy->has_usage());
+    out.Add("time", -origin.step);
+    out.Add("level", -origin.level);
+    policy->ForEachWaitingChunk([&](const std::string&, const std::vector<int64_t>& pairs) {
+      const char* bytes = reinterpret_cast<const char*>(pairs.data());
+      out.Add("waiting", std::string(bytes, bytes + pairs.size() * sizeof(int64_t)));
+    });
   });
 }
 
@@ -157,6 +182,7 @@ Reply* TfraCompatReaderNext(Reply* in) {
                                        keys.size * sizeof(int64_t));
       out.Add("keys", std::string(key_bytes.begin(), key_bytes.end()));
       out.Add("rows", std::string(values[0], keys.size * row_bytes));
+      if (values.size() > 1) out.Add("usage", std::string(values[1], keys.size * sizeof(Usage)));
     });
   });
 }

@@ -84,6 +84,9 @@ class Generation {
   bool UpdatesBaseRow(int64_t key) const {
     return base_rows == BaseRows::kData && !spec.wide && key >= 0 && key < rows_;
   }
+  bool ReadsBaseData(int64_t key) const {
+    return base_rows == BaseRows::kData && (spec.wide || (key >= 0 && key < rows_));
+  }
   bool HasBaseRow(int64_t key) const {
     return base_rows != BaseRows::kNone && (!spec.fresh_ids || (key >= 0 && key < rows_));
   }

@@ -80,7 +80,9 @@ void RemoveRows(const Generation& generation, Keys keys) {
     for (const int64_t key :
          Keys{keys.data + first, std::min(kRowsPerCommand, keys.size - first)}) {
       pages[generation.OwnPageOf(key)].push_back(key);
-      if (generation.UpdatesBaseRow(key)) pages[generation.BasePageOf(key)].push_back(key);
+      if (generation.ReadsBaseData(key)) {
+        pages[generation.BasePageOf(key)].push_back(generation.BaseKeyOf(key));
+      }
     }
     for (const auto& [page, of_page] : pages) {
       Command& command = writer.Begin(scripts::kRemoveRows, page);

@@ -181,18 +181,25 @@ void MemoryTable::Remove(Keys keys) {
   CheckKeys(spec_, keys);
   const std::lock_guard removal(removal_);
   const std::lock_guard structure(structure_);
-  const auto in_base_level = [&](int64_t key) { return UpdatesBaseRow(key); };
+  const auto reads_base_data = [&](int64_t key) {
+    return has_base_data_ && (spec_.wide || IsDeclared(key));
+  };
   MakeRoomToLogRemovals(keys.size);
-  if (dense_start_ && std::any_of(keys.begin(), keys.end(), in_base_level)) IndexBaseRows();
+  if (dense_start_ && std::any_of(keys.begin(), keys.end(), reads_base_data)) IndexBaseRows();
   for (const int64_t key : keys) {
-    Segment& segment = segments_[SegmentOfKey(key)];
-    Row row = EraseOwn(segment, key);
-    const bool own = row != kNoRow;
-    if (!own && UpdatesBaseRow(key)) row = segment.base.Erase(key);
-    if (row == kNoRow) continue;
-    if (enforcer_ && own) enforcer_->Forget(row);
-    FreeRow(row);
-    if (changes_) (own ? changes_->removed_own : changes_->removed_base).push_back(key);
+    const size_t s = SegmentOfKey(key);
+    if (enforcer_) enforcer_->StopWaiting(s, key);
+    if (const Row row = EraseOwn(segments_[s], key); row != kNoRow) {
+      if (enforcer_) enforcer_->Forget(row);
+      FreeRow(row);
+      if (changes_) changes_->removed_own.push_back(key);
+    }
+    if (!reads_base_data(key)) continue;
+    const int64_t base_key = FloorMod(key, rows_);
+    if (const Row row = segments_[s].base.Erase(base_key); row != kNoRow) {
+      FreeRow(row);
+      if (changes_) changes_->removed_base.push_back(base_key);
+    }
   }
   MarkMovingRowsStale();
 }

@@ -99,6 +99,7 @@ class MemoryTable final : public Storage {
   void RemoveExpired() override;
   std::optional<PolicyState> GetPolicyState() const override;
   void Contains(Keys keys, bool* found) const override;
+  void LevelsOf(ColumnId column, Keys keys, Level* levels) const override;
   std::vector<int64_t> PickRows(ColumnId column, RowPicker& picker,
                                 const ParallelFor& parallel) const override;
 

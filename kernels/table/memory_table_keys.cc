@@ -1,4 +1,4 @@
-// What a table that a program holds directly asks of a MemoryTable beyond rows by key.
+// What a program asks of a MemoryTable directly, beyond rows by key.
 
 #include <unordered_map>
 
@@ -14,6 +14,20 @@ void MemoryTable::Contains(Keys keys, bool* found) const {
     for (const Batch::Entry& entry : batch.segment(s)) {
       found[entry.position] = segments_[s].own.Find(entry.key) != kNoRow;
     }
+  }
+}
+
+void MemoryTable::LevelsOf(ColumnId id, Keys keys, Level* levels) const {
+  const std::shared_lock structure(structure_);
+  const Column& column = Initialized(id);
+  std::string data(row_bytes_, '\0'), initial = data;
+  for (const int64_t key : keys) {
+    const size_t s = SegmentOfKey(key);
+    const std::shared_lock lock(segments_[s].mutex);
+    Read(column, s, key, has_base_data_ ? BaseRowOf(segments_[s], key) : kNoRow, data.data());
+    Read(column, s, key, kNoRow, initial.data());
+    const bool own = segments_[s].own.Find(key) != kNoRow;
+    *levels++ = own ? Level::kOwn : data != initial ? Level::kBase : Level::kInitial;
   }
 }
 

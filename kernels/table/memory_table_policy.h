@@ -55,6 +55,7 @@ class MemoryTable::PolicyEnforcer {
   void Adopt(int64_t key, Row row, const Usage* usage) noexcept;
   void Forget(Row row) noexcept;
   void ForgetAll() noexcept;
+  void StopWaiting(size_t segment, int64_t key) noexcept { waiting_.Take(segment, key); }
 
   // Sets the clocks, and adds the waiting keys of one segment.
   void AddTo(PolicyState& state, size_t segment) const;

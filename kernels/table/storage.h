@@ -237,7 +237,8 @@ class Storage {
     return std::nullopt;
   }
 
-  // The keys go back to reading the next level.
+  // The keys go back to their initial rows. So a wide key takes the base data of its bucket with
+  // it.
   virtual void Remove(Keys keys) = 0;
   // Removes all own rows and all base data.
   virtual void Clear() = 0;
@@ -280,6 +281,8 @@ class Storage {
     });
     for (const int64_t key : keys) *found++ = seen[key];
   }
+  // Where each key's row comes from. Base data that equals the pool's row counts as kInitial.
+  virtual void LevelsOf(ColumnId column, Keys keys, Level* levels) const;
   // Shows the own rows to the picker in any order, and returns the keys of those that it picks.
   virtual std::vector<int64_t> PickRows(ColumnId column, RowPicker& picker,
                                         const ParallelFor&) const {
@@ -309,6 +312,31 @@ class Storage {
   virtual void RemoveExpired() {}
   virtual std::optional<PolicyState> GetPolicyState() const { return std::nullopt; }
 };
+
+inline void Storage::LevelsOf(ColumnId column, Keys keys, Level* levels) const {
+  const size_t bytes = spec().row_bytes();
+  std::unordered_map<int64_t, bool> has_own_row;
+  std::unordered_map<int64_t, std::string> base_data;
+  for (const int64_t key : keys) has_own_row[key], base_data[FloorMod(key, spec().rows())];
+  const auto note = [&](const RowChunk& chunk) {
+    for (size_t i = 0; i < chunk.keys.size; ++i) {
+      const int64_t key = chunk.keys.data[i];
+      if (chunk.level == Level::kOwn && has_own_row.count(key)) has_own_row[key] = true;
+      if (chunk.level == Level::kBase && base_data.count(key)) {
+        base_data[key].assign(chunk.values[0] + i * bytes, bytes);
+      }
+    }
+  };
+  const Pool pool = Scan({column}, kScannedBytes / bytes + 1, note).front();
+  std::string initial(bytes, '\0');
+  for (const int64_t key : keys) {
+    const int64_t row = FloorMod(key, spec().rows());
+    pool.Draw(spec().PoolRow(key), spec().width, initial.data());
+    const std::string& data = base_data[row];
+    const bool reads_data = (row == key || !spec().fresh_ids) && !data.empty() && data != initial;
+    *levels++ = has_own_row[key] ? Level::kOwn : reads_data ? Level::kBase : Level::kInitial;
+  }
+}
 
 }  // namespace tfra_compat
 

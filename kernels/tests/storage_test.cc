@@ -24,6 +24,11 @@ class Model {
     if (own_.count(key)) return own_.at(key)[column];
     const int64_t row = FloorMod(key, fresh_ids_ ? 2038074743 : kRows);
     if (base_.count(fresh_ids_ ? key : row)) return base_.at(row)[column];
+    return Drawn(column, key);
+  }
+
+  Floats Drawn(int column, int64_t key) const {
+    const int64_t row = FloorMod(key, fresh_ids_ ? 2038074743 : kRows);
     Floats drawn(kWidth);
     PoolOf(pools_[column]).Draw(row, kWidth, reinterpret_cast<char*>(drawn.data()));
     return drawn;
@@ -62,8 +67,18 @@ class Model {
     }
   }
 
+  bool MayHave(int64_t key, Level level) const {
+    if (own_.count(key)) return level == Level::kOwn;
+    if (!base_data_ || !base_.count(fresh_ids_ ? key : FloorMod(key, kRows))) {
+      return level == Level::kInitial;
+    }
+    // Base data counts as initial by its bits, which rounding and the sign of a zero decide.
+    const bool is_like_pool = Near(Read(0, key), Drawn(0, key), 1e-5);
+    return level == Level::kBase || (level == Level::kInitial && is_like_pool);
+  }
+
   void Remove(int64_t key) {
-    if (InPlace(key)) base_.erase(key);
+    if (InPlace(key) || (wide_ && base_data_)) base_.erase(FloorMod(key, kRows));
     own_.erase(key);
   }
 
@@ -183,6 +198,11 @@ STORAGE_TEST(RandomOperationsMatchPlainMaps) {
           Expect(Near(row, model.Read(column, keys[i]), 1e-5), __FILE__, __LINE__, "seed", seed,
                  "step", step, "key", keys[i], "column", column);
         }
+      }
+      if (step % 10 == 0) {
+        std::vector<Level> levels(keys.size());
+        table.LevelsOf(0, KeysOf(keys), levels.data());
+        for (size_t i = 0; i < keys.size(); ++i) EXPECT(model.MayHave(keys[i], levels[i]));
       }
       const ShardStats stats = table.Stats();
       EXPECT(stats.own_rows == model.own_rows() && stats.base_rows == model.base_rows());

@@ -17,7 +17,8 @@ def log(caplog, monkeypatch):
 def command(capsys):
     def run(*arguments, code=0):
         capsys.readouterr()
-        assert main(list(map(str, arguments))) == code
-        return capsys.readouterr()
+        ending, printed = main(list(map(str, arguments))), capsys.readouterr()
+        assert ending == code, printed
+        return printed
 
     return run

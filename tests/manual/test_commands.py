@@ -93,7 +93,7 @@ def test_plan(terminal, namespaces):
 
 
 def test_command_line(terminal, plain_terminal):
-    run, interpreter_flags, inspect, convert = examples("command-line.md")
+    run, interpreter_flags, inspect, convert, rows, forget = examples("command-line.md")
     folder = terminal.folder
     for script in ("train.py", "trainer/task.py"):
         terminal.write(script, TRAIN)
@@ -112,6 +112,11 @@ def test_command_line(terminal, plain_terminal):
     assert tf.train.load_variable(folder / "static", "users").shape == (10, 8)
     assert tf.train.load_variable(folder / "averaged", "users").shape == (10, 8)
     assert np.load(folder / "rows.npz")["users/rows"].shape == (3000, 8)
+
+    terminal.write("users.txt", "5\n17\n")
+    assert re.search("^17\town\t.*\nnever-seen\tinitial\t", terminal.run(rows), re.MULTILINE)
+    assert np.load(folder / "users.npz")["rows"].shape == (2, 8)
+    terminal.run(forget)
 
     terminal.write("train.py", "import sys; print('ran with', sys._xoptions)")
     output = plain_terminal.run(interpreter_flags, typed="continue\nquit\n")

@@ -25,7 +25,7 @@ def options_in(tmp_path):
 
 
 def test_options(options_in):
-    config_file, program, output = examples("options.md")
+    config_file, program, output, by_value = examples("options.md")
     with fresh_graph(options_in(config_file)):
         ids = tf.placeholder(tf.int64, [None])
         names = ["user_id_7", "a_X_b", "day", "item_bias", "frozen/words"]
@@ -38,6 +38,7 @@ def test_options(options_in):
 
     with fresh_graph():
         assert program.execute()["printed"] == output.text
+        by_value.execute(tf=tf, tfra_compat=tfra_compat)
 
 
 def test_policies(options_in):

@@ -9,6 +9,8 @@ import numpy as np
 # What a table that a program holds directly declares, unless all its keys start from one row.
 # It is a prime below the 2^27 rows that its pool can tell apart.
 EXPLICIT_ROWS = (1 << 27) - 39
+# A table whose keys all start from one row stores that row this often.
+COPIES_OF_A_ROW = 1021
 
 
 @dataclasses.dataclass(frozen=True)
@@ -35,6 +37,13 @@ class Geometry:
         if self.strategy == "mod":
             return positions * self.shards + shard
         return positions + self.offset_of(shard)
+
+    def shards_of(self, keys: np.ndarray) -> np.ndarray:
+        rows = keys % self.declared_rows
+        if self.strategy == "mod":
+            return rows % self.shards
+        short_rows, long_shards = divmod(self.declared_rows, self.shards)
+        return np.maximum(rows // (short_rows + 1), (rows - long_shards) // short_rows)
 
     def positions(self, shard: int, keys: np.ndarray) -> np.ndarray:
         """Where the base rows of the shard's keys are in its static partition."""

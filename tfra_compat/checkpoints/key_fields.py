@@ -122,6 +122,13 @@ def keys_of(field: KeyField, rows: int, values: Any, offset: int | None = None) 
     return np.asarray(offset + field.scale * bucket + rows * (rest % laps(rows)))
 
 
+def buckets_of(field: KeyField, values: Any) -> np.ndarray:
+    """The buckets of `values` in a hashed field, as the stock graph computes them."""
+    if field.kind == MODULO:
+        return np.asarray(values, np.int64) % field.buckets
+    return _hashed(field, field.buckets, values)
+
+
 def _hashed(field: KeyField, buckets: int, values: Any) -> np.ndarray:
     if not len(values):
         return np.zeros([0], np.int64)

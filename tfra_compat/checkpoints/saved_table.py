@@ -144,6 +144,7 @@ class SavedShard:
       base: The prefix of the full save that this one builds on. Empty unless it is incremental.
       is_stock: It is in stock form, so TensorFlow reads its rows without this package.
       zeros_out_of_range: Whether ids outside the declared rows read zeros when it was saved.
+      was_in_redis: The table that was saved lived in Redis.
     """
 
     def __init__(self, table: SavedTable, number: int) -> None:
@@ -157,6 +158,7 @@ class SavedShard:
         (self.base,) = found.texts("base")
         self.is_stock = bool(found["is_stock"])
         self.zeros_out_of_range = bool(found["zeros_out_of_range"])
+        self.was_in_redis = bool(found["was_in_redis"])
 
     def pool(self) -> np.ndarray:
         """The samples that `draw_rows` makes unwritten rows from."""
@@ -175,6 +177,24 @@ class SavedShard:
             keys = np.frombuffer(chunk["keys"], np.int64)
             rows = np.frombuffer(chunk["rows"], self._dtype)
             yield keys, rows.reshape(len(keys), *self._row_shape)
+
+    def has_usage(self) -> bool:
+        """Whether a policy ranks its own rows. Only the variable that holds the keys says so."""
+        return any(Reply("Policy", self._reader, self.number).all["has_usage"])
+
+    def usage(self) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+        """For each chunk of own rows, their counts, and the steps for which they have been idle."""
+        policy = Reply("Policy", self._reader, self.number)
+        stream = Reply("Rows", self._reader, self.number, True, True)
+        while (chunk := Reply("Next", stream)).all:
+            _, times, levels = np.frombuffer(chunk["usage"], np.int64).reshape(-1, 3).T
+            # A row that was updated during the save is ahead of the policy's clocks.
+            yield np.maximum(levels - policy["level"], 0), np.maximum(policy["time"] - times, 0)
+
+    def waiting(self) -> np.ndarray:
+        """For each key that waits for a row, the key and its count."""
+        chunks = Reply("Policy", self._reader, self.number).all["waiting"]
+        return np.frombuffer(b"".join(chunks), np.int64).reshape(-1, 2)
 
 
 def is_own_variable(name: str, weights: str, shard: int) -> bool:

@@ -11,13 +11,21 @@ import sys
 from collections.abc import Sequence
 from typing import Any, NoReturn
 
-from tfra_compat.cli import convert, doctor, inspect, plan, run
+from tfra_compat.cli import convert, doctor, forget, inspect, plan, rows, run
 from tfra_compat.cli.errors import CommandError
 from tfra_compat.storage_location import hide_urls
 
 __all__ = ["main"]
 
-_COMMANDS = {"run": run, "plan": plan, "inspect": inspect, "convert": convert, "doctor": doctor}
+_COMMANDS = {
+    "run": run,
+    "plan": plan,
+    "inspect": inspect,
+    "convert": convert,
+    "rows": rows,
+    "forget": forget,
+    "doctor": doctor,
+}
 
 
 class _Parser(argparse.ArgumentParser):

@@ -1,4 +1,4 @@
-"""What `inspect` and `convert` share: finding the checkpoint, progress, and one-line errors."""
+"""What the commands on checkpoints share: finding one, progress, and one-line errors."""
 
 from __future__ import annotations
 
@@ -18,18 +18,15 @@ SOURCE_HELP = "a model directory, for its newest checkpoint, or the prefix of on
 
 
 @contextlib.contextmanager
-def opened(source: str, *other_paths: str | None) -> Iterator[Checkpoint]:
-    """Turns TensorFlow's errors, also those of the body, into a CommandError.
+def opened(source: str, *other_paths: str | None, exports: bool = False) -> Iterator[Checkpoint]:
+    """As `one_line_errors`. With `exports`, the source may also be a SavedModel."""
+    with one_line_errors(source, *other_paths):
+        import tensorflow.compat.v1 as tf
 
-    Args:
-      other_paths: Those that the body opens, so that their file systems are loaded too.
-    """
-    load_file_systems(source, *other_paths)
-    import tensorflow.compat.v1 as tf
+        from tfra_compat.checkpoints import Checkpoint
 
-    from tfra_compat.checkpoints import Checkpoint
-
-    try:
+        if exports and tf.saved_model.contains_saved_model(source):
+            source = os.path.join(source, "variables", "variables")
         prefix = _prefix_of(source)
         try:
             checkpoint = Checkpoint(prefix)
@@ -37,6 +34,20 @@ def opened(source: str, *other_paths: str | None) -> Iterator[Checkpoint]:
             cause = _cause(error.message).removeprefix(f"checkpoint '{prefix}': ")
             raise CommandError(f"cannot read {prefix}.index: {cause}") from None
         yield checkpoint
+
+
+@contextlib.contextmanager
+def one_line_errors(source: str, *other_paths: str | None) -> Iterator[None]:
+    """Turns TensorFlow's errors into a CommandError.
+
+    Args:
+      other_paths: Those that the body opens, so that their file systems are loaded too.
+    """
+    load_file_systems(source, *other_paths)
+    import tensorflow.compat.v1 as tf
+
+    try:
+        yield
     except tf.errors.OpError as error:
         raise CommandError(_cause(error.message)) from None
     except MemoryError:

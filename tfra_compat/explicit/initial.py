@@ -12,13 +12,11 @@ from typing import Any, NamedTuple
 import numpy as np
 import tensorflow.compat.v1 as tf
 
-from tfra_compat.checkpoints.geometry import EXPLICIT_ROWS
+from tfra_compat.checkpoints.geometry import COPIES_OF_A_ROW, EXPLICIT_ROWS
 from tfra_compat.explicit.inputs import check_fit
 
 POOL_SIZE = 1 << 14
-# A table whose keys all start from one row stores that row this often.
-_COPIES_OF_A_ROW = 1021
-MAX_SHARDS = _COPIES_OF_A_ROW
+MAX_SHARDS = COPIES_OF_A_ROW
 
 
 class Initial(NamedTuple):
@@ -29,7 +27,7 @@ class Initial(NamedTuple):
 
     @property
     def declared_rows(self) -> int:
-        return _COPIES_OF_A_ROW if self.is_row else EXPLICIT_ROWS
+        return COPIES_OF_A_ROW if self.is_row else EXPLICIT_ROWS
 
 
 def initial_of(initializer: Any, name: str, dim: int, dtype: tf.DType) -> Initial:

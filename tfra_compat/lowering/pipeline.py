@@ -12,7 +12,7 @@ from tfra_compat.lowering.core.context import Context
 from tfra_compat.lowering.core.plans import Choice
 from tfra_compat.lowering.decide import swapping
 from tfra_compat.lowering.fuse import bags, distinct_ids, fusion, slices, transfers
-from tfra_compat.lowering.keys import bucket_removal, negative_ids, out_of_range
+from tfra_compat.lowering.keys import bucket_removal, by_value, negative_ids, out_of_range
 from tfra_compat.lowering.runtime import (
     agreement,
     expiry,
@@ -38,6 +38,7 @@ _SWAP = (
     lookups.lift_range_checks,
     fusion.sum_in_updates,
     negative_ids.keep_negative_ids,
+    by_value.find_fields,
 )
 _CLOSE = (
     values.wait_for_handles,
@@ -58,6 +59,7 @@ _FUSIONS = {fusion.sum_in_updates, *_LATE_FUSIONS}
 DECISIONS = (*_SWAP, bucket_removal.remove_where_safe)
 SESSION = (
     *DECISIONS,
+    by_value.lower,
     out_of_range.lower,
     agreement.enforce,
     half_synchronous.lower,
@@ -69,7 +71,7 @@ SESSION = (
     *_LATE_FUSIONS,
     gpu.lower,
 )
-EXPORT = (*_SWAP, bucket_removal.remove_as_saved, out_of_range.lower, *_CLOSE)
+EXPORT = (*_SWAP, bucket_removal.remove_as_saved, by_value.lower, out_of_range.lower, *_CLOSE)
 
 
 def run(context: Context, passes: Iterable[Pass]) -> Context:

@@ -12,7 +12,7 @@ import tensorflow.compat.v1 as tf
 from tfra_compat.checkpoints import Checkpoint, Level, SavedTable, files, partitions, to_static
 from tfra_compat.checkpoints.saved_table import BASES_FOLDER
 from tfra_compat.options import Options
-from tfra_compat.serving import ordinary
+from tfra_compat.serving import field_notes, ordinary
 from tfra_compat.serving.errors import ExportError
 from tfra_compat.serving.serving_graph import ServingGraph
 from tfra_compat.serving.table_writer import TableWriter
@@ -45,6 +45,8 @@ def make_servable(
         for entry in files.entries(folder):
             if entry == BASES_FOLDER or entry.startswith(f"{os.path.basename(prefix)}.data-"):
                 files.clean_up(os.path.join(folder, entry))
+    for source, result in zip(meta_graphs, results):
+        field_notes.add(source, saved, result)
     return results
 
 

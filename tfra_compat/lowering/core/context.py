@@ -7,6 +7,7 @@ from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
 from tfra_compat.checkpoints.key_fields import KeyField
+from tfra_compat.checkpoints.value_fields import ValueField
 from tfra_compat.graph import accesses, families, functions
 from tfra_compat.graph.graph import Graph, derived_name
 from tfra_compat.graph.nodes import INT32, Node, Tensor
@@ -53,6 +54,9 @@ class Context:
         # vocabulary or from boundaries, so that no hash can be behind them.
         self.trained: set[str] = set()
         self.listed_ids: set[str] = set()
+        # The ops of `keys_of`, with their tables, and the fields that the graph shows for those.
+        self.key_calls: dict[str, str] = {}
+        self.value_fields: dict[str, list[ValueField]] = {}
         # Keys, and the stock ids that are negative in just the same places.
         self.same_sign: dict[Tensor, Tensor] = {}
         self.stray_lookups: list[Node] = []

@@ -13,7 +13,7 @@ from tfra_compat.lowering.discover.aliases import Aliases, Use
 
 def _writes(node: Node, use: Use) -> bool:
     if node.op == "TfraCompatTableCall":
-        return node.attr("method").s in (b"clear", b"remove", b"upsert")
+        return node.attr("method").s in (b"clear", b"forget", b"remove", b"upsert")
     return use.direct and (is_training_op(node) or "Assign" in node.op)
 
 

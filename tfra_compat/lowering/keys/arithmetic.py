@@ -13,7 +13,7 @@ from tfra_compat.lowering.keys.twins import Twin
 
 # In place of a key. It fails the step only if it reaches the table: the model may still mask or
 # drop that id. RefuseNegativeId in kernels/table/storage.h knows it.
-_STRAY = -(2**62)
+STRAY = -(2**62)
 
 
 def repeat(twin: Twin, at: int, wide: Tensor) -> Tensor:
@@ -26,7 +26,7 @@ def repeat(twin: Twin, at: int, wide: Tensor) -> Tensor:
             return twin.finish(node.op, wide, other)
         is_flag = twin.add("is_flag", "Equal", twin.add("square", "Mul", other, other), other)
         masked = twin.add("masked", "Mul", wide, other)
-        return twin.finish("SelectV2", is_flag, masked, twin.constant("stray", _STRAY))
+        return twin.finish("SelectV2", is_flag, masked, twin.constant("stray", STRAY))
     above = twin.add("above", "Sub", wide, twin.as_int64("before", node.inputs[at]))
     return twin.finish("AddV2", twin.as_int64("after", twin.tensor), above)
 
@@ -38,4 +38,4 @@ def guard(twin: Twin, wide: Tensor, limit: Guard) -> Tensor:
         is_inside = twin.add("is_inside", "Equal", twin.add("wrapped", "FloorMod", rows, end), rows)
     else:
         is_inside = twin.add("is_inside", "Less", rows, end)
-    return twin.finish("SelectV2", is_inside, wide, twin.constant("stray", _STRAY))
+    return twin.finish("SelectV2", is_inside, wide, twin.constant("stray", STRAY))

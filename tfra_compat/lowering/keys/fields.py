@@ -93,12 +93,12 @@ class Fields:
         if path.tensor not in self.removed or not any(operands.is_size(graph, x) for x in terms):
             return False
         starts = {rows, *(each.first for each in self.all)}
-        return any(each.end not in starts for each in self._bucket_fields(path))
+        return any(each.end not in starts for each in self.bucket_fields(path))
 
     def add(self, origins: list[Path], reader: str) -> None:
         """Notes the hashes."""
         for path in origins:
-            made = list(self._bucket_fields(path))
+            made = list(self.bucket_fields(path))
             kept = frozenset(each.buckets for each in made if self._keeps(path, each))
             for field in (each for each in made if each.buckets not in kept):
                 if self.removed.setdefault(path.tensor, kept) != kept:
@@ -127,7 +127,7 @@ class Fields:
                 self.offers[path.tensor] = path.offer
             if path.is_local or path.is_cut or moves.is_container(graph, path.tensor):
                 self._refuse_plain(path)
-            elif made := list(self._bucket_fields(path)):
+            elif made := list(self.bucket_fields(path)):
                 kept = self.removed.get(path.tensor)
                 for field in made:
                     if kept is None or field.buckets in kept:
@@ -158,7 +158,7 @@ class Fields:
 
     # Hashes
 
-    def _bucket_fields(self, path: Path) -> Iterator[KeyField]:
+    def bucket_fields(self, path: Path) -> Iterator[KeyField]:
         counts, node = buckets.counts(self._graph, path.tensor), self._graph[path.tensor]
         if counts is None or path.is_local:
             return

@@ -26,7 +26,7 @@ def plan(context: Context, table: Table, uses: list[Use]) -> Iterator[Rewrite]:
     for name, claimed in calls.items():
         node = context.source[name]
         if _variable_count(node) == len(claimed) == len(table.shards):
-            yield Rewrite(claimed, functools.partial(_lower, context, node))
+            yield Rewrite(claimed, functools.partial(_lower, context, node, table))
         else:
             message = f"tfra_compat.table() needs all partitions of '{table.name}'"
             yield Rewrite(claimed, functools.partial(context.refuse, node, message))
@@ -38,28 +38,39 @@ def _variable_count(node: Node) -> int:
 
 def refuse_on_static(context: Context) -> None:
     for node in context.graph.of_type(_OP):
+        if node.name in context.key_calls:
+            continue
         table = context.looked_up.get(context.aliases.variable_of(node.inputs[0]) or "")
         why = f"'{table.name}' is static: {context.why_static(table)}" if table else "it is none"
         context.refuse(node, f"tfra_compat.table() needs a swapped table, and {why}")
 
 
-def _lower(context: Context, node: Node) -> None:
+def _lower(context: Context, node: Node, table: Table) -> None:
     count = _variable_count(node)
     variables, arguments = node.inputs[:count], node.inputs[count:]
     graph = context.graph
     method = node.attr("method").s.decode()
+    if method == "keys_of":
+        # Only keys/by_value.py can tell the keys. Until then the op must not read the variables.
+        handles = [each for alias in variables for each in context.handles(alias)]
+        results, field = node.attr("Tresults").list.type, node.attr("field").s
+        graph.replace(node, _OP, handles, arguments, Tresults=results, method=method, field=field)
+        context.key_calls[node.name] = table.name
+        return
     op = f"TfraCompat{method.capitalize()}" if method != "stats" else "TfraCompatCounters"
     shards = []
     for number, alias in enumerate(variables):
         [variable] = context.aliases.of[alias].parts
         role, handle = f"shard_{number}", context.handle(alias)
-        if method == "export":
-            shards.append(context.read(node, role, op, variable, handle))
+        if method in ("export", "rows"):
+            shards.append(context.read(node, role, op, variable, handle, *arguments))
         else:
             device = context.device(variable)
             shards.append(graph.add(node, role, op, handle, *arguments, device=device))
-    if method == "size":
+    if method in ("size", "forget"):
         graph.replace(node, "AddN", shards)
+    elif method in ("rows", "levels"):
+        graph.replace(node, "DynamicStitch", shards, [Tensor(each.node, 1) for each in shards])
     elif method == "stats":
         graph.replace(node, "Identity", figures(graph, node, "figures", shards))
     elif method == "export":
