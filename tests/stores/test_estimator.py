@@ -43,7 +43,7 @@ class Swapped(tf.train.SessionRunHook):
         assert_decisions(["table"], graph=session.graph)
 
 
-def test_migrate_resume_export_inspect_and_roll_back(folder, tmp_path, capsys):
+def test_migrate_resume_export_and_run_every_command(folder, tmp_path, capsys):
     home = f"{folder}/model"
     before = predictions(estimator(home).train(inputs, steps=2))
     oracle = predictions(estimator(str(tmp_path)).train(inputs, steps=8))
@@ -75,3 +75,15 @@ def test_migrate_resume_export_inspect_and_roll_back(folder, tmp_path, capsys):
     assert_array_equal(predictions(estimator(f"{folder}/static")), trained)
     kept = f"{home}/tfra_compat_kept/stock-model.ckpt-2"
     assert_array_equal(predictions(estimator(kept)), before)
+
+    which, rows = ["--table", "table", "--id", "100"], []
+    for number, source in enumerate((home, export.decode())):
+        assert main(["rows", source, *which, "--out", f"{folder}/{number}.npz"]) == 0
+        rows.append(np.load(io.BytesIO(read(f"{folder}/{number}.npz")))["rows"])
+    dense = tf.train.load_variable(f"{folder}/static", "dense")
+    assert_allclose(np.concatenate(rows) @ dense, trained[[1, 1]], rtol=0, atol=1e-6)
+    assert main(["rows", home, *which, "--projector", f"{folder}/projector"]) == 0
+    assert "projector_config.pbtxt" in names_in(f"{folder}/projector")
+    assert main(["forget", home, *which]) == 0
+    with fresh_graph({}):
+        assert IDS[(predictions(estimator(home)) != trained)[:, 0]].tolist() == [100]

@@ -39,7 +39,14 @@ def test_commands_name_the_package(stand_in, cause, tmp_path, capsys):
     stand_in(SOURCES[cause])
     prefix, _ = trained_checkpoint(tmp_path / "model", swapped(), DECLARED)
     assert main(["inspect", prefix]) == 0 and "tensorflow_io" not in sys.modules
-    for command in (["inspect"], ["convert", "--to", "static", prefix]):
+    which = ["--table", "table", "--id", "1"]
+    for command in (
+        ["inspect"],
+        ["convert", "--to", "static", prefix],
+        ["rows", *which],
+        ["rows", *which, prefix, "--out"],
+        ["forget", *which],
+    ):
         capsys.readouterr()
         assert main([*command, "madeup://bucket/model"]) == 1
         assert (

@@ -31,6 +31,7 @@ def execute(arguments: argparse.Namespace) -> int:
     with checkpoint_command.opened(arguments.model, target, exports=True) as checkpoint:
         from tensorflow.io import gfile
 
+        from tfra_compat.checkpoints import files
         from tfra_compat.checkpoints.row_dump import RowDump
 
         if arguments.table in checkpoint.static_names:
@@ -41,8 +42,8 @@ def execute(arguments: argparse.Namespace) -> int:
         if arguments.table not in checkpoint.table_names:
             tables = [x for x in checkpoint.table_names if checkpoint.table(x).keys_from == x]
             raise ids.no_such_table(arguments.table, checkpoint.prefix, tables)
-        is_free = arguments.projector and gfile.isdir(target) and not gfile.listdir(target)
-        if target and gfile.exists(target) and not is_free:
+        is_free = arguments.projector and gfile.isdir(target) and not files.entries(target)
+        if target and files.exists(target) and not is_free:
             raise UsageError(f"{target!r} exists; name a new one")
         table = checkpoint.table(arguments.table)
         field = ids.field_of(table, arguments)
