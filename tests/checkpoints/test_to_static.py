@@ -132,6 +132,7 @@ def test_a_failure_leaves_only_the_folders_that_were_there(tmp_path, command, hi
 @pytest.mark.parametrize("hashed", [True, False])
 def test_the_errors_of_whole_reads_name_commands_that_work(tmp_path, command, monkeypatch, hashed):
     monkeypatch.chdir(tmp_path)
+    (tmp_path / "ids.txt").write_text("7\n")
     messages = []
 
     def fails(read, *arguments):
@@ -141,6 +142,7 @@ def test_the_errors_of_whole_reads_name_commands_that_work(tmp_path, command, mo
 
     with swapped(hashed=hashed, parts=None) as job:
         prefix = job.initialize().train(WORDS).save(tmp_path / "it's a model")
+        tf.train.export_meta_graph(prefix + ".meta")
         fails(job.session.run, job.table)
         fails(tf.train.load_variable, prefix, "table")
         graph = job.session.graph.as_graph_def()
@@ -148,7 +150,9 @@ def test_the_errors_of_whole_reads_name_commands_that_work(tmp_path, command, mo
     with swapped({"exclude": "table"}, hashed=hashed, parts=None) as job:
         fails(job.restore, prefix)
     for number, message in enumerate(messages):
-        static, npz, *_ = map(shlex.split, re.findall("`tfra-compat (convert .*?)`", message))
+        static, npz, rows, *_ = map(shlex.split, re.findall("`tfra-compat (.*?)`", message))
+        words = [{"NAME": "table", "FILE": "ids.txt"}.get(each, each) for each in rows]
+        assert "\n7\town\t" in "\n" + command(*words).out
         command(*(f"{number}" if each == "NEW_DIR" else each for each in static))
         assert tf.train.load_variable(f"{number}", "table").shape == (len(DECLARED), DIM)
         command(*(f"{number}.npz" if each == "rows.npz" else each for each in npz))

@@ -9,18 +9,18 @@ def for_hashes(source: str) -> str:
     """`source` is a checkpoint or a model directory. It is empty if none is known."""
     return (
         f"{_to_static(source, 'weighted')}, in which the keys of each bucket share a row and any "
-        f"other row is exact. {_to_npz(source)}. {_AVERAGING}. Hashed tables lose their buckets by "
+        f"other row is exact. {_exact_rows(source)}. {_AVERAGING}. Hashed tables lose their buckets by "
         "default, also under an L2 penalty and for out-of-vocabulary words. One that is always "
         "trained with `tfra-compat run --keep-buckets` can be read whole"
     )
 
 
 def for_ids(source: str) -> str:
-    return f"{_to_static(source, 'drop')}, without those ids. {_to_npz(source)}. {_AVERAGING}"
+    return f"{_to_static(source, 'drop')}, without those ids. {_exact_rows(source)}. {_AVERAGING}"
 
 
 def for_size(source: str) -> str:
-    return _to_npz(source)
+    return _exact_rows(source)
 
 
 _AVERAGING = "To average checkpoints, give `--to static` all of them"
@@ -31,9 +31,17 @@ def _to_static(source: str, rule: str) -> str:
     return f"For a script that needs one tensor, `{command}` writes an ordinary checkpoint"
 
 
-def _to_npz(source: str) -> str:
-    return f"`{_convert(source)} rows.npz --to npz` gives every key with its own row"
+def _exact_rows(source: str) -> str:
+    return (
+        f"`{_convert(source)} rows.npz --to npz` gives every key with its own row, and "
+        f"`tfra-compat rows {_quoted(source)} --table NAME --ids FILE` the rows of your own ids, "
+        "also for the projector"
+    )
 
 
 def _convert(source: str) -> str:
-    return f"tfra-compat convert {shlex.quote(source) if source else 'MODEL_DIR'}"
+    return f"tfra-compat convert {_quoted(source)}"
+
+
+def _quoted(source: str) -> str:
+    return shlex.quote(source) if source else "MODEL_DIR"
