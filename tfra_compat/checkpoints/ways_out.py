@@ -9,9 +9,9 @@ def for_hashes(source: str) -> str:
     """`source` is a checkpoint or a model directory. It is empty if none is known."""
     return (
         f"{_to_static(source, 'weighted')}, in which the keys of each bucket share a row and any "
-        f"other row is exact. {_exact_rows(source)}. {_AVERAGING}. Hashed tables lose their buckets by "
-        "default, also under an L2 penalty and for out-of-vocabulary words. One that is always "
-        "trained with `tfra-compat run --keep-buckets` can be read whole"
+        f"other row is exact. {_exact_rows(source)}. {_AVERAGING}. Hashed tables lose their "
+        "buckets by default, also under an L2 penalty and for out-of-vocabulary words. One that is "
+        "always trained with `tfra-compat run --keep-buckets` can be read whole"
     )
 
 
