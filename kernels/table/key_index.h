@@ -6,11 +6,15 @@
 // stops at the first bucket whose count is zero.
 // Deletion: lowers those counts again. There are no tombstones, and no other entry moves.
 // Growth: by half, and only in Reserve, so that Insert cannot fail. Each index has a ladder of
-// sizes of its own, so indexes that fill at one pace are not all rebuilt in one step.
+// sizes of its own, so indexes that fill at one pace do not all grow in one step.
+// A large index would stall a step if it moved all its keys at once. So it keeps the old array for
+// a while, and each Reserve moves some, in the order of their hashes. A hash thus tells which array
+// has its key. The move is over before the old array holds 2% more keys than it was made for.
 
 #ifndef KERNELS_TABLE_KEY_INDEX_H_
 #define KERNELS_TABLE_KEY_INDEX_H_
 
+#include <algorithm>
 #include <atomic>
 #include <cmath>
 #include <cstdint>
@@ -40,8 +44,12 @@ class KeyIndex {
 
   size_t size() const { return size_; }
 
-  // Where a search for the key starts, until the index grows.
-  const Bucket* HomeOf(int64_t key) const { return size_ > 0 ? buckets() + Home(key) : &kEmpty; }
+  // Where a search for the key starts, until the next Reserve.
+  const Bucket* HomeOf(int64_t key) const {
+    if (size_ == 0) return &kEmpty;
+    const uint64_t hash = Hash(key);
+    return &ArrayOf(hash)[ArrayOf(hash).Home(hash)];
+  }
 
   const Bucket* Prefetch(int64_t key) const {
     const Bucket* home = HomeOf(key);
@@ -57,41 +65,41 @@ class KeyIndex {
   Row Find(int64_t key, const Bucket* home) const {
     if (const unsigned matches = Matches(*home, key)) return home->rows[__builtin_ctz(matches)];
     if (home->passed == 0) return kNoRow;
-    const auto [bucket, slot] = Search(key);
+    const uint64_t hash = Hash(key);
+    const auto [bucket, slot] = ArrayOf(hash).Search(hash, key);
     return bucket ? bucket->rows[slot] : kNoRow;
   }
 
   // Makes room for `keys` in all. On failure nothing changes.
   void Reserve(MemoryBudget* budget, size_t keys) {
-    if (keys <= bucket_count_ * kKeysPerBucket) return;
-    KeyIndex larger;
-    larger.salt_ = bucket_count_ > 0 ? salt_ : NextSalt();
-    larger.bucket_count_ = larger.BucketsFor(keys);
-    larger.block_ = Block(budget, larger.bucket_count_ * sizeof(Bucket));
-    ForEach([&](int64_t key, Row row) { larger.Insert(key, row); });
-    *this = std::move(larger);
+    if (keys > array_.capacity()) {
+      if (array_.count == 0) salt_ = NextSalt();
+      const size_t count = BucketsFor(keys);
+      Array larger{Block(budget, count * sizeof(Bucket)), count};
+      MoveKeysBelow(kHashes);
+      old_ = std::exchange(array_, std::move(larger));
+      moved_ = 0;
+    }
+    if (moved_ == kHashes || keys <= old_.capacity()) return;
+    const size_t due = (keys - old_.capacity()) * kMovedBucketsPerKey + kMovedBucketsAtOnce;
+    MoveKeysBelow(due >= old_.count ? kHashes : (uint64_t{due} << 32) / old_.count);
   }
 
   // The key must be absent, and room must be reserved.
   void Insert(int64_t key, Row row) noexcept {
-    size_t at = Home(key);
-    for (; buckets()[at].used == kAllUsed; at = Next(at)) {
-      if (buckets()[at].passed < kSaturated) ++buckets()[at].passed;
-    }
-    Bucket& bucket = buckets()[at];
-    const int slot = __builtin_ctz(~bucket.used);
-    bucket.keys[slot] = key;
-    bucket.rows[slot] = row;
-    bucket.used |= 1 << slot;
+    const uint64_t hash = Hash(key);
+    ArrayOf(hash).Insert(hash, key, row);
     ++size_;
   }
 
   // Returns the row that the key had, or kNoRow. May be called from ForEach.
   Row Erase(int64_t key) noexcept {
-    const auto [bucket, slot] = Search(key);
+    const uint64_t hash = Hash(key);
+    const Array& array = ArrayOf(hash);
+    const auto [bucket, slot] = array.Search(hash, key);
     if (bucket == nullptr) return kNoRow;
-    for (size_t at = Home(key); buckets() + at != bucket; at = Next(at)) {
-      if (buckets()[at].passed < kSaturated) --buckets()[at].passed;
+    for (size_t at = array.Home(hash); &array[at] != bucket; at = array.Next(at)) {
+      if (array[at].passed < kSaturated) --array[at].passed;
     }
     bucket->used &= ~(1 << slot);
     --size_;
@@ -100,11 +108,13 @@ class KeyIndex {
 
   template <typename Visitor>
   void ForEach(Visitor&& visit) const {
-    for (size_t at = 0; at < bucket_count_; ++at) {
-      const Bucket& bucket = buckets()[at];
-      for (unsigned left = bucket.used; left != 0; left &= left - 1) {
-        const int slot = __builtin_ctz(left);
-        visit(bucket.keys[slot], bucket.rows[slot]);
+    for (const Array* array : {&array_, &old_}) {
+      for (size_t at = 0; at < array->count; ++at) {
+        const Bucket& bucket = (*array)[at];
+        for (unsigned left = bucket.used; left != 0; left &= left - 1) {
+          const int slot = __builtin_ctz(left);
+          visit(bucket.keys[slot], bucket.rows[slot]);
+        }
       }
     }
   }
@@ -115,6 +125,40 @@ class KeyIndex {
   static constexpr uint16_t kAllUsed = (1 << kSlots) - 1;
   static constexpr uint16_t kSaturated = UINT16_MAX;
   static constexpr Bucket kEmpty{};
+  static constexpr uint64_t kHashes = uint64_t{1} << 32;
+  static constexpr size_t kMovedBucketsAtOnce = 1 << 13, kMovedBucketsPerKey = 16;
+
+  struct Array {
+    size_t capacity() const { return count * kKeysPerBucket; }
+    Bucket& operator[](size_t at) const { return reinterpret_cast<Bucket*>(block.data())[at]; }
+    size_t Next(size_t at) const { return at + 1 == count ? 0 : at + 1; }
+    size_t Home(uint64_t hash) const { return (hash * count) >> 32; }
+
+    void Insert(uint64_t hash, int64_t key, Row row) const noexcept {
+      size_t at = Home(hash);
+      for (; (*this)[at].used == kAllUsed; at = Next(at)) {
+        if ((*this)[at].passed < kSaturated) ++(*this)[at].passed;
+      }
+      Bucket& bucket = (*this)[at];
+      const int slot = __builtin_ctz(~bucket.used);
+      bucket.keys[slot] = key;
+      bucket.rows[slot] = row;
+      bucket.used |= 1 << slot;
+    }
+
+    std::pair<Bucket*, int> Search(uint64_t hash, int64_t key) const {
+      // After enough deletions every count can be above zero, so one lap is the limit.
+      for (size_t at = Home(hash), left = count; left > 0; at = Next(at), --left) {
+        Bucket& bucket = (*this)[at];
+        if (const unsigned matches = Matches(bucket, key)) return {&bucket, __builtin_ctz(matches)};
+        if (bucket.passed == 0) break;
+      }
+      return {nullptr, 0};
+    }
+
+    Block block;
+    size_t count = 0;
+  };
 
   // Keys often arrive in another index's order, from a checkpoint or an export. Under the same
   // hash they would all crowd into the first buckets of a smaller index.
@@ -129,9 +173,8 @@ class KeyIndex {
     return static_cast<size_t>(count);
   }
 
-  Bucket* buckets() const { return reinterpret_cast<Bucket*>(block_.data()); }
-  size_t Next(size_t at) const { return at + 1 == bucket_count_ ? 0 : at + 1; }
-  size_t Home(int64_t key) const { return ((Mix(key ^ salt_) >> 32) * bucket_count_) >> 32; }
+  uint64_t Hash(int64_t key) const { return Mix(key ^ salt_) >> 32; }
+  const Array& ArrayOf(uint64_t hash) const { return hash < moved_ ? array_ : old_; }
 
   // A bit for the slot that holds the key, if any.
   static unsigned Matches(const Bucket& bucket, int64_t key) {
@@ -140,19 +183,27 @@ class KeyIndex {
     return matches & bucket.used;
   }
 
-  std::pair<Bucket*, int> Search(int64_t key) const {
-    if (size_ == 0) return {nullptr, 0};
-    // After enough deletions every count can be above zero, so one lap is the limit.
-    for (size_t at = Home(key), left = bucket_count_; left > 0; at = Next(at), --left) {
-      Bucket& bucket = buckets()[at];
-      if (const unsigned matches = Matches(bucket, key)) return {&bucket, __builtin_ctz(matches)};
-      if (bucket.passed == 0) break;
+  // The counts of the old array stay too high, which only makes a search longer.
+  void MoveKeysBelow(uint64_t end) noexcept {
+    if (end <= moved_) return;
+    const size_t first = old_.Home(moved_), homes = old_.Home(end - 1) - first + 1;
+    for (size_t at = first, seen = 1; seen <= old_.count; at = old_.Next(at), ++seen) {
+      Bucket& bucket = old_[at];
+      for (unsigned left = bucket.used; left != 0; left &= left - 1) {
+        const int slot = __builtin_ctz(left);
+        if (const uint64_t hash = Hash(bucket.keys[slot]); hash < end) {
+          array_.Insert(hash, bucket.keys[slot], bucket.rows[slot]);
+          bucket.used &= ~(1 << slot);
+        }
+      }
+      if (seen >= homes && bucket.passed == 0) break;
     }
-    return {nullptr, 0};
+    moved_ = end;
+    if (end == kHashes) old_ = Array();
   }
 
-  Block block_;
-  size_t bucket_count_ = 0;
+  Array array_, old_;
+  uint64_t moved_ = kHashes;  // The keys whose hashes are not below this are still in old_.
   size_t size_ = 0;
   uint64_t salt_ = 0;
 };

@@ -14,7 +14,7 @@
 //
 // Batches. The time goes to waiting for memory, so a call probes its keys in a pipeline (Prober).
 // An update then sorts them by segment, and writes one segment at a time. Large batches run on
-// several threads. The indexes grow one at a time, so a step rehashes a sixteenth of the keys.
+// several threads. The indexes grow one at a time, and a large one over many steps.
 //
 // Updates run in two phases. The first probes, and reserves all the memory that the batch needs.
 // The second inserts and writes, and cannot fail. So a failed update changes nothing.

@@ -100,6 +100,45 @@ TEST(KeyIndexMatchesAMap) {
   }
 }
 
+TEST(KeyIndexMatchesAMapWhileItMovesToALargerArray) {
+  std::mt19937_64 random(3);
+  MemoryBudget budget(1 << 30);
+  KeyIndex index;
+  std::vector<Row> rows;  // By key.
+  size_t size = 0, steps_with_two_arrays = 0, last_bytes = 0;
+  const auto expect_all = [&] {
+    size_t seen = 0;
+    index.ForEach([&](int64_t key, Row row) { seen += rows[key] == row; });
+    EXPECT(seen == size && index.size() == size);
+    for (size_t key = 0; key < rows.size(); ++key) EXPECT(index.Find(key) == rows[key]);
+  };
+  for (size_t grown_at = 0; size < 200000;) {
+    index.Reserve(&budget, size + 1);
+    if (budget.used() > last_bytes) grown_at = rows.size();
+    if (budget.used() < last_bytes) steps_with_two_arrays += rows.size() - grown_at;
+    last_bytes = budget.used();
+    if (size > 30000 && rows.size() == grown_at + 100) expect_all();
+    rows.push_back(rows.size());
+    index.Insert(rows.back(), rows.back());
+    ++size;
+    const size_t key = random() % rows.size();
+    EXPECT(index.Find(key) == rows[key]);
+    if (random() % 4 != 0) continue;
+    size -= rows[key] != kNoRow;
+    EXPECT(index.Erase(key) == std::exchange(rows[key], kNoRow));
+  }
+  EXPECT(steps_with_two_arrays > 1000);
+  // A leap past the next size, in the middle of a move.
+  while (budget.used() <= last_bytes) {
+    last_bytes = budget.used();
+    index.Reserve(&budget, ++size);
+    rows.push_back(rows.size());
+    index.Insert(rows.back(), rows.back());
+  }
+  index.Reserve(&budget, 3 * size);
+  expect_all();
+}
+
 TEST(ChunkedArrayNeverMovesAnItem) {
   MemoryBudget budget(1 << 30);
   {
