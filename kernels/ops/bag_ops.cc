@@ -20,8 +20,8 @@ namespace {
 //
 // `layout` is the indices and the dense shape of a sparse tensor, or else a dense feature with a
 // line for each bag. That has an id for each of its values, of which '' and -1 stand for none.
-// `weights` are those of the other values. `needs_bags` refuses an empty batch, as a reshape to
-// [batch size, -1] does.
+// `weights` are those of the other values, unless they are a dense feature too, in which 0 stands
+// for none. `needs_bags` refuses an empty batch, as a reshape to [batch size, -1] does.
 REGISTER_OP("TfraCompatPrepareBags")
     .Input("ids: int64")
     .Input("default_id: int64")
@@ -34,6 +34,7 @@ REGISTER_OP("TfraCompatPrepareBags")
     .Output("kept_weights: W * float")
     .Attr("Tlayout: list({string, int32, int64}) >= 1")
     .Attr("W: int >= 0")
+    .Attr("dense_weights: bool = false")
     .Attr("only_positive_weights: bool = false")
     .Attr("needs_bags: bool = false")
     .SetShapeFn(Vectors);
@@ -98,6 +99,7 @@ class PrepareBagsKernel : public Kernel {
       : Kernel(c),
         layout_inputs_(Attr<tf::DataTypeVector>(c, "Tlayout").size()),
         is_weighted_(Attr<int>(c, "W") > 0),
+        dense_weights_(Attr<bool>(c, "dense_weights")),
         only_positive_weights_(Attr<bool>(c, "only_positive_weights")),
         needs_bags_(Attr<bool>(c, "needs_bags")) {}
 
@@ -176,16 +178,21 @@ class PrepareBagsKernel : public Kernel {
   // TensorFlow compares the lengths only by broadcasting a mask, and by gathering what that keeps.
   // So one id without a weight is no error: it is what a dense weight of zero leaves.
   void Prune(tf::OpKernelContext* context, Entries& entries) const {
-    absl::Span<const float> weights;
+    std::vector<float>& weights = entries.weights;
     std::vector<int64_t>&ids = entries.ids, &bags = entries.bags;
     size_t count = ids.size(), kept = 0;
     if (is_weighted_) {
       const tf::Tensor& given = context->input(kLayout + layout_inputs_);
-      weights = ElementsOf<float>(given);
+      weights.resize(given.NumElements());
+      size_t present = 0;
+      for (const float weight : ElementsOf<float>(given)) {
+        weights[present] = weight;
+        present += !dense_weights_ || weight != 0;
+      }
+      weights.resize(present);
       const bool broadcasts = weights.size() == count || weights.size() == 1 || count == 1;
-      RequireAgreement(given.dims() == 1 && broadcasts, "ids and the weights");
+      RequireAgreement((dense_weights_ || given.dims() == 1) && broadcasts, "ids and the weights");
       if (count == 1) count = ids[0] < 0 ? 0 : weights.size();
-      entries.weights.resize(weights.size());
     }
     for (size_t i = 0; i < count; ++i) {
       RequireAgreement(i < ids.size(), "ids and the weights");
@@ -194,7 +201,7 @@ class PrepareBagsKernel : public Kernel {
       if (is_weighted_) {
         RequireAgreement(i < weights.size(), "ids and the weights");
         if (only_positive_weights_ && !(weights[i] > 0)) continue;
-        entries.weights[kept] = weights[i];
+        weights[kept] = weights[i];
       }
       if (bags[i] < 0 || bags[i] >= entries.bag_count) {
         Fail(ErrorCode::kInvalidArgument, "a sparse lookup has an id in row ", bags[i],
@@ -207,20 +214,27 @@ class PrepareBagsKernel : public Kernel {
     bags.resize(kept);
   }
 
+  static bool AreSortedWithNoGap(const std::vector<int64_t>& bags, int64_t bag_count) {
+    uint64_t steps = 0;
+    for (size_t i = 1; i < bags.size(); ++i) steps |= bags[i] - bags[i - 1];
+    return steps <= 1 && !bags.empty() && bags.front() == 0 && bags.back() == bag_count - 1;
+  }
+
   // Sorts the entries by bag, keeping their order within each, and fills the empty bags.
   void Fill(tf::OpKernelContext* context, Entries& entries) const {
     const int64_t bag_count = entries.bag_count;
     RequireInt32Positions(entries.ids.size() + bag_count);
     bool* is_empty = Vector<bool>(context, 3, bag_count);
+    if (AreSortedWithNoGap(entries.bags, bag_count)) {
+      std::fill_n(is_empty, bag_count, false);
+      return;
+    }
     std::vector<int32_t> next(bag_count);
     for (const int64_t bag : entries.bags) ++next[bag];
     size_t count = 0;
     for (int64_t bag = 0; bag < bag_count; ++bag) {
       is_empty[bag] = next[bag] == 0;
       count += std::max(std::exchange(next[bag], count), 1);
-    }
-    if (count == entries.ids.size() && std::is_sorted(entries.bags.begin(), entries.bags.end())) {
-      return;
     }
     const int64_t default_id = ElementsOf<int64_t>(context->input(kDefaultId))[0];
     Entries filled{bag_count, std::vector<int64_t>(count, default_id), std::vector<int64_t>(count),
@@ -236,7 +250,7 @@ class PrepareBagsKernel : public Kernel {
   }
 
   const int layout_inputs_;
-  const bool is_weighted_, only_positive_weights_, needs_bags_;
+  const bool is_weighted_, dense_weights_, only_positive_weights_, needs_bags_;
 };
 
 // Reads and checks the inputs of TFRA_COMPAT_REGISTER_BAG_OP.

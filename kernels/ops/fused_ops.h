@@ -3,6 +3,7 @@
 #ifndef KERNELS_OPS_FUSED_OPS_H_
 #define KERNELS_OPS_FUSED_OPS_H_
 
+#include <algorithm>
 #include <vector>
 
 #include "kernels/ops/signatures.h"
@@ -29,16 +30,18 @@ inline void RequireInt32Positions(size_t count) {
 inline size_t KeepFirstOfEach(std::vector<int64_t>& ids, int32_t* positions) {
   size_t mask = 1;
   while (mask < 4 * ids.size()) mask = 2 * mask + 1;
+  const int shift = __builtin_clzll(mask);
   std::vector<int32_t> slots(mask + 1, -1);
-  size_t distinct = 0;
+  int32_t distinct = 0;
   for (size_t i = 0; i < ids.size(); ++i) {
-    size_t slot = Mix(ids[i]) & mask;
-    while (slots[slot] >= 0 && ids[slots[slot]] != ids[i]) slot = (slot + 1) & mask;
-    if (slots[slot] < 0) {
-      slots[slot] = distinct;
-      ids[distinct++] = ids[i];
-    }
-    positions[i] = slots[slot];
+    // Whether an id is new cannot be predicted, so only a collision takes a branch: a free slot
+    // leads to the place that the id would get.
+    const int64_t id = ids[distinct] = ids[i];
+    const auto place_at = [&](size_t slot) { return std::min<uint32_t>(slots[slot], distinct); };
+    size_t slot = Mix(id) >> shift;
+    while (ids[place_at(slot)] != id) slot = (slot + 1) & mask;
+    positions[i] = slots[slot] = place_at(slot);
+    distinct += positions[i] == distinct;
   }
   return distinct;
 }

@@ -152,7 +152,8 @@ _FORMS = list(itertools.product([False, True], [False, True], COMBINERS))
 def test_columns_match_stock_fused_or_not(seed):
     form = dict(zip(("is_weighted", "is_sparse", "combiner"), _FORMS[seed % len(_FORMS)]))
     run = functools.partial(train_columns, seed, **form, optimizer=_OPTIMIZERS[seed % 8])
-    behaviour = {"ref_variables": seed % 5 == 4}
+    # Keras cannot train ref variables.
+    behaviour = {"ref_variables": seed % 5 == 4 and "keras" not in run.keywords["optimizer"]}
     options = {"keep_buckets": seed % 4 in (1, 2)}
     with fresh_graph(**behaviour):
         expected, _ = run(without_graph_rewrites())
@@ -170,22 +171,38 @@ def test_columns_match_stock_fused_or_not(seed):
         assert not FUSED & ops.keys()
 
 
-def test_an_embedding_and_a_linear_weight_share_their_ids():
+def by_layers(features, column):
+    deep = columns.input_layer(features, [columns.embedding_column(column, DIM)])
+    return minimize(loss_of(deep, columns.linear_model(features, [column])))
+
+
+def by_canned_estimator(features, column):
+    estimator = tf.estimator.DNNLinearCombinedClassifier(
+        "ram://unused",
+        linear_feature_columns=[column],
+        dnn_feature_columns=[columns.embedding_column(column, DIM)],
+        dnn_hidden_units=[2],
+    )
+    tf.train.get_or_create_global_step()
+    return estimator.model_fn(features, [[0.0], [1.0]], "train", estimator.config).train_op
+
+
+@pytest.mark.parametrize("model", [by_layers, by_canned_estimator])
+def test_an_embedding_and_a_linear_weight_share_their_ids(model):
     with fresh_graph({}):
-        features, column = {"a": tf.placeholder(tf.string, [None])}, categorical("words", "a")
+        words = tf.placeholder(tf.string, [None])
         with tf.variable_scope("net", partitioner=tf.min_max_variable_partitioner(2, 0, 8)):
-            deep = columns.input_layer(features, [columns.embedding_column(column, DIM)])
-            step = minimize(loss_of(deep, columns.linear_model(features, [column])))
+            step = model({"a": words}, categorical("words", "a"))
         with initialized_session() as session:
-            session.run(step, {features["a"]: ["w1", ""]}, **(trace := tracing()))
+            session.run(step, {words: ["w1", ""]}, **(trace := tracing()))
     ops = ops_of(trace)
-    assert [ops[op] for op in ("StringToHashBucketFast", PREPARE, COMBINE, GRADIENT)] == [
+    assert (ops["StringToHashBucketFast"], ops[PREPARE], ops[COMBINE], ops[GRADIENT]) == (
         1,
         1,
         2,
         2,
-    ]
-    assert not {*STOCK, "Select", "Where", "GatherNd"} & ops.keys()
+    )
+    assert not {*STOCK, "Where", "GatherNd"} & ops.keys()
 
 
 def compare(script, **options):
@@ -255,6 +272,27 @@ def test_odd_batches_give_what_stock_gives_or_fail_as_there(is_weighted):
 
     [ops] = compare(script)
     assert ops.keys() >= FUSED
+
+
+def test_dense_weights_that_do_not_line_up_with_their_values():
+    def script():
+        words, weights = (tf.placeholder(each, [None, None]) for each in (tf.string, tf.float32))
+        column = categorical("words", "a", "wa")
+        embedded = columns.embedding_column(column, DIM, initializer=rows_by_name)
+        rows, trace = columns.input_layer({"a": words, "wa": weights}, [embedded]), tracing()
+        batches = [
+            ([["w1", ""], ["w2", "w3"]], [[0, 2], [3, 4]]),
+            ([["w1", "w2"]], [[1], [np.nan]]),
+            ([["w1"]], [[-0.0]]),
+            ([["w1", "w2", "w3"]], [[1, 0, 2]]),
+            ([["w1", ""]], [[1, 2]]),
+        ]
+        with initialized_session() as session:
+            feeds = (dict(zip((words, weights), batch)) for batch in batches)
+            return [outcome(session, rows, each, **trace) for each in feeds], [trace]
+
+    [ops] = compare(script)
+    assert (ops[PREPARE], ops["Where"]) == (1, 0)
 
 
 _BATCH = ([[2, 0], [0, 0], [0, 1], [2, 1], [3, 0]], [4, 9, -1, 4, 7], [1, 2, 3, 0.5, -1], [4, 2])

@@ -27,8 +27,8 @@ _KEPT = ("GatherV2", "all", ("Reshape", ("Where", "mask"), -1), 0)
 _VALID = ("GreaterEqual", "ids", 0)
 _VALID_WITH_WEIGHTS = ("LogicalAnd", _VALID, ("Fill", ("Shape", "weights"), [True]))
 _FIRST_COLUMN = ("StridedSlice", "source", [0, 0], [0, 1], [1, 1])
-_PRESENT = ("Where", ("NotEqual", "feature", "missing"))
-_MISSING = {STRING: b"", INT32: -1, INT64: -1}
+_PRESENT = ("GatherNd", "feature", ("Where", ("NotEqual", "feature", "missing")))
+_MISSING = {STRING: b"", FLOAT: 0.0, INT32: -1, INT64: -1}
 # They take any value, so they may also be given those that stand for none.
 _ELEMENTWISE = ("AsString", "Cast", *STRING_HASHES)
 
@@ -75,6 +75,7 @@ def fuse(chain: Chain, unique: Node, same_sign: Mapping[Tensor, Tensor]) -> Bags
     layout = _layout(chain, indices, shape)
     if dense := _dense_feature(chain, layout.inputs, ids, unique):
         layout, ids = layout._replace(inputs=dense[:1]), dense[1]
+    dense_weights = pruning.weights and _feature_of(chain, chain.skip_identities(*pruning.weights))
     prepare = chain.add(
         unique,
         "bags",
@@ -82,7 +83,8 @@ def fuse(chain: Chain, unique: Node, same_sign: Mapping[Tensor, Tensor]) -> Bags
         ids,
         filled["default"],
         layout.inputs,
-        pruning.weights,
+        [dense_weights] if dense_weights else pruning.weights,
+        dense_weights=bool(dense_weights),
         only_positive_weights=len(pruning.masks) == 2,
     )
     distinct, positions, numbers, is_empty, *weights = chain.put(prepare, Tensor(unique.name))
@@ -204,6 +206,19 @@ def _shape_of(chain: Chain, tensor: Tensor) -> Sizes:
     return tuple(f"shape({tensor})[{axis}]" if size is None else size for axis, size in sizes)
 
 
+def _feature_of(chain: Chain, values: Tensor) -> Tensor | None:
+    """The dense feature, if these are all of its values that do not stand for none."""
+    graph = chain.graph
+    found = chain.match(values, _PRESENT)
+    if not found or graph.dtype(values) not in _MISSING or not graph.shape(found["feature"]).rank:
+        return None
+    missing = found["missing"]
+    if graph[missing].op == "Cast" and graph.dtype(graph[missing].inputs[0]) == INT32:
+        chain.nodes.add(missing.node)
+        missing = graph[missing].inputs[0]
+    return found["feature"] if chain.match(missing, [_MISSING[graph.dtype(values)]]) else None
+
+
 def _dense_feature(
     chain: Chain, layout: list[Tensor], ids: Tensor, near: Node
 ) -> list[Tensor] | None:
@@ -213,18 +228,10 @@ def _dense_feature(
     while graph[ids].op in _ELEMENTWISE:
         steps.append(graph[ids])
         ids = graph[ids].inputs[0]
-    if graph[ids].op != "GatherNd" or graph[indices].op != "Where":
+    feature = _feature_of(chain, ids)
+    if not feature or graph[ids].inputs[1] != indices or graph.shape(feature).rank != 2:
         return None
-    feature = graph[ids].inputs[0]
-    found = chain.match(ids, ("GatherNd", "feature", "indices"), indices=indices)
-    present = found and chain.match(indices, _PRESENT, feature=feature)
-    if not present or graph.dtype(feature) not in _MISSING or graph.shape(feature).rank != 2:
-        return None
-    missing = present["missing"]
-    if graph[missing].op == "Cast" and graph.dtype(graph[missing].inputs[0]) == INT32:
-        chain.nodes.add(missing.node)
-        missing = graph[missing].inputs[0]
-    if not chain.match(missing, [_MISSING[graph.dtype(feature)]]):
+    if graph.dtype(feature) == FLOAT:
         return None
     if chain.value(shape) != _shape_of(chain, feature):
         return None
