@@ -77,7 +77,9 @@ FORMS = {
 
 
 class Model:
-    def __init__(self, form, rows=LARGE, parts=3, optimizer=None, swaps=True, **arguments):
+    def __init__(
+        self, form, rows=LARGE, parts=3, optimizer=None, scope="", swaps=True, **arguments
+    ):
         self.form, self._swaps = form, swaps
         dtype = tf.string if isinstance(form.values[0], str) else tf.int64
         self.values = tf.placeholder(dtype, [None], "values")
@@ -87,7 +89,11 @@ class Model:
             "note", initializer=tf.constant(["a string", "is copied too"]), trainable=False
         )
         self._global_step = tf.train.get_or_create_global_step()
-        self._step = minimize(loss_of(tf.cast(self.rows, tf.float32)), optimizer and optimizer())
+        # Under a scope, as in the canned estimators, each partition of a slot has its own name.
+        with tf.variable_scope(scope):
+            self._step = minimize(
+                loss_of(tf.cast(self.rows, tf.float32)), optimizer and optimizer()
+            )
         self.saver = tf.train.Saver(sharded=True, save_relative_paths=True, max_to_keep=None)
         self._saves = 0
 

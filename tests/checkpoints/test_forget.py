@@ -63,7 +63,7 @@ def migrate(folder, form, options=(), rows=LARGE, with_buckets=False, **argument
         ("salted", {}, {"optimizer": tf.train.AdamOptimizer, "parts": None, "rows": 1009}),
         ("kept_hash", INCREMENTAL, {"rows": 2101, "parts": None}),
         ("ids", {}, {"optimizer": keras_adam, "rows": SMALL, "parts": 2}),
-        ("moved_ids", {}, {"rows": SMALL, "parts": 2}),
+        ("moved_ids", {}, {"rows": SMALL, "parts": 2, "scope": "dnn"}),
         ("second_field", {}, {"rows": 1009, "parts": None}),
     ],
 )
@@ -226,10 +226,13 @@ def test_the_receipt_counts_the_neighbours_and_lists_other_copies(command, tmp_p
         assert cause in command("forget", tmp_path / place, *flags(HASH, "a"), code=2).err
 
 
-def test_a_damaged_checkpoint_stops_it_before_any_change(command, tmp_path):
+def test_a_doubtful_id_or_a_damaged_checkpoint_stops_it_before_any_change(command, tmp_path):
     migrate(tmp_path, HASH, rows=7, parts=None)
     next(tmp_path.glob("model.ckpt-5.data-00000*")).write_bytes(b"short")
+    (tmp_path / "ids").write_text("a\nb \n")
     files = files_in(tmp_path)
+    error = command("forget", tmp_path, "--table=table", "--ids", tmp_path / "ids", code=2).err
+    assert "line 2: 'b ' has spaces around it" in error
     assert "model.ckpt-5" in command("forget", tmp_path, *flags(HASH, USERS[0]), code=1).err
     assert files_in(tmp_path) == files
 

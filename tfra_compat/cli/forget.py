@@ -29,6 +29,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def execute(arguments: argparse.Namespace) -> int:
+    ids.print_in_utf8()
     folder = arguments.model
     with checkpoint_command.one_line_errors(folder):
         from tfra_compat.checkpoints import folder_locks
@@ -86,7 +87,7 @@ class _Keys:
         self.table = max(tables, key=lambda each: (each.wide, gfile.exists(each.prefix + ".meta")))
         self.field = ids.field_of(self.table, arguments)
         distinct: dict[Any, None] = {}
-        for batch in ids.batches(arguments, self.field):
+        for batch in ids.batches(arguments, self.field, erases=True):
             distinct.update(dict.fromkeys(batch))
             if len(distinct) > MOST_IDS:
                 raise UsageError(f"one run forgets at most {MOST_IDS:,} ids; split the file")

@@ -5,6 +5,7 @@ from __future__ import annotations
 import argparse
 import contextlib
 import functools
+import io
 import itertools
 import os
 import re
@@ -38,6 +39,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="for a table with several fields: its first row, or a part of its description",
     )
     meaning("--keys", action="store_true", help="the ids are the table's keys, not original values")
+
+
+def print_in_utf8() -> None:
+    """As the ids came, whatever the locale is."""
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(encoding="utf-8", errors="surrogateescape")
 
 
 def no_such_table(name: str, place: str, tables: Sequence[str]) -> UsageError:
@@ -105,7 +112,9 @@ def keys_of(field: ValueField, table: SavedTable, values: Sequence[Any]) -> Any:
         raise UsageError(f"table '{table.name}': {error}") from None
 
 
-def batches(arguments: argparse.Namespace, field: ValueField) -> Iterator[list[Any]]:
+def batches(
+    arguments: argparse.Namespace, field: ValueField, erases: bool = False
+) -> Iterator[list[Any]]:
     """The ids in their order: text for a field that hashes text, and otherwise integers."""
     count, is_noted = 0, False
     with _lines(arguments) as lines:
@@ -120,6 +129,11 @@ def batches(arguments: argparse.Namespace, field: ValueField) -> Iterator[list[A
             padded = next((each for each in batch if each[1] != each[1].strip()), None)
             if padded and arguments.ids and not is_noted:
                 is_noted, where = True, _where(arguments, padded[0])
+                if erases:
+                    raise UsageError(
+                        f"{where}: {padded[1]!r} has spaces around it, and so is another id than "
+                        "without them. Remove them, or give it with --id if they are part of it"
+                    )
                 print(f"{where}: the spaces around {padded[1]!r} are part of it", file=sys.stderr)
             yield texts
     if not count:
@@ -129,7 +143,8 @@ def batches(arguments: argparse.Namespace, field: ValueField) -> Iterator[list[A
 @contextlib.contextmanager
 def _lines(arguments: argparse.Namespace) -> Iterator[Iterator[tuple[int, str]]]:
     if arguments.id:
-        yield enumerate(arguments.id, 1)
+        # Whatever the locale has made of their bytes.
+        yield enumerate((os.fsencode(x).decode(errors="surrogateescape") for x in arguments.id), 1)
         return
     try:
         file = open(arguments.ids, encoding="utf-8", errors="surrogateescape")  # noqa: SIM115

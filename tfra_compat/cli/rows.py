@@ -27,6 +27,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def execute(arguments: argparse.Namespace) -> int:
+    ids.print_in_utf8()
     target = arguments.out or arguments.projector
     with checkpoint_command.opened(arguments.model, target, exports=True) as checkpoint:
         from tensorflow.io import gfile
