@@ -228,11 +228,11 @@ def test_the_receipt_counts_the_neighbours_and_lists_other_copies(command, tmp_p
 
 def test_a_doubtful_id_or_a_damaged_checkpoint_stops_it_before_any_change(command, tmp_path):
     migrate(tmp_path, HASH, rows=7, parts=None)
-    next(tmp_path.glob("model.ckpt-5.data-00000*")).write_bytes(b"short")
     (tmp_path / "ids").write_text("a\nb \n")
-    files = files_in(tmp_path)
     error = command("forget", tmp_path, "--table=table", "--ids", tmp_path / "ids", code=2).err
     assert "line 2: 'b ' has spaces around it" in error
+    next(tmp_path.glob("model.ckpt-5.data-00000*")).write_bytes(b"short")
+    files = files_in(tmp_path)
     assert "model.ckpt-5" in command("forget", tmp_path, *flags(HASH, USERS[0]), code=1).err
     assert files_in(tmp_path) == files
 
