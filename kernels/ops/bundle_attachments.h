@@ -25,7 +25,9 @@ inline void Attach(const std::string& name, const tensorflow::BundleEntryProto& 
                    tensorflow::BundleEntryProto& host) {
   auto& fields = *host.GetReflection()->MutableUnknownFields(&host);
   fields.AddLengthDelimited(kAttachedNameField, name);
-  fields.AddLengthDelimited(kAttachedEntryField, entry.SerializeAsString());
+  // TensorFlow 2.22 does not export the overload that takes a temporary.
+  const std::string serialized = entry.SerializeAsString();
+  fields.AddLengthDelimited(kAttachedEntryField, serialized);
 }
 
 // Adds what is attached to `host`, as ordinary entries.
