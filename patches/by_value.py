@@ -134,6 +134,8 @@ class Copying:
         found = [self._copier(name_of(each)) for each in fetches] if gives_copies else []
         if not any(found):
             return stock(feeds, fetches)
+        fed = set(map(name_of, feeds))
+        found = [each if each and fed.isdisjoint(each.skipped) else None for each in found]
 
         def output(copier: copies.Copier, port: int) -> Any:
             return lowered.private.output(Tensor(copier.node.name, port))

@@ -278,6 +278,14 @@ def test_tables_that_an_array_holds_are_fetched_as_arrays():
     np.testing.assert_array_equal(values, [expected] * 3)
 
 
+def test_a_value_that_is_fed_in_place_of_a_table_is_what_comes_back():
+    with swapped(parts=None) as job:
+        passed = tf.identity(job.table)
+        fed = np.ones([ROWS, DIM], np.float32)
+        [value] = job.initialize().session.run([tf.identity(passed)], {passed: fed})
+        np.testing.assert_array_equal(value, fed)
+
+
 def test_a_moving_average_goes_back_too():
     with swapped(hashed=True, parts=None) as job:
         averages = tf.train.ExponentialMovingAverage(0.5)

@@ -25,11 +25,14 @@ class Copier(NamedTuple):
     node: Node
     table: str
     shape: tuple[int, ...]
+    # The tensors from the read to the fetch. A run that feeds one does not fetch the table.
+    skipped: frozenset[str]
 
 
 def copier(nodes: Mapping[str, Node], fetched: Tensor) -> Copier | None:
-    node = nodes[fetched.node]
+    node, skipped = nodes[fetched.node], {str(fetched)}
     while node.op == "Identity" and not node.controls:
+        skipped.add(str(node.inputs[0]))
         node = nodes[node.inputs[0].node]
     if node.op != "TfraCompatReadDeclaredRows" or not (column := _own_column(nodes, node)):
         return None
@@ -37,7 +40,7 @@ def copier(nodes: Mapping[str, Node], fetched: Tensor) -> Copier | None:
     row_shape = dims_of(node.attr("row_shape").shape) or ()
     geometry = Geometry(column.attr("declared_rows").i, column.attr("shards").i, "div")
     shape = (geometry.rows_in(column.attr("shard").i), *row_shape)
-    return Copier(twin, column.attr("table_name").s.decode(), shape)
+    return Copier(twin, column.attr("table_name").s.decode(), shape, frozenset(skipped))
 
 
 def read_as_rows(
