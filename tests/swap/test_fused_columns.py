@@ -409,7 +409,7 @@ def test_each_tensor_of_a_fused_column_can_be_fetched_and_fed():
                 actual = outcome(session, ends, {**feeds, tensor: value}, **trace)
             except ValueError as error:
                 assert f"{tensor.name} cannot be fed" in str(error)
-                assert "embedding_lookup_sparse/embedding_lookup/" in tensor.name
+                assert "embedding_lookup_sparse/embedding_lookup" in tensor.name
                 continue
             expected = outcome(stock, stock_ends, {**stock_feeds, tensor.name: value})
             assert_close({tensor.name: actual}, {tensor.name: expected})

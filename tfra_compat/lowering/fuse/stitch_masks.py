@@ -7,10 +7,13 @@ cost a dozen ops and a copy of the gradient per shard, and hide the gradient fro
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+
 from tfra_compat.graph.gradients import is_gradient
 from tfra_compat.graph.graph import Graph
 from tfra_compat.graph.nodes import Node, Tensor
 from tfra_compat.graph.patterns import match
+from tfra_compat.graph.walk import walk
 
 _WINS = ("Equal", ("GatherV2", "winners", "places", 0), "numbers")
 _MASKED = ("Mul", ("GatherV2", "rows", "places", 0), ("Reshape", ("Cast", _WINS), "shape"))
@@ -24,8 +27,18 @@ def drop(graph: Graph, places: list[Tensor], reason: str) -> None:
                 found = match(graph, Tensor(user.name), _MASKED)
                 if found and _is_from_gradient(graph, user, graph[found["winners"]], places):
                     graph.put(graph[user.inputs[0]].renamed(user.name))
-                    for name in found.nodes[1:]:
+                    for name in (user.inputs[0].node, *_mask_ops(graph, user, found["rows"])):
                         graph.bypass(name, reason)
+
+
+def _mask_ops(graph: Graph, masked: Node, rows: Tensor) -> Iterator[str]:
+    scope = masked.name.rpartition("/")[0]
+
+    def earlier(name: str) -> list[str]:
+        inputs = (each.node for each in graph[name].inputs if each != rows)
+        return [each for each in inputs if each.startswith(f"{scope}/")]
+
+    return walk([masked.inputs[1].node], earlier)
 
 
 def _is_from_gradient(graph: Graph, masked: Node, winners: Node, places: list[Tensor]) -> bool:
