@@ -37,7 +37,7 @@ def choose(uses: Iterable[tuple[CheckpointUse, str]]) -> dict[Tensor, np.ndarray
                 _say_if_grown(checkpoint, restore)
         except (tf.errors.OpError, UnicodeError):
             continue  # The restore itself reports what is wrong with the checkpoint.
-        layouts = functools.cache(functools.partial(_read_meta_graph, prefix))
+        layouts = functools.cache(functools.partial(read_meta_graph, prefix))
         doubtful = {}
         for restore, (partitions, recorded) in zip(group, saved):
             if not partitions:
@@ -104,7 +104,8 @@ def _differs(restore: Restore, partitions: int, strategy: str) -> bool:
     return own.stride != Geometry(table.rows, partitions, strategy).stride
 
 
-def _read_meta_graph(prefix: str) -> Layouts:
+def read_meta_graph(prefix: str) -> Layouts:
+    """By its saved name, the partitions and the strategy of each variable that is looked up."""
     try:
         with tf.io.gfile.GFile(os.fsencode(prefix + ".meta"), "rb") as file:
             meta = tf.MetaGraphDef.FromString(file.read())

@@ -18,7 +18,7 @@ from checkpoints.by_id import (
     stored_rows,
 )
 from checkpoints.jobs import files_in
-from harness import fresh_graph, make_table, train
+from harness import distinct_rows, fresh_graph, make_table, table_of, train
 
 import tfra_compat
 from tfra_compat import TableOptions
@@ -86,6 +86,7 @@ def test_no_checkpoint_of_a_migrated_model_keeps_the_id(
 
     assert holders(tmp_path, *secrets, *([np.int64(key).tobytes()] if key > rows else [])) == []
     assert files_in(tmp_path / KEPT) == kept
+    assert "the table's shape" not in receipt
     assert "forgot 1 of 1 ids" in receipt and f"{KEPT}/stock-model.ckpt-3: a kept" in receipt
     assert ("buckets, which other ids share: 1" in receipt) == (form.migrated == "bucket")
     after = stored_rows(tmp_path)
@@ -162,6 +163,43 @@ def test_a_table_with_a_like_name_keeps_its_rows(command, tmp_path):
     np.testing.assert_array_equal(other_table(), before)
 
 
+@pytest.mark.parametrize("has_graph", [True, False])
+def test_a_stock_checkpoint_in_other_partitions_loses_the_right_row(has_graph, command, tmp_path):
+    by_mod, ids = FORMS["ids"], np.arange(SMALL)
+    with running(by_mod, None, rows=SMALL) as model:
+        expected = model.start().train(ids).read(ids)
+        model.save(tmp_path)
+    options = {"tables": {"": TableOptions(reshard="mod")}}
+    with running(by_mod._replace(strategy="div"), options, rows=SMALL, parts=2) as model:
+        model.start(tmp_path).train(ids).save(tmp_path)
+    if not has_graph:
+        (tmp_path / "model.ckpt-1.meta").unlink()
+    receipt = command("forget", tmp_path, *flags(by_mod, 7)).out
+    assert bool(holders(tmp_path, expected[7].tobytes())) != has_graph
+    assert ("model.ckpt-1: a checkpoint in other partitions" in receipt) != has_graph
+    with running(by_mod, None, rows=SMALL) as model:
+        changed = (model.start(tmp_path / "model.ckpt-1").read(ids) != expected).any(axis=1)
+    assert ids[changed].tolist() == [7] * has_graph
+
+
+def test_the_receipt_lists_static_copies_and_a_pretrained_constant(command, tmp_path):
+    rows = distinct_rows(SMALL, 4)
+    for step, options in enumerate([None, {}]):
+        with fresh_graph(options), tf.Session() as session:
+            table = table_of(rows, parts=None)
+            update = train(tf.nn.embedding_lookup(table, [1, 2]))
+            copy = tf.Variable(tf.zeros(rows.shape), False, name="best").assign(table)
+            session.run(tf.global_variables_initializer())
+            session.run(update)
+            secret = session.run(copy)[1].tobytes()
+            tf.train.Saver().save(session, f"{tmp_path}/model", step)
+    receipt = command("forget", tmp_path, "--table=table", "--id=1").out
+    assert len(holders(tmp_path, secret)) == len(holders(tmp_path, rows[1].tobytes())) == 2
+    for step in (0, 1):
+        assert f"model-{step}: static variables of the table's shape: best\n" in receipt
+        assert f"model-{step}.meta: a constant of the table's shape" in receipt
+
+
 def test_whole_chunks_can_go_from_a_base_and_its_saves(command, tmp_path):
     form, ids = FORMS["ids"], np.arange(100_000) + 10**6
     with running(form, INCREMENTAL, parts=None) as model:
@@ -207,7 +245,9 @@ def test_the_receipt_counts_the_neighbours_and_lists_other_copies(command, tmp_p
     with tf.Session() as session:
         buckets = session.run(HASH.ids(USERS, 7))
     (tmp_path / "export/1").mkdir(parents=True)
-    for name in ("export/1/saved_model.pb", "neighbours.index", "notes_temp"):
+    (tmp_path / "scores_temp").mkdir()
+    foreign = ["neighbours.index", "notes_temp", "scores_temp/part-00000-of-00001"]
+    for name in ("export/1/saved_model.pb", *foreign):
         (tmp_path / name).write_text("not ours")
     shutil.copytree(tmp_path / KEPT / "stock-model.ckpt-3", tmp_path / "best")
     (tmp_path / "model.ckpt-7_temp").mkdir()
@@ -221,7 +261,7 @@ def test_the_receipt_counts_the_neighbours_and_lists_other_copies(command, tmp_p
     assert f"keep what they have: {np.count_nonzero(buckets == buckets[0]) - 1}\n" in receipt
     assert f"{tmp_path}/export/1: an export" in receipt and f"{tmp_path}/best: a folder" in receipt
     assert not any((tmp_path / name).exists() for name in left)
-    assert (tmp_path / "neighbours.index").exists() and (tmp_path / "notes_temp").exists()
+    assert all((tmp_path / name).exists() for name in foreign)
     for place, cause in [("export/1", "is an export"), ("model.ckpt-6", "is one checkpoint")]:
         assert cause in command("forget", tmp_path / place, *flags(HASH, "a"), code=2).err
 

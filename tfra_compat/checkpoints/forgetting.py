@@ -14,7 +14,7 @@ import dataclasses
 import os
 import re
 import secrets
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import NamedTuple
 
 import numpy as np
@@ -29,6 +29,8 @@ from tfra_compat.native import ops
 
 # The keys that the ids have in a table of some checkpoint.
 KeysIn = Callable[[SavedTable], np.ndarray]
+# What the graph beside a checkpoint says of each static variable: its partitions and strategy.
+LayoutsOf = Callable[[str], Mapping[bytes, tuple[int, str]]]
 
 
 class _Rows(NamedTuple):
@@ -109,14 +111,17 @@ class Forgetting:
       table_names: Of all tables in the folder, without their slots.
     """
 
-    def __init__(self, folder: str, name: str) -> None:
-        self._folder, self._name = folder, name
+    def __init__(self, folder: str, name: str, layouts_of: LayoutsOf) -> None:
+        self._folder, self._name, self._layouts_of = folder, name, layouts_of
         self._stamps = self._take_stamps()
         self._checkpoints = {prefix: Checkpoint(prefix) for prefix in self._stamps}
         newest_first = list(self._checkpoints.values())[::-1]
         self.tables = [each.table(name) for each in newest_first if name in each.table_names]
         holders = {table: each for each in newest_first[::-1] for table in each.table_names}
-        self.table_names = [x for x, each in holders.items() if each.table(x).keys_from == x]
+        owners = {x: each.table(x).keys_from for x, each in holders.items()}
+        self.table_names = [x for x, owner in owners.items() if owner == x]
+        self._of_other_tables = {x for x, owner in owners.items() if owner != name}
+        self._shapes = {x for each in self.tables for x in _shapes(each.geometry, each.row_shape)}
 
     def run(self, keys_in: KeysIn, are_ids: bool, progress: Progress) -> Receipt:
         """`are_ids` says that a key does not depend on how many rows the table declares."""
@@ -174,6 +179,9 @@ class Forgetting:
         self, checkpoint: Checkpoint, keys_in: KeysIn, are_ids: bool, receipt: Receipt
     ) -> list[tuple[_File, np.ndarray]]:
         """The checkpoint and its bases, each with the base row of each id, or -1."""
+        if self._name in checkpoint.static_names:
+            return self._static_file(checkpoint, keys_in, are_ids, receipt)
+        self._list_copies(checkpoint, self._shapes, (), receipt)
         if self._name in checkpoint.table_names:
             table = checkpoint.table(self._name)
             keys, variables = keys_in(table), [each.name for each in self._variables(checkpoint)]
@@ -183,11 +191,36 @@ class Forgetting:
             files = [_File(checkpoint.prefix, keys, variables, table.wide, bases=bases)]
             files += [_File(each, keys, variables, table.wide) for each in bases]
             return [(each, rows) for each in files]
-        if self._name in checkpoint.static_names:
-            return self._static_file(checkpoint, keys_in, are_ids, receipt)
         if checkpoint.has_from_tfra(self._name):
             receipt.unchanged.append((checkpoint.prefix, "a checkpoint of TFRA"))
         return []
+
+    def _list_copies(
+        self,
+        checkpoint: Checkpoint,
+        shapes: Collection[tuple[int, ...]],
+        erased: Collection[str],
+        receipt: Receipt,
+    ) -> None:
+        """Nothing says whose rows these are, and so they stay. An average may be among them."""
+        saved = tf.train.NewCheckpointReader(checkpoint.prefix).get_variable_to_shape_map()
+        names = set(checkpoint.static_names).difference(erased, self._of_other_tables)
+        if alike := sorted(x for x in names.intersection(saved) if tuple(saved[x]) in shapes):
+            what = f"static variables of the table's shape: {', '.join(alike)}"
+            receipt.unchanged.append((checkpoint.prefix, what))
+        if model_folder.has_constant(path := checkpoint.prefix + ".meta", shapes):
+            what = "a constant of the table's shape, which graph.pbtxt and event files have too"
+            receipt.unchanged.append((path, what))
+
+    def _strategy_in(self, checkpoint: Checkpoint, parts: int) -> str:
+        """Of the static table, which the later ones may not share. Empty if nothing tells it."""
+        if parts == 1:
+            return "div"
+        count, strategy = self._layouts_of(checkpoint.prefix).get(self._name.encode(), (0, ""))
+        if count == parts and strategy in ("mod", "div"):
+            return strategy
+        geometries = (each.geometry for each in reversed(self.tables))
+        return next((each.strategy for each in geometries if each.shards == parts), "")
 
     def _variables(self, checkpoint: Checkpoint) -> list[SavedTable]:
         """The weights, and then their slots."""
@@ -211,28 +244,29 @@ class Forgetting:
         if table is None or not parts:
             receipt.unchanged.append((checkpoint.prefix, "a checkpoint with a table of other size"))
             return []
-        keys, geometry = keys_in(table), Geometry(shape[0], parts, table.geometry.strategy)
+        if not (strategy := self._strategy_in(checkpoint, parts)):
+            what = "a checkpoint in other partitions, with no graph that says which row is whose"
+            receipt.unchanged.append((checkpoint.prefix, what))
+            return []
+        keys, geometry = keys_in(table), Geometry(shape[0], parts, strategy)
         rows = keys % table.shape[0] if table.wide else keys
         rows = np.where(geometry.declares(rows), rows, -1)
         ids = np.unique(rows[rows >= 0])
         weights, *slots = self._variables(self._checkpoints[table.prefix])
         by_name = {each.name: each for each in (weights, *slots)}
         kinds = {_kind_of(each.name, self._name): each for each in slots}
-        scopes = {"", *(scope for scope, _ in kinds)}
-        file = _File(checkpoint.prefix, keys, [])
+        file, erased = _File(checkpoint.prefix, keys, []), set()
         for name in checkpoint.static_names:
             kind = _kind_of(name, self._name)
             wanted = _rows_in_tensor(name, self._name, tuple(shapes[name]), shape, geometry, ids)
-            is_related = name in by_name or (kind[1] and kind[0] in scopes)
-            if not is_related or wanted is None or dtypes[name] != dtype:
+            variable = by_name.get(name) or (kinds.get(kind) if kind[1] else None)
+            if variable is None or wanted is None or dtypes[name] != dtype:
                 continue
-            variable = by_name.get(name) or kinds.get(kind)
-            if variable is None:
-                what = f"its {name!r}, which no later checkpoint has as a slot of the table"
-                receipt.unchanged.append((checkpoint.prefix, what))
-            elif len(wanted[0]):
+            erased.add(name)
+            if len(wanted[0]):
                 values = draw_rows(variable.shards[0].pool(), wanted[0], shape[1:])
                 file.tensors[name] = _Rows(*wanted, values)
+        self._list_copies(checkpoint, _shapes(geometry, shape[1:]), erased, receipt)
         return [(file, rows)]
 
     def _unneeded_bases(self) -> list[str]:
@@ -273,6 +307,12 @@ class Forgetting:
 def _stamp(prefix: str) -> tuple[int, int]:
     status = tf.io.gfile.stat(prefix + ".index")
     return status.mtime_nsec, status.length
+
+
+def _shapes(geometry: Geometry, row_shape: tuple[int, ...]) -> set[tuple[int, ...]]:
+    """Of the whole table, and of its longest and its shortest partition."""
+    sizes = geometry.declared_rows, geometry.rows_in(0), geometry.rows_in(geometry.shards - 1)
+    return {(size, *row_shape) for size in sizes}
 
 
 def _kind_of(slot: str, weights: str) -> tuple[str, str]:

@@ -5,9 +5,10 @@ from __future__ import annotations
 import contextlib
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 
 import tensorflow.compat.v1 as tf
+from google.protobuf.message import DecodeError
 
 from tfra_compat.checkpoints import files, keeping
 from tfra_compat.checkpoints.saved_table import BASES_FOLDER
@@ -16,6 +17,8 @@ from tfra_compat.native.reader import Reply
 _DATA = re.compile(r"(.*)\.data-\d{5}-of-(\d{5})")
 # Where a Saver, or this package, writes a checkpoint before it moves it into place.
 _STAGING = re.compile(r".*_temp(_[0-9a-f]+)?")
+# Spark and Beam call their files `part-00000` too.
+_PART = re.compile(r"part-\d{5}.*\.(index|data-\d{5}-of-\d{5})(\.tempstate\d+)?")
 _UNFINISHED = re.compile(r".*\.(index|data-\d{5}-of-\d{5})\.tempstate\d+")
 _gfile = tf.io.gfile
 
@@ -57,7 +60,7 @@ def leftovers(folder: str) -> Iterator[str]:
 def _is_staging(path: str) -> bool:
     if not (_STAGING.fullmatch(os.path.basename(path)) and _gfile.isdir(path)):
         return False
-    return all(each.startswith("part-") for each in _entries(path))
+    return all(map(_PART.fullmatch, _entries(path)))
 
 
 def base_files(folder: str) -> dict[str, list[str]]:
@@ -106,6 +109,24 @@ def _copies_under(folder: str) -> Iterator[tuple[str, str]]:
     for path in (os.path.join(folder, each) for each in names if each != BASES_FOLDER):
         if _gfile.isdir(path) and not os.path.islink(path):
             yield from _copies_under(path)
+
+
+def has_constant(graph_file: str, shapes: Collection[tuple[int, ...]]) -> bool:
+    """Whether a `.meta` file holds the values of a tensor of such a shape."""
+    if not files.exists(graph_file):
+        return False
+    with _gfile.GFile(graph_file, "rb") as file:
+        content = file.read()
+    try:
+        nodes = tf.MetaGraphDef.FromString(content).graph_def.node
+    except DecodeError:
+        return False
+    values = (node.attr["value"].tensor for node in nodes if node.op == "Const")
+    return any(
+        tuple(dim.size for dim in each.tensor_shape.dim) in shapes and each.tensor_content
+        for each in values
+        if tf.as_dtype(each.dtype).is_floating
+    )
 
 
 def delete(path: str) -> None:

@@ -63,8 +63,9 @@ def _require_model_directory(folder: str) -> None:
 
 def _forget(arguments: argparse.Namespace) -> int:
     from tfra_compat.checkpoints.forgetting import Forgetting
+    from tfra_compat.patches import saved_layouts
 
-    job = Forgetting(arguments.model, arguments.table)
+    job = Forgetting(arguments.model, arguments.table, saved_layouts.read_meta_graph)
     if arguments.table not in job.table_names:
         raise ids.no_such_table(arguments.table, arguments.model, job.table_names)
     keys = _Keys(job.tables, arguments)
