@@ -277,6 +277,40 @@ def test_a_value_that_fits_no_single_field_is_refused(
     assert re.search(message, error.err), error.err
 
 
+def _narrowed(values):
+    return tf.cast(tf.cast(values, tf.int32), tf.int64)
+
+
+@pytest.mark.parametrize(
+    ("make_ids", "options", "inside", "outside"),
+    [
+        (
+            lambda x, rows: tf.where((x < 0) | (x >= rows), tf.zeros_like(x), x),
+            {},
+            SMALL - 1,
+            SMALL,
+        ),
+        (lambda x, rows: tf.where_v2(x > 0, x, np.int64(0)) + 1, {}, 0, -1),
+        (lambda x, rows: _narrowed(x), {}, 2**31 - 1, 2**32 + 7),
+        (lambda x, rows: _narrowed(x) % rows, {}, -(2**31), 2**31),
+        (lambda x, rows: _narrowed(x) % rows, {"keep_buckets": False}, 2**31 - 1, 2**32 + 7),
+    ],
+)
+def test_an_id_that_the_model_replaces_or_wraps_is_refused(
+    make_ids, options, inside, outside, command, dump, tmp_path
+):
+    with running(form := Form(make_ids, [inside], options=options), rows=SMALL) as model:
+        rows = tfra_compat.table(model.table).rows(model.values)[0]
+        model.start().train([inside]).save(tmp_path)
+        expected = model.read([inside])
+        np.testing.assert_array_equal(model.session.run(rows, {model.values: [inside]}), expected)
+        with pytest.raises(tf.errors.InvalidArgumentError, match="outside the field"):
+            model.session.run(rows, {model.values: [inside, outside]})
+    np.testing.assert_array_equal(dump(tmp_path, *flags(form, inside))["rows"], expected)
+    for name in ("rows", "forget"):
+        assert "outside the field" in command(name, tmp_path, *flags(form, outside), code=2).err
+
+
 def test_without_a_graph_only_a_record_says_how_keys_are_made(dump, command, tmp_path):
     for name in ("hash", "kept_hash"):
         with running(FORMS[name]) as model:

@@ -5,8 +5,8 @@ import pytest
 import tensorflow.compat.v1 as tf
 
 from tfra_compat.graph.nodes import Tensor
+from tfra_compat.lowering.keys.id_bounds import IdBounds
 from tfra_compat.serving import meta_graph
-from tfra_compat.serving.id_bounds import IdBounds
 
 LEAST, MOST = -(2**63), 2**63 - 1
 VALUES = [LEAST, LEAST + 5, -(2**32) + 99, *range(-30, 30), 2**32 + 99, MOST]

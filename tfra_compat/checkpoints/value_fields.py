@@ -34,7 +34,7 @@ class ValueField(NamedTuple):
       origin: What the graph calls the values.
       obstacle: Why keys cannot be computed from them. Empty if they can.
       is_widened: A key holds the whole hash, and not just the row.
-      least, most: The keys that a plain field may reach.
+      least, most: The keys that a plain field may reach, or the values that reach a modulo.
     """
 
     field: KeyField
@@ -65,14 +65,14 @@ class ValueField(NamedTuple):
 
     def keys(self, declared_rows: int, values: Sequence[Any]) -> np.ndarray:
         field = self.field
+        scale, offset = (1, 0) if field.is_hashed else (field.scale, field.offset or 0)
+        for value in (min(values), max(values)) if len(values) and not self.takes_text else ():
+            if not self.least <= offset + scale * int(value) <= self.most:
+                raise FieldError(f"id {value} is outside the field of {self.describe()}")
         if self.is_widened and field.is_hashed:
             return key_fields.keys_of(field, declared_rows, values)
         if field.is_hashed:
             return key_fields.buckets_of(field, values) * field.scale + field.offset
-        offset = field.offset or 0
-        for value in (min(values), max(values)) if len(values) else ():
-            if not self.least <= offset + field.scale * int(value) <= self.most:
-                raise FieldError(f"id {value} is outside the field of {self.describe()}")
         return np.asarray(values, np.int64) * field.scale + offset
 
 

@@ -11,8 +11,8 @@ from tfra_compat.graph import partitioned
 from tfra_compat.graph.graph import Graph
 from tfra_compat.lowering.discover.aliases import Aliases, Use
 from tfra_compat.lowering.discover.tables import Table, is_lookup, uses_of
+from tfra_compat.lowering.keys.id_bounds import Bounds, IdBounds
 from tfra_compat.serving import pruning
-from tfra_compat.serving.id_bounds import Bounds, IdBounds
 
 
 def is_complete(table: SavedTable) -> bool:

@@ -22,12 +22,12 @@ from tfra_compat.lowering import pipeline
 from tfra_compat.lowering.core.plans import Choice
 from tfra_compat.lowering.discover.aliases import Aliases
 from tfra_compat.lowering.discover.tables import Discovery, Table, is_lookup, uses_of
+from tfra_compat.lowering.keys.id_bounds import IdBounds
 from tfra_compat.lowering.restate import restating
 from tfra_compat.lowering.uses import resharding, routing
 from tfra_compat.options import Options
 from tfra_compat.serving import handles, meta_graph, ordinary, pruning, stock_ops, sums
 from tfra_compat.serving.errors import ExportError
-from tfra_compat.serving.id_bounds import IdBounds
 from tfra_compat.serving.layout import Array, Layout, Variable
 from tfra_compat.serving.saver import Saver
 

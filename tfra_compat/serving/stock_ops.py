@@ -14,9 +14,9 @@ from tfra_compat.graph.accesses import column_of, table_of
 from tfra_compat.graph.graph import Graph
 from tfra_compat.graph.nodes import INT32, Node, Tensor
 from tfra_compat.graph.partitioned import Stitch
+from tfra_compat.lowering.keys.id_bounds import IdBounds
 from tfra_compat.serving import live_rows, lookup, stitching
 from tfra_compat.serving.handles import Handles
-from tfra_compat.serving.id_bounds import IdBounds
 from tfra_compat.serving.layout import Array, Layout, Variable
 from tfra_compat.serving.splicing import HOST, Splicer
 

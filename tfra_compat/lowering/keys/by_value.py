@@ -6,11 +6,10 @@ from typing import Any
 
 from tfra_compat.checkpoints import value_fields
 from tfra_compat.checkpoints.key_fields import STRING_HASHES, laps
-from tfra_compat.checkpoints.value_fields import FieldError, ValueField
+from tfra_compat.checkpoints.value_fields import LEAST, MOST, FieldError, ValueField
 from tfra_compat.graph.nodes import INT64, STRING, Node, Tensor
 from tfra_compat.lowering.core.context import Context
 from tfra_compat.lowering.keys import value_origins
-from tfra_compat.lowering.keys.arithmetic import STRAY
 
 
 def find_fields(context: Context) -> None:
@@ -45,21 +44,34 @@ class _Keys:
 
     def add(self) -> Tensor:
         chosen, field, rows = self._chosen, self._chosen.field, self._rows
-        whole = self._whole()
+        whole = self._checked(self._whole()) if field.is_hashed else self._whole()
         if chosen.is_widened and field.fills(rows):
             return whole
         value = self._op("bucket", "FloorMod", whole, field.buckets) if field.is_hashed else whole
         row = self._op("row", "AddV2", self._op("scaled", "Mul", value, field.scale), field.offset)
         if not field.is_hashed:
-            above = self._op("is_above", "GreaterEqual", row, chosen.least)
-            below = self._op("is_below", "LessEqual", row, chosen.most)
-            fits = self._op("fits", "LogicalAnd", above, below)
-            return self._op("guarded", "SelectV2", fits, row, STRAY)
+            return self._checked(row)
         if not chosen.is_widened:
             return row
         rest = self._op("rest", "FloorDiv", whole, field.buckets)
         lap = self._op("lap", "FloorMod", rest, laps(rows))
         return self._op("key", "AddV2", row, self._op("above", "Mul", lap, rows))
+
+    def _checked(self, numbers: Tensor) -> Tensor:
+        """Outside the field's limits, they would give the key of some other value."""
+        chosen, graph = self._chosen, self._graph
+        if (chosen.least, chosen.most) == (LEAST, MOST):
+            return numbers
+        above = self._op("is_above", "GreaterEqual", numbers, chosen.least)
+        below = self._op("is_below", "LessEqual", numbers, chosen.most)
+        fits = self._op("each_fits", "Reshape", self._op("fits", "LogicalAnd", above, below), [-1])
+        text = f"tfra_compat: an id is outside the field of {chosen.describe()}"
+        message = graph.add_constant(self._call, "message", text, STRING, self._values)
+        all_fit = self._op("all_fit", "All", fits, 0)
+        check = graph.add(self._call, "check", "Assert", all_fit, [message])
+        checked = self._op("checked", "Identity", numbers)
+        graph.wait_for(checked.node, [check.node])
+        return checked
 
     def _whole(self) -> Tensor:
         field, values = self._chosen.field, self._values

@@ -107,9 +107,9 @@ class Way:
         self.fixed = functools.cache(functools.partial(operands.operand, context.graph))
         self.verdict = functools.cache(functools.partial(in_datasets.judge, context, table))
 
-    def origins(self, ids: Tensor) -> list[Path]:
-        """Of the ids that an op on one of the table's shards gets."""
-        paths = walk([Path(ids, len(self._table.shards) > 1)], self._before)
+    def origins(self, ids: Tensor, of_a_shard: bool = True) -> list[Path]:
+        """Of the ids that an op on one of the table's shards gets, or else of any integers."""
+        paths = walk([Path(ids, of_a_shard and len(self._table.shards) > 1)], self._before)
         ends = (each for each in paths if not self._before(each))
         return list(map(self._ended, ends))
 

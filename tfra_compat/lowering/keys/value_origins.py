@@ -15,6 +15,7 @@ from tfra_compat.lowering.core.context import Context
 from tfra_compat.lowering.discover.tables import Table
 from tfra_compat.lowering.keys import buckets, in_datasets, moves, operands
 from tfra_compat.lowering.keys.fields import Fields
+from tfra_compat.lowering.keys.id_bounds import Bounds, IdBounds
 from tfra_compat.lowering.keys.origins import Path, Way
 
 # The model makes these ids up: it samples, predicts or pads.
@@ -26,6 +27,7 @@ _COMPUTED = re.compile(
     r"(Abs|Add|AddV2|AddN|Sub|Mul|Neg|Maximum|Minimum|ClipByValue|\w*Div|\w*Mod|Bitwise\w+|\w+Shift"
     r"|Bitcast|Bucketize|\w+erBound|Sum|TfraCompatRoute\w+)$"
 )
+_ANY, _ANY_INT32 = Bounds(LEAST, MOST), Bounds(-(2**31), 2**31 - 1)
 
 
 class _WholeWay(Way):
@@ -34,6 +36,33 @@ class _WholeWay(Way):
     def __init__(self, context: Context, table: Table) -> None:
         super().__init__(context, table)
         self.verdict = lambda tensor: in_datasets.Verdict()  # type: ignore[assignment]
+        self._bounds = IdBounds(context.graph, ())
+
+    def _onward(self, path: Path) -> Iterator[Path]:
+        for each in super()._onward(path):
+            kept = self._kept(path.tensor, each.tensor)
+            if kept != _ANY and not each.is_local and not each.added and each.scale > 0:
+                least = each.scale * kept.least + min(each.offsets.values)
+                most = each.scale * kept.most + max(each.offsets.values)
+                each = each._replace(least=max(each.least, least), most=min(each.most, most))
+            yield each
+
+    def _kept(self, tensor: Tensor, source: Tensor) -> Bounds:
+        """The ids that arrive as they are. A cast wraps others, and a default replaces them."""
+        graph, node = self._graph, self._graph[tensor]
+        if node.op == "Cast" and graph.dtype(tensor) == INT32 != graph.dtype(source):
+            return _ANY_INT32
+        if node.op not in ("Select", "SelectV2") or source not in node.inputs[1:]:
+            return _ANY
+        holds = source == node.inputs[1]
+        least, most = kept = self._bounds.given(node.inputs[0], holds, source)
+        if kept == self._bounds.of(source):
+            return _ANY
+        # As in `where(ids > 0, ids, 0)`, which keeps 0 too.
+        default = self._bounds.of(node.inputs[1 + holds])
+        return Bounds(
+            least - (default == (least - 1, least - 1)), most + (default == (most + 1, most + 1))
+        )
 
     def _find_moved_from(self, tensor: Tensor) -> list[Tensor]:
         graph, pipelines = self._graph, self._context.datasets.pipelines
@@ -80,20 +109,28 @@ def _fields_at(context: Context, table: Table, way: Way, path: Path) -> Iterator
             obstacle = value_fields.obstacle_of(field)
             if field.first < path.least or field.end - 1 > path.most:
                 obstacle = f"a later op clamps the buckets of {where}"
-            for earlier in way.origins(node.inputs[0]) if field.kind == MODULO else ():
-                if not _is_made_up(context, earlier):
-                    obstacle = obstacle or _why_not_given(context, earlier, with_steps=True)
-            yield ValueField(field, origin, obstacle)
+            ways = way.origins(node.inputs[0], of_a_shard=False) if field.kind == MODULO else ()
+            given = [each for each in ways if not _is_made_up(context, each)]
+            for earlier in given:
+                obstacle = obstacle or _why_not_given(context, earlier, with_steps=True)
+            least, most = _limits(given)
+            yield ValueField(field, origin, obstacle, least=least, most=most)
         return
     obstacle = _why_not_given(context, path)
     if path.is_local:
         obstacle = f"{where} gives positions in a partition"
     elif path.added:
         obstacle = f"the model adds an offset to {where}, and computes it while it runs"
-    least, most = int(max(path.least, LEAST)), int(min(path.most, MOST))
+    least, most = _limits([path])
     for offset in sorted(set(path.offsets.values)):
         field = KeyField(max(offset, 0), table.rows, scale=path.scale, offset=offset)
         yield ValueField(field, node.name.rpartition("|")[2], obstacle, least=least, most=most)
+
+
+def _limits(paths: list[Path]) -> Bounds:
+    least = min((each.least for each in paths), default=LEAST)
+    most = max((each.most for each in paths), default=MOST)
+    return Bounds(int(max(least, LEAST)), int(min(most, MOST)))
 
 
 def _is_made_up(context: Context, path: Path) -> bool:

@@ -65,7 +65,7 @@ class IdBounds:
         graph, node = self._graph, self._graph[ids]
         if node.op in ("Select", "SelectV2"):
             condition, *sides = node.inputs
-            found = (self._given(condition, holds, e) for holds, e in zip((True, False), sides))
+            found = (self.given(condition, holds, e) for holds, e in zip((True, False), sides))
             return _around(itertools.chain(*found))
         if sources := key_flow.source_tensors(graph, ids):
             zero = [0] if node.op in _WITH_ZEROS else []
@@ -84,13 +84,13 @@ class IdBounds:
         default = self.of(node.inputs[2]) if node.op == "LookupTableFindV2" else ()
         return _around([*found, *default]) if found else None
 
-    def _given(self, condition: Tensor, holds: bool, ids: Tensor) -> Bounds:
+    def given(self, condition: Tensor, holds: bool, ids: Tensor) -> Bounds:
         """Of the ids that `tf.where` takes from one side, as an identity column's default does."""
         node, (least, most) = self._graph[condition], self.of(ids)
         if condition in self._fed:
             return Bounds(least, most)
         if node.op == ("LogicalAnd" if holds else "LogicalOr"):
-            left, right = (self._given(each, holds, ids) for each in node.inputs)
+            left, right = (self.given(each, holds, ids) for each in node.inputs)
             return Bounds(max(left.least, right.least), min(left.most, right.most))
         if node.op in _COMPARISONS and node.inputs[0] == ids:
             (is_below, shift), other = _COMPARISONS[node.op], self.of(node.inputs[1])
