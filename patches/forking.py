@@ -10,6 +10,7 @@ for one would wait for ever, so there is a time limit.
 from __future__ import annotations
 
 import contextlib
+import ctypes
 import gc
 import logging
 import multiprocessing
@@ -21,9 +22,12 @@ from collections.abc import Callable
 from multiprocessing.connection import Connection
 from typing import NoReturn, TypeVar
 
+from tfra_compat.native import LIBRARY
+
 Result = TypeVar("Result")
 
 _is_copy = False
+_use_only_this_thread = ctypes.PyDLL(str(LIBRARY)).TfraCompatUseOnlyThisThread
 
 
 class NoAnswer(Exception):
@@ -60,6 +64,8 @@ def _answer(function: Callable[[], object], sender: Connection) -> NoReturn:
     global _is_copy
     try:
         _is_copy = True
+        # A Session's larger ops would hand their work to threads that were not copied.
+        _use_only_this_thread()
         # Collecting the program's garbage here could remove its temporary files.
         gc.freeze()
         logging.disable(logging.CRITICAL)

@@ -205,6 +205,9 @@ def test_a_model_fn_may_read_its_directory_and_run_a_session(tmp_path):
     def model_fn(features, mode, config):
         with tf.Graph().as_default(), tf.Session() as session:
             assert session.run(tf.read_file(f"{config.model_dir}/size.txt") + "0") == b"30"
+            # Large enough to be shared among threads.
+            noise = tf.random.normal([512, 512])
+            session.run(tf.matmul(noise, noise))
         return model.model_fn(features, mode, config)
 
     with fresh_graph({}):
