@@ -76,6 +76,10 @@ def _trial(contender_name: str, task: str, rows: int, folder: str) -> dict[str, 
             return saver.save(session, f"{folder}/model", step, write_meta_graph=False)
 
         if task == "resume":
+            with tf.Session() as first:
+                first.run(tf.constant(0))
+                with _measured(results, "first restore"):
+                    saver.restore(first, tf.train.latest_checkpoint(folder))
             with _measured(results, "restore"):
                 saver.restore(session, tf.train.latest_checkpoint(folder))
             session.run(train, {ids: batch(0)})
@@ -151,7 +155,11 @@ def _compare_grown(arguments: argparse.Namespace) -> None:
 
 
 def _measure_migrated(rows: int, parent: str | None) -> dict[str, dict[str, float]]:
-    """Each contender resumes from its own checkpoint, takes a step and saves. They take turns."""
+    """Each contender resumes from its own checkpoint, takes a step and saves. They take turns.
+
+    Each restores into two new Sessions, and the second gets the memory that the first gave up. A
+    virtual machine may hand idle huge pages back to its host, and the first then times the host.
+    """
     trials: dict[str, list[dict[str, Any]]] = {"static": [], "tfra_compat": []}
     with tempfile.TemporaryDirectory(prefix="tfra-compat-checkpoints-", dir=parent) as root:
         folders = {name: f"{root}/{name}" for name in trials}
@@ -168,7 +176,8 @@ def _measure_migrated(rows: int, parent: str | None) -> dict[str, dict[str, floa
                 trials[name].append(_in_process(name, "resume", rows, folder))
                 shutil.rmtree(f"{folder}/next")
     np.testing.assert_allclose(*(each[0]["loss"] for each in trials.values()), rtol=1e-5)
-    figures = [f"{x} {unit}" for unit in ("seconds", "CPU seconds") for x in ("save", "restore")]
+    steps = ("save", "restore", "first restore")
+    figures = [f"{step} {unit}" for unit in ("seconds", "CPU seconds") for step in steps]
     return {
         figure: {name: statistics.median(x[figure][0] for x in trials[name]) for name in trials}
         for figure in figures
@@ -177,12 +186,12 @@ def _measure_migrated(rows: int, parent: str | None) -> dict[str, dict[str, floa
 
 def _compare_migrated(rows: int, parent: str | None) -> None:
     print(f"\nA migrated table of {rows:,} rows: medians of {_MIGRATED_ROUNDS}.", flush=True)
-    print(f"{'static':>35}{'tfra_compat':>13}{'ratio':>8}")
+    print(f"{'static':>41}{'tfra_compat':>13}{'ratio':>8}")
     ratios = {}
     for figure, times in _measure_migrated(rows, parent).items():
         static, ours = times.values()
         ratios[figure] = ours / static
-        print(f"  {figure:20}{static:13.2f}{ours:13.2f}{ratios[figure]:8.2f}")
+        print(f"  {figure:26}{static:13.2f}{ours:13.2f}{ratios[figure]:8.2f}")
     if max(ratios["save seconds"], ratios["restore seconds"]) > _MIGRATED_LIMIT:
         sys.exit(f"error: it took more than {_MIGRATED_LIMIT} times as long as stock TensorFlow")
 

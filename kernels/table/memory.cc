@@ -73,9 +73,10 @@ Prefaulter::Prefaulter([[maybe_unused]] Spans spans) noexcept {
   try {
     thread_ = std::thread([this, spans = std::move(spans)] {
       for (const auto& [start, bytes] : spans) {
-        // In steps, because other threads cannot map memory during one.
-        for (size_t at = 0; at + kHugePage <= bytes && !stop_; at += kHugePage) {
-          if (madvise(start + at, kHugePage, MADV_POPULATE_WRITE) != 0) return;
+        // In steps, because other threads cannot map memory during one. From the end, because a
+        // filler that had caught up would zero every page a second time, side by side with this.
+        for (size_t page = bytes / kHugePage; page-- > 0 && !stop_;) {
+          if (madvise(start + page * kHugePage, kHugePage, MADV_POPULATE_WRITE) != 0) return;
         }
       }
     });

@@ -55,7 +55,7 @@ class Block {
   MemoryBudget* budget_ = nullptr;
 };
 
-// Has the kernel zero the pages of blocks on a thread of its own, ahead of the one that fills them.
+// Has the kernel zero the pages of blocks on a thread of its own, while another fills them.
 // That is most of the work of a large load. It changes no byte, and failing costs only time.
 class Prefaulter {
  public:
