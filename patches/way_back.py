@@ -61,6 +61,8 @@ class WayBack:
     def __init__(self) -> None:
         # By prefix, the tables that were restored from it.
         self._restored: dict[str, dict[str, bool]] = {}
+        # By its name in a checkpoint, the declared rows of each table that may have grown.
+        self._rows: dict[str, int] = {}
         # Each checkpoint that needs no second look, with the Saver that has looked.
         self._settled: set[tuple[str, str]] = set()
         self._folders: dict[str, None] = {}
@@ -75,6 +77,8 @@ class WayBack:
                 self._before_save(prefix, use)
             else:
                 self._restored.setdefault(prefix, {}).update(use.tables)
+                for each in (each for each in use.restores if each.may_grow):
+                    self._rows[each.name.decode(errors="replace")] = each.table.rows
                 self._settled.clear()
 
     def with_advice(self, error: tf.errors.OpError) -> tf.errors.OpError:
@@ -96,13 +100,13 @@ class WayBack:
             key = (_full(each), use.path[0])
             is_at_risk = _full(os.path.dirname(each)) == _full(folder) or key[0] in rotated
             if is_at_risk and key not in self._settled:
-                _keep(each, {**use.tables, **self._restored.get(each, {})}, folder)
+                _keep(each, {**use.tables, **self._restored.get(each, {})}, folder, self._rows)
                 self._settled.add(key)
 
 
-def _keep(prefix: str, tables: Mapping[str, bool], folder: str) -> None:
+def _keep(prefix: str, tables: Mapping[str, bool], folder: str, rows: Mapping[str, int]) -> None:
     try:
-        kept = keeping.keep(prefix, tables, folder)
+        kept = keeping.keep(prefix, tables, folder, rows)
     except tf.errors.OpError as error:
         place = os.path.join(folder, keeping.FOLDER)
         message = (

@@ -49,6 +49,17 @@ def test_ids_beyond_the_old_size_keep_their_rows_and_a_policy_its_hold(tmp_path)
         assert (job.train([35]).read([1]) != expected[1]).all()
 
 
+def test_the_checkpoint_from_before_is_kept_because_a_table_cannot_shrink(tmp_path):
+    prefix, expected = trained_checkpoint(tmp_path, swapped(), DECLARED)
+    for _ in range(2):
+        with swapped(shape=MORE) as job:
+            assert job.restore(prefix).save(tmp_path) == prefix
+    (kept,) = (tmp_path / "tfra_compat_kept").iterdir()
+    assert kept.name == "smaller-model.ckpt-3"
+    with swapped() as job:
+        assert_same_future(job.restore(tf.train.latest_checkpoint(kept)).future(DECLARED), expected)
+
+
 def test_a_large_migrated_table_grows(tmp_path):
     ids = [0, 1, 9_999, 10_000, 19_999]
     start, _ = trained_checkpoint(tmp_path / "start", stock(shape=(20_000, 64), parts=2), ids)

@@ -12,11 +12,12 @@ from checkpoints.jobs import (
     Job,
     assert_same_future,
     files_in,
+    forms_in,
     stock,
     swapped,
     trained_checkpoint,
 )
-from harness import DIM, fresh_graph
+from harness import DIM, ROWS, fresh_graph
 
 
 @pytest.fixture(scope="module")
@@ -108,3 +109,19 @@ def test_a_late_worker_does_not_warm_start_again(tmp_path, empty_cluster):
         tf.train.warm_start(prefix)
         with tf.train.MonitoredTrainingSession(cluster.target, is_chief=False) as session:
             np.testing.assert_array_equal(session.run(worker.rows, {worker.ids: WORDS}), trained)
+
+
+@pytest.mark.parametrize("sharded", [True, False])
+def test_each_chooses_the_form_of_its_own_shards(tmp_path, empty_cluster, sharded):
+    ids = [*DECLARED, ROWS + 1]
+    with swapped(cluster=empty_cluster()) as job:
+        saver = tf.train.Saver(sharded=sharded)
+        whole = job.initialize().train(DECLARED[::2]).save(tmp_path, saver)
+        declared = job.future(DECLARED)
+        mixed = job.train(ids).save(tmp_path, saver)
+        expected = job.future(ids)
+    assert forms_in(whole) == ["stock"] * 3 and forms_in(mixed) == ["stock", "keyed", "stock"]
+    with stock() as job:
+        assert_same_future(job.restore(whole).future(DECLARED), declared, exact=False)
+    with swapped(cluster=empty_cluster(), parts=2) as job:
+        assert_same_future(job.restore(mixed).future(ids), expected)

@@ -29,6 +29,7 @@ _KINDS = {
     "stock": "the checkpoint from before the swap",
     "tfra": "TFRA's checkpoint",
     "buckets": "the last checkpoint with hash buckets",
+    "smaller": "the last checkpoint with fewer declared rows",
 }
 _gfile = tf.io.gfile
 
@@ -41,16 +42,19 @@ class Kept(NamedTuple):
         return f"{_KINDS[self.kind]} is kept in {self.folder}"
 
 
-def keep(prefix: str, tables: Mapping[str, bool], model_dir: str) -> Kept | None:
+def keep(
+    prefix: str, tables: Mapping[str, bool], model_dir: str, rows: Mapping[str, int] | None = None
+) -> Kept | None:
     """Keeps the checkpoint in `model_dir`, if it holds one of the tables in an earlier form.
 
     Args:
       tables: By its name in the checkpoint, whether each variable has lost its hash buckets.
+      rows: Likewise, the declared rows of those that may have grown.
     """
     try:
         digest = _digest(prefix)
         checkpoint = Checkpoint(prefix) if digest else None
-        kind = checkpoint and _kind(checkpoint, tables)
+        kind = checkpoint and _kind(checkpoint, tables, rows or {})
     except (tf.errors.NotFoundError, tf.errors.DataLossError, tf.errors.OutOfRangeError) as error:
         if isinstance(error, tf.errors.NotFoundError) and _only_looks_missing(prefix):
             raise
@@ -87,12 +91,16 @@ def advice(model_dirs: list[str]) -> str:
     return ways and f". To go back, {ways}"
 
 
-def _kind(checkpoint: Checkpoint, tables: Mapping[str, bool]) -> str | None:
+def _kind(
+    checkpoint: Checkpoint, tables: Mapping[str, bool], rows: Mapping[str, int]
+) -> str | None:
     saved = set(checkpoint.table_names)
     if not tables.keys().isdisjoint(checkpoint.static_names):
         return "stock"
     if any(checkpoint.has_from_tfra(name) for name in tables if name not in saved):
         return "tfra"
+    if any(checkpoint.table(name).shape[0] < rows[name] for name in saved.intersection(rows)):
+        return "smaller"
     wide = (name for name in saved if tables.get(name))
     return None if all(checkpoint.table(name).wide for name in wide) else "buckets"
 
