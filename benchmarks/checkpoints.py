@@ -175,7 +175,8 @@ def _measure_migrated(rows: int, parent: str | None) -> dict[str, dict[str, floa
                 os.sync()
                 trials[name].append(_in_process(name, "resume", rows, folder))
                 shutil.rmtree(f"{folder}/next")
-    np.testing.assert_allclose(*(each[0]["loss"] for each in trials.values()), rtol=1e-5)
+    if not np.allclose(trials["static"][0]["loss"], trials["tfra_compat"][0]["loss"], atol=0):
+        sys.exit("error: the migrated table does not hold what stock's variable holds")
     steps = ("save", "restore", "first restore")
     figures = [f"{step} {unit}" for unit in ("seconds", "CPU seconds") for step in steps]
     return {

@@ -122,6 +122,8 @@ def restored_rows(prefix, ids_of, options=None, **table):
         (lambda ids: ids + 17, "changed their meaning"),
         (lambda ids: ids * 2, "changed their meaning"),
         (words, "VocabInfo"),
+        (tf.function(lambda ids: ids + 17), "changed their meaning"),
+        (lambda ids: tf.abs(words(ids)), "VocabInfo"),
         (lambda ids: ids % MORE[0], "need not grow"),
         (in_dataset(hashes), "need not grow"),
         (in_dataset(lambda ids: ids + 17), "changed their meaning"),
@@ -136,6 +138,7 @@ def test_ids_that_the_graph_numbers_may_have_moved(small, ids_of, message):
     "ids_of",
     [
         lambda ids: ids * tf.cast(ids > 0, tf.int64),
+        tf.function(tf.abs),
         in_dataset(lambda ids: tf.reshape(ids, [1, -1])),
     ],
 )
@@ -166,3 +169,22 @@ def test_static_partitions_of_unknown_order_are_refused(tmp_path):
         restored_rows(prefix, tf.identity)
     options = {"tables": {"table": tfra_compat.TableOptions(reshard="mod")}}
     np.testing.assert_array_equal(restored_rows(prefix, tf.identity, options), expected["rows"])
+
+
+def test_a_canned_estimator_resumes_with_a_larger_identity_column(tmp_path):
+    def estimator(rows):
+        ids = tf.feature_column.categorical_column_with_identity("item", rows, default_value=0)
+        return tf.estimator.DNNRegressor(
+            [4], [tf.feature_column.embedding_column(ids, DIM)], folder
+        )
+
+    def batch():
+        return {"item": tf.constant(DECLARED)[:, None]}, tf.range(ROWS, dtype=tf.float32)
+
+    folder = str(tmp_path)
+    with fresh_graph(None):
+        expected = estimator(ROWS).train(batch, steps=2).evaluate(batch, steps=1)["loss"]
+    with fresh_graph({}):
+        larger = estimator(MORE[0])
+        np.testing.assert_allclose(larger.evaluate(batch, steps=1)["loss"], expected, rtol=1e-6)
+        assert larger.train(batch, steps=2).evaluate(batch, steps=1)["loss"] < expected

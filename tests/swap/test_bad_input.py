@@ -167,8 +167,11 @@ def test_truncated_checkpoint(install, tmp_path):
         model.restore_tables(path)
 
 
-def test_stock_tensorflow_fails_on_a_dynamic_checkpoint(tmp_path):
-    path = checkpoint_of(tmp_path, install={})
+def test_stock_tensorflow_fails_on_a_table_that_has_outgrown_its_variable(tmp_path):
+    with fresh_graph({}):
+        model = Model()
+        model.run(model.step, [ROWS, ROWS + 1, ROWS + 2])
+        path = model.save(tmp_path)
     with fresh_graph():
         model = Model()
         with model.refuses(["words"], tf.errors.NotFoundError):

@@ -9,8 +9,9 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from tfra_compat.checkpoints.key_fields import CROSSES, STRING_HASHES
+from tfra_compat.graph import functions, key_flow
 from tfra_compat.graph.graph import Graph
-from tfra_compat.graph.nodes import BOOL, Tensor
+from tfra_compat.graph.nodes import BOOL, INT32, INT64, Tensor
 from tfra_compat.graph.walk import walk
 from tfra_compat.lowering.core.context import Context
 from tfra_compat.lowering.discover.tables import Table
@@ -22,6 +23,8 @@ from tfra_compat.lowering.uses.resharding import NEVER
 _HASHES = {*STRING_HASHES, *CROSSES, "FloorMod", "Mod", "TruncateMod"}
 _LISTS = {"Bucketize", "LookupTableFind", "LookupTableFindV2", "LowerBound", "UpperBound"}
 _ARITHMETIC = {*origins.SUMS, "AddN", "FloorDiv", "Mul", "TruncateDiv"}
+# Their integer inputs say how many ids there are, and not which.
+_SHAPED = {*key_flow.SHAPE_OPS, "Fill", "ZerosLike"}
 
 
 def lower(context: Context, widening: Widening) -> None:
@@ -66,7 +69,14 @@ def _why_fixed_size(context: Context, table: Table, widening: Widening) -> str:
 
 
 def _earlier(context: Context, way: Way, tensor: Tensor) -> Iterator[Tensor]:
-    yield from _masked(context.graph, tensor) or way.sources(tensor)
+    graph, node = context.graph, context.graph[tensor]
+    if moved := _masked(graph, tensor) or way.sources(tensor):
+        yield from moved
+    elif functions.is_call(graph, node):
+        functions.expand(graph, node)
+        yield from (each.inputs[0] for each in functions.results(graph, node, tensor.port))
+    elif node.op not in _SHAPED:
+        yield from (each for each in node.inputs if graph.dtype(each) in (INT32, INT64))
     for supply in context.datasets.pipelines.supplies(tensor).values():
         yield from supply.inlets
 
