@@ -131,6 +131,19 @@ def test_stock_tensorflow_lists_it_and_starts_from_it(mode, tmp_path):
                 assert_identical(session.run(rows), expected["rows"])
 
 
+def test_a_loaded_export_is_exported_again_with_its_own_saver(consumer, tmp_path):
+    """As SavedModelEstimator does. The table is swapped again, as its lookup is TensorFlow's."""
+    requests, expected = export(tmp_path / "first", [DECLARED], out_of_range="error")
+    with fresh_graph({}), tf.Session() as session:
+        meta = tf.saved_model.load(session, ["serve"], f"{tmp_path}/first")
+        assert_decisions(["table"])
+        builder = tf.saved_model.Builder(f"{tmp_path}/second")
+        saver = tf.train.Saver(saver_def=meta.saver_def)
+        builder.add_meta_graph_and_variables(session, ["serve"], meta.signature_def, saver=saver)
+        builder.save()
+    assert_identical(consumer.v1_loader(tmp_path / "second", requests), expected)
+
+
 def test_a_warm_start_from_it_goes_by_id_and_finds_the_same_initial_rows(tmp_path):
     asked = np.concatenate([DECLARED, BEYOND])
     _, [expected] = export(tmp_path, [asked])

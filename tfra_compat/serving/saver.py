@@ -5,6 +5,7 @@ The ops that restore each variable or lookup table are kept, so custom saveables
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Collection, Sequence
 from typing import Any, NamedTuple
 
@@ -89,7 +90,9 @@ class Saver:
         *tensors: Any,
         **attrs: Any,
     ) -> str:
-        node = Node(derived_name(near, role), op, (), (), HOST, {})
+        # The Saver of a loaded export has such ops already.
+        free = (derived_name(near, role + "_" * count) for count in itertools.count())
+        node = Node(next(each for each in free if each not in graph.nodes), op, (), (), HOST, {})
         names = graph.add_constant(node, "names", [each.name for each in entries], STRING)
         slices = graph.add_constant(node, "slices", [e.shape_and_slice for e in entries], STRING)
         inputs = [self._prefix, names, slices, *tensors]
