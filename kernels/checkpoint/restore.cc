@@ -274,8 +274,11 @@ void TableRestore::PlanDynamic(const std::string& name, const std::vector<Restor
 
     const bool base_data = (base_rows > 0 || !one_pool) && !initial;
     const bool every_base_row = !grows && (dense || !one_pool);
-    LoadPlan& plan = AddColumn(target, {target.column, sources.front()->pool, every_base_row,
-                                        own_rows == 0 && !base_data});
+    // A pretrained value left zeros in the pool, and no saved id reads them.
+    const bool takes_initializer = grows && dense && target.pool && sources.front()->pool.IsZero();
+    const Pool& pool = takes_initializer ? *target.pool : sources.front()->pool;
+    LoadPlan& plan =
+        AddColumn(target, {target.column, pool, every_base_row, own_rows == 0 && !base_data});
     const size_t sharers = resharded ? spec_.geometry.shards() : 1;
     plan.has_base_data |= base_data;
     plan.own_rows = std::max(plan.own_rows, own_rows / sharers);

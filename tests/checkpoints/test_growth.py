@@ -60,6 +60,16 @@ def test_the_checkpoint_from_before_is_kept_because_a_table_cannot_shrink(tmp_pa
         assert_same_future(job.restore(tf.train.latest_checkpoint(kept)).future(DECLARED), expected)
 
 
+@pytest.mark.parametrize("options", [None, {}])
+def test_new_ids_start_from_the_initializer_where_the_old_ones_were_pretrained(tmp_path, options):
+    rows = np.float32(np.arange(ROWS * DIM).reshape(ROWS, DIM)) / 100
+    job = running(options, shape=None, parts=None, initializer=rows)
+    prefix, expected = trained_checkpoint(tmp_path, job, DECLARED)
+    with swapped(shape=MORE, initializer=tf.constant_initializer(0.25)) as job:
+        np.testing.assert_array_equal(job.restore(prefix).read([ROWS, 39]), 0.25)
+        assert_same_future(job.future(DECLARED), expected, exact=options is not None)
+
+
 def test_a_large_migrated_table_grows(tmp_path):
     ids = [0, 1, 9_999, 10_000, 19_999]
     start, _ = trained_checkpoint(tmp_path / "start", stock(shape=(20_000, 64), parts=2), ids)
@@ -99,6 +109,19 @@ def hashes(ids):
     return tf.strings.to_hash_bucket_fast(tf.as_string(ids), MORE[0])
 
 
+def in_queue(function):
+    return lambda ids: tf.train.batch([tf.reshape(function(ids), [ROWS])], 2)
+
+
+def staged(ids):
+    tf.raw_ops.Stage(values=[ids, hashes(ids)], shared_name="area")
+    return tf.raw_ops.Unstage(dtypes=[tf.int64] * 2, shared_name="area")[1]
+
+
+def floats(ids):
+    return tf.cast(ids, tf.float32)
+
+
 @pytest.fixture(scope="module")
 def small(tmp_path_factory):
     folder = tmp_path_factory.mktemp("small")
@@ -125,6 +148,13 @@ def restored_rows(prefix, ids_of, options=None, **table):
         (tf.function(lambda ids: ids + 17), "changed their meaning"),
         (lambda ids: tf.abs(words(ids)), "VocabInfo"),
         (lambda ids: ids % MORE[0], "need not grow"),
+        (lambda ids: tf.bitwise.bitwise_and(ids, 31), "need not grow"),
+        (lambda ids: tf.cast(floats(hashes(ids)), tf.int64), "need not grow"),
+        (lambda ids: tf.cast(tf.floor(floats(ids) / 0.6), tf.int64), "changed their meaning"),
+        (lambda ids: tf.histogram_fixed_width_bins(floats(ids), [0.0, 23.0], 40), "their meaning"),
+        (in_queue(hashes), "need not grow"),
+        (in_queue(words), "VocabInfo"),
+        (staged, "need not grow"),
         (in_dataset(hashes), "need not grow"),
         (in_dataset(lambda ids: ids + 17), "changed their meaning"),
     ],
@@ -139,6 +169,9 @@ def test_ids_that_the_graph_numbers_may_have_moved(small, ids_of, message):
     [
         lambda ids: ids * tf.cast(ids > 0, tf.int64),
         tf.function(tf.abs),
+        lambda ids: tf.cast(floats(ids), tf.int64),
+        lambda ids: tf.argmax(floats(ids)[:, None] * [1.0, 2.0], 1),
+        in_queue(tf.identity),
         in_dataset(lambda ids: tf.reshape(ids, [1, -1])),
     ],
 )

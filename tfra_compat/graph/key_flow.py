@@ -195,6 +195,17 @@ def feeders(graph: Graph, tensor: Tensor) -> list[tuple[Node, int]]:
     return found
 
 
+def enqueued(graph: Graph, tensor: Tensor) -> list[Tensor]:
+    """For a tensor that leaves a queue or a staging area, those that were put in."""
+    take = graph[tensor]
+    if take.op.startswith("QueueDequeue"):
+        users = (user for user, _ in graph.consumers(take.inputs[0]))
+        return [x.inputs[1 + tensor.port] for x in users if x.op.startswith("QueueEnqueue")]
+    puts = graph.of_type("Stage") if take.op in ("Unstage", "StagePeek") else []
+    same = (x for x in puts if all(x.attr(a) == take.attr(a) for a in ("shared_name", "dtypes")))
+    return [each.inputs[tensor.port] for each in same]
+
+
 def is_id_cast(node: Node) -> bool:
     return {node.attr("SrcT").type, node.attr("DstT").type} <= {INT32, INT64}
 

@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from tfra_compat.checkpoints.key_fields import CROSSES, STRING_HASHES
 from tfra_compat.graph import functions, key_flow
 from tfra_compat.graph.graph import Graph
-from tfra_compat.graph.nodes import BOOL, INT32, INT64, Tensor
+from tfra_compat.graph.nodes import BOOL, INT32, INT64, TABLE_DTYPES, Tensor
 from tfra_compat.graph.walk import walk
 from tfra_compat.lowering.core.context import Context
 from tfra_compat.lowering.discover.tables import Table
@@ -20,9 +20,13 @@ from tfra_compat.lowering.keys.origins import Way
 from tfra_compat.lowering.keys.widening import Widening
 from tfra_compat.lowering.uses.resharding import NEVER
 
-_HASHES = {*STRING_HASHES, *CROSSES, "FloorMod", "Mod", "TruncateMod"}
+_HASHES = {*STRING_HASHES, *CROSSES, "FloorMod", "Mod", "TruncateMod", "BitwiseAnd"}
 _LISTS = {"Bucketize", "LookupTableFind", "LookupTableFindV2", "LowerBound", "UpperBound"}
-_ARITHMETIC = {*origins.SUMS, "AddN", "FloorDiv", "Mul", "TruncateDiv"}
+_ARITHMETIC = {
+    *origins.SUMS,
+    *("AddN", "Mul", "Div", "DivNoNan", "FloorDiv", "RealDiv", "TruncateDiv"),
+    *("BitwiseOr", "BitwiseXor", "LeftShift", "RightShift"),
+}
 # Their integer inputs say how many ids there are, and not which.
 _SHAPED = {*key_flow.SHAPE_OPS, "Fill", "ZerosLike"}
 
@@ -75,8 +79,13 @@ def _earlier(context: Context, way: Way, tensor: Tensor) -> Iterator[Tensor]:
     elif functions.is_call(graph, node):
         functions.expand(graph, node)
         yield from (each.inputs[0] for each in functions.results(graph, node, tensor.port))
+    elif queued := key_flow.enqueued(graph, tensor):
+        yield from queued
     elif node.op not in _SHAPED:
-        yield from (each for each in node.inputs if graph.dtype(each) in (INT32, INT64))
+        # Ids can be rounded from floats. Those that a model picks, as with ArgMax, are not.
+        is_rounded = node.op == "Cast" or graph.dtype(tensor) in TABLE_DTYPES
+        kinds = (INT32, INT64, *(TABLE_DTYPES if is_rounded else ()))
+        yield from (each for each in node.inputs if graph.dtype(each) in kinds)
     for supply in context.datasets.pipelines.supplies(tensor).values():
         yield from supply.inlets
 

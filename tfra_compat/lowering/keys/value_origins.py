@@ -66,9 +66,8 @@ class _WholeWay(Way):
 
     def _find_moved_from(self, tensor: Tensor) -> list[Tensor]:
         graph, pipelines = self._graph, self._context.datasets.pipelines
-        if (node := graph[tensor]).op.startswith("QueueDequeue"):
-            users = (user for user, _ in graph.consumers(node.inputs[0]))
-            return [x.inputs[1 + tensor.port] for x in users if x.op.startswith("QueueEnqueue")]
+        if queued := key_flow.enqueued(graph, tensor):
+            return queued
         supplies = pipelines.supplies(tensor).values()
         if not supplies:
             return super()._find_moved_from(tensor)
