@@ -200,6 +200,15 @@ def test_the_receipt_lists_static_copies_and_a_pretrained_constant(command, tmp_
         assert f"model-{step}.meta: a constant of the table's shape" in receipt
 
 
+def test_stock_slots_go_though_the_newest_checkpoint_has_only_weights(command, tmp_path):
+    form = FORMS["ids"]
+    _, secrets = migrate(tmp_path, form, rows=SMALL, parts=None)
+    with running(form, rows=SMALL, parts=None) as model:
+        tf.train.Saver([model.table]).save(model.start(tmp_path).session, f"{tmp_path}/weights")
+    command("forget", tmp_path, *flags(form, form.values[0]))
+    assert len(secrets) == 4 and holders(tmp_path, *secrets) == []
+
+
 def test_whole_chunks_can_go_from_a_base_and_its_saves(command, tmp_path):
     form, ids = FORMS["ids"], np.arange(100_000) + 10**6
     with running(form, INCREMENTAL, parts=None) as model:

@@ -234,27 +234,28 @@ class Forgetting:
         reader = tf.train.NewCheckpointReader(checkpoint.prefix)
         shapes, dtypes = reader.get_variable_to_shape_map(), reader.get_variable_to_dtype_map()
         shape, dtype = tuple(shapes[self._name]), dtypes[self._name]
-        alike = (
+        alike = [
             each
             for each in self.tables
             if each.dtype == dtype and each.row_shape == shape[1:] and len(shape) > 0
             if each.shape == shape or are_ids
-        )
-        table, parts = next(alike, None), checkpoint.count_partitions(self._name)
-        if table is None or not parts:
+        ]
+        if not alike or not (parts := checkpoint.count_partitions(self._name)):
             receipt.unchanged.append((checkpoint.prefix, "a checkpoint with a table of other size"))
             return []
         if not (strategy := self._strategy_in(checkpoint, parts)):
             what = "a checkpoint in other partitions, with no graph that says which row is whose"
             receipt.unchanged.append((checkpoint.prefix, what))
             return []
+        table = alike[0]
         keys, geometry = keys_in(table), Geometry(shape[0], parts, strategy)
         rows = keys % table.shape[0] if table.wide else keys
         rows = np.where(geometry.declares(rows), rows, -1)
         ids = np.unique(rows[rows >= 0])
-        weights, *slots = self._variables(self._checkpoints[table.prefix])
-        by_name = {each.name: each for each in (weights, *slots)}
-        kinds = {_kind_of(each.name, self._name): each for each in slots}
+        # The newest checkpoint that has a variable counts. Some may have only the weights.
+        later = (self._checkpoints[each.prefix] for each in reversed(alike))
+        by_name = {each.name: each for saved in later for each in self._variables(saved)}
+        kinds = {_kind_of(x, self._name): each for x, each in by_name.items() if x != self._name}
         file, erased = _File(checkpoint.prefix, keys, []), set()
         for name in checkpoint.static_names:
             kind = _kind_of(name, self._name)
