@@ -22,6 +22,7 @@ namespace {
 // line for each bag. That has an id for each of its values, of which '' and -1 stand for none.
 // `weights` are those of the other values, unless they are a dense feature too, in which 0 stands
 // for none. `needs_bags` refuses an empty batch, as a reshape to [batch size, -1] does.
+// `bag_count`, unless it is -1, is the number of bags whatever the lines of a dense feature.
 REGISTER_OP("TfraCompatPrepareBags")
     .Input("ids: int64")
     .Input("default_id: int64")
@@ -34,6 +35,7 @@ REGISTER_OP("TfraCompatPrepareBags")
     .Output("kept_weights: W * float")
     .Attr("Tlayout: list({string, int32, int64}) >= 1")
     .Attr("W: int >= 0")
+    .Attr("bag_count: int >= -1 = -1")
     .Attr("dense_weights: bool = false")
     .Attr("only_positive_weights: bool = false")
     .Attr("needs_bags: bool = false")
@@ -98,6 +100,7 @@ class PrepareBagsKernel : public Kernel {
   explicit PrepareBagsKernel(tf::OpKernelConstruction* c)
       : Kernel(c),
         layout_inputs_(Attr<tf::DataTypeVector>(c, "Tlayout").size()),
+        bag_count_(Attr<int64_t>(c, "bag_count")),
         is_weighted_(Attr<int>(c, "W") > 0),
         dense_weights_(Attr<bool>(c, "dense_weights")),
         only_positive_weights_(Attr<bool>(c, "only_positive_weights")),
@@ -116,6 +119,7 @@ class PrepareBagsKernel : public Kernel {
     RequireAgreement(layout_inputs_ <= 2 && num_outputs() <= 5, "inputs");
     RequireAgreement(context->input(kDefaultId).dims() == 0, "default id and the ids");
     Entries entries = layout_inputs_ == 1 ? FromDense(context) : FromSparse(context);
+    if (bag_count_ >= 0) entries.bag_count = bag_count_;
     RequireBags(needs_bags_, entries.bag_count);
     RequireInt32Positions(entries.bag_count);
     Prune(context, entries);
@@ -250,6 +254,7 @@ class PrepareBagsKernel : public Kernel {
   }
 
   const int layout_inputs_;
+  const int64_t bag_count_;
   const bool is_weighted_, dense_weights_, only_positive_weights_, needs_bags_;
 };
 

@@ -366,6 +366,63 @@ def test_a_column_runs_after_what_it_was_told_to_wait_for():
     assert ops.keys() >= FUSED
 
 
+def test_a_gradient_does_not_wait_for_what_a_later_reshape_waits_for():
+    def script():
+        rows, inputs = sparse_lookup("mean")
+        parts, trace = tf.trainable_variables(), tracing()
+        gradients = tf.gradients(rows, parts, distinct_rows(4, DIM))
+        step = tf.train.GradientDescentOptimizer(0.1).apply_gradients(zip(gradients, parts))
+        with tf.control_dependencies([step]):
+            after = tf.reshape(rows, [-1, DIM])
+        with initialized_session() as session:
+            feeds = dict(zip(inputs, _BATCH))
+            return [session.run(after, feeds, **trace) for _ in range(2)], [trace]
+
+    [ops] = compare(script)
+    assert ops.keys() >= FUSED
+
+
+@pytest.mark.parametrize(
+    ("edit", "fused"),
+    [
+        (tf.tanh, FUSED),
+        (lambda rows: tf.concat([rows, tf.zeros([1, DIM])], 0), {PREPARE}),
+        (lambda rows: tf.reshape(rows, [-1, DIM // 2]), {PREPARE}),
+    ],
+)
+def test_a_lookup_by_hand_may_combine_other_rows_than_one_for_each_id(edit, fused):
+    def script():
+        values, trace = tf.placeholder(tf.int64, [None]), tracing()
+        ids = tf.SparseTensor(_BATCH[0], values, _BATCH[3])
+        ids, _ = tf.sparse.fill_empty_rows(tf.sparse.retain(ids, values >= 0), 0)
+        distinct, positions = tf.unique(ids.values)
+        rows = edit(tf.nn.embedding_lookup(table_of(distinct_rows(ROWS, DIM)), distinct))
+        combined = tf.sparse.segment_mean(rows, positions, ids.indices[:, 0])
+        fetches = [combined, minimize(loss_of(combined))]
+        with initialized_session() as session:
+            return [session.run(fetches, {values: _BATCH[1]}, **trace) for _ in range(2)], [trace]
+
+    [ops] = compare(script)
+    assert FUSED & ops.keys() == fused
+
+
+def test_a_batch_that_lacks_its_declared_size_is_padded_or_refused():
+    def script():
+        words, trace = tf.placeholder(tf.string), tracing()
+        feature = tf.identity(words)
+        feature.set_shape([3, 1])
+        column = columns.embedding_column(categorical("words", "a"), 2, initializer=rows_by_name)
+        with tf.variable_scope("net", partitioner=tf.fixed_size_partitioner(2)):
+            rows = columns.input_layer({"a": feature}, [column])
+        fetches = [rows, minimize(loss_of(rows))]
+        with initialized_session() as session:
+            batches = ({words: WORDS[:size, None]} for size in (2, 4, 3))
+            return [outcome(session, fetches, each, **trace) for each in batches], [trace]
+
+    [ops] = compare(script)
+    assert ops.keys() >= FUSED
+
+
 def changed(value):
     """Another value that the ops which read this one may accept."""
     value = np.array(value)
@@ -447,6 +504,25 @@ def test_a_run_that_feeds_inside_a_lookup_needs_nothing_before_that(device):
     [ops] = compare(script)
     assert ops[GRADIENT] == 2
     assert ops["TfraCompatPackMessage"] == (3 if device else 0)
+
+
+def test_a_run_can_feed_inside_a_lookup_beside_one_in_a_loop():
+    def script():
+        rows, inputs = sparse_lookup("mean", name="lookup")
+        table, ids = tf.trainable_variables(), tf.SparseTensor(*inputs[:2], inputs[3])
+        tf.disable_control_flow_v2()
+        _, total = tf.while_loop(
+            lambda turn, _: turn < 2,
+            lambda turn, total: (turn + 1, total + tf.nn.safe_embedding_lookup_sparse(table, ids)),
+            (0, rows),
+            (tf.TensorShape([]), tf.TensorShape(None)),
+        )
+        feeds, trace = {**dict(zip(inputs, _BATCH)), "lookup/Greater/y:0": 1.5}, tracing()
+        with initialized_session() as session:
+            return session.run(total, feeds, **trace), [trace]
+
+    [ops] = compare(script)
+    assert ops[COMBINE] == 1
 
 
 def test_partial_run_cannot_feed_inside_a_lookup():

@@ -27,6 +27,9 @@ class Branches:
                 self._of_node[node.name] = self._combine(node)
         return self._known(tensor)
 
+    def is_in_a_loop(self, tensor: Tensor) -> bool:
+        return any(outcome == -1 for _, outcome in self.around(tensor))
+
     def _forward_inputs(self, node: Node) -> list[Tensor]:
         return [each for each in node.inputs if not families.ends_a_round(self._graph[each])]
 

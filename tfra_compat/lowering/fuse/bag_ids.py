@@ -73,6 +73,8 @@ def fuse(chain: Chain, unique: Node, same_sign: Mapping[Tensor, Tensor]) -> Bags
 
     shape, ids = chain.skip_identities(filled["shape"]), chain.skip_identities(ids)
     layout = _layout(chain, indices, shape)
+    # The graph may have built in a batch size that the last batch does not have.
+    is_fixed = constants.is_fixed(graph, layout.inputs[1]) and isinstance(layout.batch_size, int)
     if dense := _dense_feature(chain, layout.inputs, ids, unique):
         layout, ids = layout._replace(inputs=dense[:1]), dense[1]
     dense_weights = pruning.weights and _feature_of(chain, chain.skip_identities(*pruning.weights))
@@ -84,6 +86,7 @@ def fuse(chain: Chain, unique: Node, same_sign: Mapping[Tensor, Tensor]) -> Bags
         filled["default"],
         layout.inputs,
         [dense_weights] if dense_weights else pruning.weights,
+        bag_count=layout.batch_size if is_fixed else -1,
         dense_weights=bool(dense_weights),
         only_positive_weights=len(pruning.masks) == 2,
     )

@@ -9,10 +9,13 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
+from tfra_compat.graph import families
+from tfra_compat.graph.branches import Branches
 from tfra_compat.graph.devices import is_accelerator
 from tfra_compat.graph.gradients import is_gradient
 from tfra_compat.graph.graph import is_in_body
 from tfra_compat.graph.nodes import FLOAT, INT32, Node, Tensor
+from tfra_compat.graph.walk import walk
 from tfra_compat.lowering.core.context import Context
 from tfra_compat.lowering.fuse import bag_ids, slices
 from tfra_compat.lowering.fuse.bag_ids import Bags
@@ -29,6 +32,9 @@ _SELECT = "Select|SelectV2"
 _EMPTY = ("Tile", ("Reshape", "is_empty", [-1, 1]), "multiples")
 _SUMMED_BY_ID = ("UnsortedSegmentSum", "entries", "source", "count")
 _OF_ONE_PART = ("GatherV2", "source", "places", 0)
+_ROUTING = ("DynamicPartition", "IdentityN", "Reshape", "TfraCompatPartition", "TfraCompatRoute")
+# By an op that gives a lookup's rows, an input that comes from its ids.
+_IDS_AT = {"TfraCompatFind": 1, "ParallelDynamicStitch": 0}
 _DISTINCT, _ENTRIES = "distinct ids", "entries"
 
 
@@ -47,6 +53,7 @@ def fuse(context: Context) -> None:
     graph = context.graph
     # Rows on a GPU are best combined there.
     on_host = all(table.options.storage != "gpu" for table in context.swapped.values())
+    branches = Branches(graph) if any(map(families.enters_a_loop, graph.nodes.values())) else None
     for name in list(graph.changed):
         if graph[name].op not in ("TfraCompatFind", "TfraCompatRoute") or is_in_body(name):
             continue
@@ -61,7 +68,9 @@ def fuse(context: Context) -> None:
             # and Grappler runs it once.
             if bags.needs_bags and not is_combined:
                 graph.put(bags.prepare.with_attrs(needs_bags=True))
-            chain.close()
+            # TensorFlow can neither feed nor connect a tensor in a loop.
+            if not (branches and branches.is_in_a_loop(Tensor(unique.name))):
+                chain.close()
 
 
 class _Lookup:
@@ -108,7 +117,7 @@ class _Lookup:
     # The lookup
 
     def _accepts(self, rows: Tensor, numbers: Tensor) -> bool:
-        """Whether they are a matrix of floats, and the numbers of the bags."""
+        """Whether they are the distinct ids' rows of floats, and the numbers of the bags."""
         graph, shape = self._graph, self._graph.shape(rows)
         if graph[numbers].op == "Cast" and graph.dtype(numbers) == INT32:
             self._chain.nodes.add(numbers.node)
@@ -116,7 +125,25 @@ class _Lookup:
         if numbers not in self._bags.numbers or graph.dtype(rows) != FLOAT or shape.rank != 2:
             return False
         self._width = shape.as_list()[1] or 0
-        return self._width > 0
+        return self._width > 0 and self._has_a_row_for_each_id(rows)
+
+    def _has_a_row_for_each_id(self, rows: Tensor) -> bool:
+        """Code that is written by hand may combine some of the rows of a longer matrix."""
+        graph = self._graph
+
+        def same_rows(name: str) -> list[str]:
+            node = graph[name]
+            if node.op == "Reshape":
+                before, after = (graph.shape(each)[1:] for each in (node.inputs[0], Tensor(name)))
+                return [node.inputs[0].node] if after.is_fully_defined() and before == after else []
+            return [each.node for each in node.inputs] if node.op in families.ELEMENTWISE else []
+
+        def routed(name: str) -> list[str]:
+            return [each.node for each in graph[name].inputs] if graph[name].op in _ROUTING else []
+
+        sources = map(graph.__getitem__, walk([rows.node], same_rows))
+        ids = [each.inputs[_IDS_AT[each.op]].node for each in sources if each.op in _IDS_AT]
+        return self._bags.positions.node in walk(ids, routed)
 
     def _unweighted(self) -> Iterator[_Combination]:
         for result, found in self._chain.readers(self._bags.positions, _REDUCED):
@@ -170,7 +197,8 @@ class _Lookup:
         pattern = (_SELECT, "mask", ("ZerosLike", "source"), "source")
         for cleared, found in chain.readers(result, pattern):
             tiled = chain.match(found["mask"], _EMPTY, is_empty=self._bags.is_empty)
-            if tiled and chain.value(tiled["multiples"]) == (1, self._width):
+            is_mask = tiled and chain.value(tiled["multiples"]) == (1, self._width)
+            if is_mask and not chain.waits_for_more(cleared, result):
                 chain.shapes[cleared] = chain.shapes[result]
                 return cleared, found["mask"]
         return result, None
@@ -181,6 +209,8 @@ class _Lookup:
         while True:
             readers = [user for user, _ in self._graph.consumers(result) if user.op != "Shape"]
             if len(readers) != 1 or not chain.is_reshape_to(Tensor(readers[0].name), shape):
+                return result
+            if chain.waits_for_more(Tensor(readers[0].name), result):
                 return result
             result = Tensor(readers[0].name)
             chain.shapes[result] = shape

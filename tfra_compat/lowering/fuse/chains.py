@@ -44,6 +44,7 @@ class Chain:
         self.shapes: dict[Tensor, Sizes] = {}
         self.values: dict[Tensor, Sizes | None] = {}
         self._results: set[str] = set()
+        self._detours: dict[Tensor, Tensor] = {}
 
     # Matching
 
@@ -81,6 +82,12 @@ class Chain:
             return False
         self.nodes.add(node.name)
         return True
+
+    def waits_for_more(self, later: Tensor, earlier: Tensor) -> bool:
+        """Whether a fused op would have to wait longer to stand in for `later` too."""
+        graph = self.graph
+        passed_on = graph.make(derived_name(later.node, "passed_on"), "Identity", [earlier])
+        return bool(graph.order.lost(passed_on, edges_of(graph[later])))
 
     def before_reshapes(self, tensor: Tensor, shape: Sizes) -> Tensor:
         """The tensor whose elements were put into that shape."""
@@ -150,7 +157,7 @@ class Chain:
         graph, node = self.graph, self.graph[end]
         apart = graph.put(node.renamed(derived_name(end, "apart"))).node
         for port, output in enumerate(outputs):
-            graph.detours.setdefault(output, Tensor(apart, port))
+            self._detours.setdefault(output, Tensor(apart, port))
         if len(outputs) == 1:
             graph.replace(node, "Identity", *outputs)
         else:
@@ -165,12 +172,13 @@ class Chain:
         for user, position in graph.consumers(end):
             graph.rewire(user.name, position, output)
         # A connection from `end` itself would miss a value that is fed to it.
-        if output not in graph.detours:
-            graph.detours[output] = graph.add(graph[end], f"apart_{end.port}", "Identity", end)
+        if output not in self._detours:
+            self._detours[output] = graph.add(graph[end], f"apart_{end.port}", "Identity", end)
 
     def close(self) -> None:
-        """Records which feeds need the detours."""
+        """Records the detours, and which feeds need them."""
         graph = self.graph
+        graph.detours.update(self._detours)
 
         def constant_inputs(name: str) -> list[str]:
             return [each.node for each in graph[name].inputs if constants.is_fixed(graph, each)]
