@@ -311,6 +311,26 @@ def test_an_id_that_the_model_replaces_or_wraps_is_refused(
         assert "outside the field" in command(name, tmp_path, *flags(form, outside), code=2).err
 
 
+@pytest.mark.parametrize(
+    ("make_ids", "ordinary", "masked"),
+    [
+        (lambda x, n: tf.keras.layers.Hashing(n, mask_value="[PAD]")(x), "a", "[PAD]"),
+        (lambda x, n: (x % (n - 1) + 1) * tf.cast(tf.not_equal(x, 0), tf.int64), 5, 0),
+    ],
+)
+def test_an_id_that_the_model_masks_is_refused(make_ids, ordinary, masked, command, dump, tmp_path):
+    with running(form := Form(make_ids, [ordinary]), rows=SMALL) as model:
+        rows = tfra_compat.table(model.table).rows(model.values)[0]
+        model.start().train([ordinary]).save(tmp_path)
+        expected = model.read([ordinary])
+        np.testing.assert_array_equal(model.session.run(rows, {model.values: [ordinary]}), expected)
+        with pytest.raises(tf.errors.InvalidArgumentError, match="masks the id"):
+            model.session.run(rows, {model.values: [ordinary, masked]})
+    np.testing.assert_array_equal(dump(tmp_path, *flags(form, ordinary))["rows"], expected)
+    for name in ("rows", "forget"):
+        assert "masks the id" in command(name, tmp_path, *flags(form, masked), code=2).err
+
+
 def test_without_a_graph_only_a_record_says_how_keys_are_made(dump, command, tmp_path):
     for name in ("hash", "kept_hash"):
         with running(FORMS[name]) as model:

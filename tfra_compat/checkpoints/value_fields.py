@@ -35,6 +35,7 @@ class ValueField(NamedTuple):
       obstacle: Why keys cannot be computed from them. Empty if they can.
       is_widened: A key holds the whole hash, and not just the row.
       least, most: The keys that a plain field may reach, or the values that reach a modulo.
+      masked: As text, the values for which the model takes another row than their hash's.
     """
 
     field: KeyField
@@ -43,6 +44,7 @@ class ValueField(NamedTuple):
     is_widened: bool = False
     least: int = LEAST
     most: int = MOST
+    masked: tuple[str, ...] = ()
 
     @property
     def takes_text(self) -> bool:
@@ -69,11 +71,18 @@ class ValueField(NamedTuple):
         for value in (min(values), max(values)) if len(values) and not self.takes_text else ():
             if not self.least <= offset + scale * int(value) <= self.most:
                 raise FieldError(f"id {value} is outside the field of {self.describe()}")
+        for value in values if self.masked else ():
+            if (text := as_text(value)) in self.masked:
+                raise FieldError(f"the model masks the id {text!r}, and does not look up its row")
         if self.is_widened and field.is_hashed:
             return key_fields.keys_of(field, declared_rows, values)
         if field.is_hashed:
             return key_fields.buckets_of(field, values) * field.scale + field.offset
         return np.asarray(values, np.int64) * field.scale + offset
+
+
+def as_text(value: object) -> str:
+    return value.decode(errors="surrogateescape") if isinstance(value, bytes) else str(value)
 
 
 def of_keys(declared_rows: int, wide: bool) -> ValueField:
@@ -156,4 +165,5 @@ def choose(fields: Sequence[ValueField], name: str, parameter: str) -> ValueFiel
 def from_json(listed: list[Any]) -> ValueField:
     """JSON has tuples as lists."""
     field = KeyField(*listed[0])
-    return ValueField(field._replace(salt=tuple(field.salt)), *listed[1:])
+    found = ValueField(field._replace(salt=tuple(field.salt)), *listed[1:])
+    return found._replace(masked=tuple(found.masked))

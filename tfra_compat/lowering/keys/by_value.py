@@ -44,6 +44,7 @@ class _Keys:
 
     def add(self) -> Tensor:
         chosen, field, rows = self._chosen, self._chosen.field, self._rows
+        self._values = self._unmasked(self._values)
         whole = self._checked(self._whole()) if field.is_hashed else self._whole()
         if chosen.is_widened and field.fills(rows):
             return whole
@@ -59,17 +60,36 @@ class _Keys:
 
     def _checked(self, numbers: Tensor) -> Tensor:
         """Outside the field's limits, they would give the key of some other value."""
-        chosen, graph = self._chosen, self._graph
+        chosen = self._chosen
         if (chosen.least, chosen.most) == (LEAST, MOST):
             return numbers
         above = self._op("is_above", "GreaterEqual", numbers, chosen.least)
         below = self._op("is_below", "LessEqual", numbers, chosen.most)
-        fits = self._op("each_fits", "Reshape", self._op("fits", "LogicalAnd", above, below), [-1])
-        text = f"tfra_compat: an id is outside the field of {chosen.describe()}"
-        message = graph.add_constant(self._call, "message", text, STRING, self._values)
-        all_fit = self._op("all_fit", "All", fits, 0)
-        check = graph.add(self._call, "check", "Assert", all_fit, [message])
-        checked = self._op("checked", "Identity", numbers)
+        fits = self._op("fits", "LogicalAnd", above, below)
+        text = f"an id is outside the field of {chosen.describe()}"
+        return self._provided("range", numbers, fits, text)
+
+    def _unmasked(self, values: Tensor) -> Tensor:
+        graph, masked = self._graph, self._chosen.masked
+        if not masked:
+            return values
+        texts = values if graph.dtype(values) == STRING else self._op("shown", "AsString", values)
+        column = [[each.encode(errors="surrogateescape")] for each in masked]
+        others = graph.add_constant(self._call, "masked", column, STRING, values)
+        differ = self._op("differ", "NotEqual", self._op("flat", "Reshape", texts, [-1]), others)
+        listed = " or ".join(map(ascii, masked))
+        text = f"the model masks the id {listed}, and does not look up its row"
+        return self._provided("mask", values, differ, text)
+
+    def _provided(self, role: str, tensor: Tensor, conditions: Tensor, error: str) -> Tensor:
+        """The same tensor, in a run where all the conditions hold."""
+        graph, call = self._graph, self._call
+        text = f"tfra_compat: {error}"
+        message = graph.add_constant(call, f"{role}/message", text, STRING, self._values)
+        flat = self._op(f"{role}/each", "Reshape", conditions, [-1])
+        all_hold = self._op(f"{role}/all", "All", flat, 0)
+        check = graph.add(call, f"{role}/check", "Assert", all_hold, [message])
+        checked = self._op(f"{role}/checked", "Identity", tensor)
         graph.wait_for(checked.node, [check.node])
         return checked
 

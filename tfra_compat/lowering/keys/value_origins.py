@@ -8,8 +8,8 @@ from collections.abc import Iterator
 from tfra_compat.checkpoints import value_fields
 from tfra_compat.checkpoints.key_fields import MODULO, KeyField
 from tfra_compat.checkpoints.value_fields import LEAST, MOST, ValueField
-from tfra_compat.graph import accesses, constants, key_flow
-from tfra_compat.graph.nodes import INT32, INT64, Tensor
+from tfra_compat.graph import accesses, constants, families, key_flow
+from tfra_compat.graph.nodes import INT32, INT64, STRING, Tensor
 from tfra_compat.graph.walk import walk
 from tfra_compat.lowering.core.context import Context
 from tfra_compat.lowering.discover.tables import Table
@@ -27,6 +27,8 @@ _COMPUTED = re.compile(
     r"(Abs|Add|AddV2|AddN|Sub|Mul|Neg|Maximum|Minimum|ClipByValue|\w*Div|\w*Mod|Bitwise\w+|\w+Shift"
     r"|Bitcast|Bucketize|\w+erBound|Sum|TfraCompatRoute\w+)$"
 )
+_MASKING = families.ELEMENTWISE | {"LogicalAnd", "LogicalNot", "LogicalOr"}
+_VALUE_TYPES = (INT32, INT64, STRING)
 _ANY, _ANY_INT32 = Bounds(LEAST, MOST), Bounds(-(2**31), 2**31 - 1)
 
 
@@ -90,6 +92,7 @@ def fields_of(context: Context, table: Table) -> list[ValueField]:
                     obstacle=known.obstacle or each.obstacle,
                     least=min(known.least, each.least),
                     most=max(known.most, each.most),
+                    masked=tuple(sorted({*known.masked, *each.masked})),
                 )
     fields = sorted(found.values(), key=lambda each: each.field.first)
     return fields or [value_fields.of_keys(table.rows, wide=False)]
@@ -113,7 +116,8 @@ def _fields_at(context: Context, table: Table, way: Way, path: Path) -> Iterator
             for earlier in given:
                 obstacle = obstacle or _why_not_given(context, earlier, with_steps=True)
             least, most = _limits(given)
-            yield ValueField(field, origin, obstacle, least=least, most=most)
+            masked = _masked_values(context, way, path.tensor)
+            yield ValueField(field, origin, obstacle, least=least, most=most, masked=masked)
         return
     obstacle = _why_not_given(context, path)
     if path.is_local:
@@ -124,6 +128,22 @@ def _fields_at(context: Context, table: Table, way: Way, path: Path) -> Iterator
     for offset in sorted(set(path.offsets.values)):
         field = KeyField(max(offset, 0), table.rows, scale=path.scale, offset=offset)
         yield ValueField(field, node.name.rpartition("|")[2], obstacle, least=least, most=most)
+
+
+def _masked_values(context: Context, way: Way, hashed: Tensor) -> tuple[str, ...]:
+    """The constants that its values are compared with, to choose between the hash and padding."""
+    graph, found = context.graph, set()
+    on_the_way = {each.node for each in way.earlier}
+    for values in _values_of(context, hashed):
+        for node, position in graph.consumers(values):
+            if node.op not in ("Equal", "NotEqual") or graph.dtype(values) not in _VALUE_TYPES:
+                continue
+            constant = constants.value_of(graph, node.inputs[1 - position])
+            reached = graph.descendants([node.name], stop=lambda each: each.op not in _MASKING)
+            masks = (name for name in reached & on_the_way if graph[name].op in _MASKING)
+            if constant is not None and any(masks):
+                found.update(map(value_fields.as_text, constant.reshape(-1).tolist()))
+    return tuple(sorted(found))
 
 
 def _limits(paths: list[Path]) -> Bounds:
@@ -160,12 +180,17 @@ def _why_not_given(context: Context, path: Path, with_steps: bool = False) -> st
 
 def _name_of_values(context: Context, hashed: Tensor) -> str:
     """A placeholder's, or else that of the hash, which under a feature column has the feature's."""
+    sources = map(context.graph.__getitem__, _values_of(context, hashed))
+    names = (each.name for each in sources if each.op == "Placeholder")
+    return next(names, hashed.node).rpartition("|")[2]
+
+
+def _values_of(context: Context, hashed: Tensor) -> Iterator[Tensor]:
+    """The tensors that hold what a hash gets, from the hash back."""
     graph = context.graph
 
     def earlier(tensor: Tensor) -> list[Tensor]:
         is_text = graph[tensor].op == "AsString"
         return list(graph[tensor].inputs) if is_text else key_flow.source_tensors(graph, tensor)
 
-    sources = map(graph.__getitem__, walk(graph[hashed].inputs[:1], earlier))
-    names = (each.name for each in sources if each.op == "Placeholder")
-    return next(names, hashed.node).rpartition("|")[2]
+    return iter(walk(graph[hashed].inputs[:1], earlier))
