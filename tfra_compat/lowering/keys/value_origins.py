@@ -132,7 +132,8 @@ def _fields_at(context: Context, table: Table, way: Way, path: Path) -> Iterator
 
 def _masked_values(context: Context, way: Way, hashed: Tensor) -> tuple[str, ...]:
     """The constants that its values are compared with, to choose between the hash and padding."""
-    graph, found = context.graph, set()
+    graph = context.graph
+    found: set[str] = set()
     on_the_way = {each.node for each in way.earlier}
     for values in _values_of(context, hashed):
         for node, position in graph.consumers(values):
