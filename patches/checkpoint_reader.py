@@ -30,7 +30,7 @@ def holds_as_table(reader: Any, name: str) -> bool:
     """Whether a variable that the reader has was saved as a table, ours or TFRA's."""
     if isinstance(reader, _RawFilesReader) or not CheckpointReader.has_tensor(reader, name):
         return True
-    return name in reader._checkpoint.table_names
+    return isinstance(reader, _Reader) and name in reader._checkpoint.table_names
 
 
 def _find_checkpoint(original: Callable[..., Any], ckpt_dir_or_file: Any) -> Any:
