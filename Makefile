@@ -48,7 +48,7 @@ test: test-table test-python
 
 PYTEST := $(BIN)/python -m pytest --numprocesses=auto --maxprocesses=4 --dist=loadfile
 PROGRAM_TESTS := $(addprefix tests/,cli cluster demos dynamic_embedding gpu install knowledge_bank \
-                                    manual planning redis_storage tf1)
+                                    manual planning redis_storage stores tf1)
 
 test-python: install
 	$(PYTEST) $(addprefix --ignore=,$(PROGRAM_TESTS)) $(PYTEST_ARGS)
