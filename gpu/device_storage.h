@@ -15,10 +15,11 @@ struct Placement {
   size_t gpu_bytes = 0, max_bytes = 0;  // As in tfra_gpu_config.
 };
 
-// Where the arguments of one call are.
+// Where the arguments of one call are. Its keys are on the host, where they are checked.
 struct Call {
   void* stream;
-  tfra_gpu_place keys, values;
+  const int64_t* device_keys;  // The same keys, or null to have them copied, which waits.
+  tfra_gpu_place values;
   bool zeros_out_of_range = false;  // For a find.
 };
 

@@ -39,7 +39,7 @@ sanitize-gpu: build/table/address/gpu_tests build/table/thread/gpu_tests
 GPU_STAND_IN := $(call objects,plain,$(SOURCES_GPU) gpu/tests/backend_host.cc)
 test-programs: $(GPU_STAND_IN)
 
-build/gpu/stand_in_device.o: gpu/tests/stand_in_device.cc gpu/backend.h
+build/gpu/stand_in_device.o: gpu/tests/stand_in_device.cc gpu/backend.h gpu/tests/backend_host.h
 	@mkdir -p $(@D)
 	$(CXX) -std=c++17 -DNDEBUG -fPIC -I. -isystem '$(TENSORFLOW)/include' -c $< -o $@
 

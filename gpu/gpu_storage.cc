@@ -4,6 +4,7 @@
 #include <exception>
 
 #include "gpu/backend.h"
+#include "kernels/table/requests.h"
 
 namespace tfra_compat::gpu {
 namespace {
@@ -14,6 +15,12 @@ static_assert(TFRA_GPU_INITIAL == static_cast<int>(Level::kInitial) &&
 static_assert(sizeof(tfra_gpu_request::scalars) == sizeof(RuleSettings::scalars));
 
 tfra_gpu_keys OnHost(Keys keys) { return {keys.data, keys.size, TFRA_GPU_ON_HOST}; }
+
+tfra_gpu_keys KeysOfCall(const ShardSpec& spec, const Call& call, Keys keys) {
+  if (!call.device_keys) return OnHost(keys);
+  if (!call.zeros_out_of_range) CheckKeys(spec, keys);
+  return {call.device_keys, keys.size, TFRA_GPU_ON_DEVICE_CHECKED};
+}
 
 tfra_gpu_type TypeOf(ValueType type) {
   if (type == ValueType::kFloat32) return TFRA_GPU_FLOAT32;
@@ -183,21 +190,21 @@ std::unique_ptr<Loader> GpuStorage::BeginLoad(LoadPlan plan) {
 }
 
 void GpuStorage::Find(ColumnId column, Keys keys, char* rows, const ParallelFor&) const {
-  FindAt({placement_.stream, TFRA_GPU_ON_HOST, TFRA_GPU_ON_HOST}, column, keys, rows);
+  FindAt({placement_.stream, nullptr, TFRA_GPU_ON_HOST}, column, keys, rows);
 }
 
 void GpuStorage::FindAt(const Call& call, ColumnId column, Keys keys, char* rows) const {
   const auto find = call.zeros_out_of_range ? tfra_gpu_find_or_zeros : tfra_gpu_find;
-  Check(find(table(), call.stream, column, {keys.data, keys.size, call.keys}, rows, call.values));
+  Check(find(table(), call.stream, column, KeysOfCall(spec_, call, keys), rows, call.values));
 }
 
 void GpuStorage::Update(const UpdateRequest& request, const ParallelFor&) {
-  UpdateAt({placement_.stream, TFRA_GPU_ON_HOST, TFRA_GPU_ON_HOST}, request, false);
+  UpdateAt({placement_.stream, nullptr, TFRA_GPU_ON_HOST}, request, false);
 }
 
 void GpuStorage::UpdateAt(const Call& call, const UpdateRequest& request, bool operand_is_scalar) {
   tfra_gpu_request converted = RequestOf(request);
-  converted.keys.place = call.keys;
+  converted.keys = KeysOfCall(spec_, call, request.keys);
   converted.operands_place = call.values;
   converted.operand_is_scalar = operand_is_scalar;
   Check(tfra_gpu_update(table(), call.stream, &converted));

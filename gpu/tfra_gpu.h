@@ -80,7 +80,13 @@ tfra_gpu_status tfra_gpu_is_initialized(tfra_gpu_table* table, int column, int* 
 
 // Rows.
 
-typedef enum { TFRA_GPU_ON_DEVICE, TFRA_GPU_ON_HOST } tfra_gpu_place;
+typedef enum {
+  TFRA_GPU_ON_DEVICE,
+  TFRA_GPU_ON_HOST,
+  // For keys that the caller has found valid, as CheckKeys in kernels/table/requests.h does. Other
+  // keys on the device are checked there, and the call waits for the answer.
+  TFRA_GPU_ON_DEVICE_CHECKED
+} tfra_gpu_place;
 
 typedef struct {
   const int64_t* data;

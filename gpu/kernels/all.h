@@ -11,7 +11,7 @@
 // clang-format off
 #define TFRA_GPU_KERNELS(X)                                                                    \
   X(Iota) X(Probe) X(Elect) X(SelectElected) X(SelectByState) X(SelectSuperseded) X(AddRows)   \
-  X(IndexRows) X(UnindexRows) X(MarkFreed) X(ForgetFreed)                                      \
+  X(CountUnreadRows) X(IndexRows) X(UnindexRows) X(MarkFreed) X(ForgetFreed)                   \
   X(FindRows) X(ResetCells) X(CopyToBaseRows) X(WriteCells) X(GatherCells) X(GatherWords)    \
   X(GatherDense) X(SumTiles) X(ApplyRule) X(MoveRows) X(ScaleRows) X(ScalePool)                \
   X(NoteUse) X(WriteUsage) X(RankByAge) X(RankByCount)

@@ -32,7 +32,7 @@ struct ResetCells : PerGroup {
 
   IN_KERNEL void operator()(const Group& group, size_t i) const {
     const Row row = rows[i];
-    if (table.states[row] != level) return;
+    if (!table.IsInUse(row) || table.states[row] != level) return;
     const int64_t key = table.index.keys[row];
     const Row base = level == RowState::kOwn ? table.BaseRowOf(group, key) : kNoRow;
     table.Read(group, column, key, base, column.Cell(row));

@@ -19,8 +19,10 @@ struct Probe : PerGroup {
   const int64_t* keys;
   bool base_level;
   Row* rows;
+  bool follows_selection = false;  // `rows` is still right, unless some keys were selected.
 
   IN_KERNEL void operator()(const Group& group, size_t i) const {
+    if (follows_selection && table.Selected() == 0) return;
     const int64_t key = keys[i];
     table.CheckKey(group, key, i);
     const Row row = base_level ? table.BaseRowOf(group, key) : table.WritableRowOf(group, key);
@@ -104,7 +106,8 @@ struct SelectSuperseded : PerGroup {
   }
 };
 
-// Gives the key at `positions[i]` a row: one of `reused` free ones, or else a new number.
+// Gives the selected key at `positions[i]` a row: one of `reused` free ones, or else a new number.
+// Past the selected ones, it lists kNoRow.
 struct AddRows : PerThread {
   TableView table;
   const int64_t* keys;
@@ -112,16 +115,29 @@ struct AddRows : PerThread {
   RowState level;
   const Row* reusable;
   size_t reused;
-  Row first_new;
   Row* added;
 
   IN_KERNEL void operator()(size_t i) const {
-    const Row row = i < reused ? reusable[i] : first_new + static_cast<Row>(i - reused);
+    added[i] = kNoRow;
+    if (i >= table.Selected()) return;
+    const Row row = i < reused ? reusable[i] : table.NextRow() + static_cast<Row>(i - reused);
     const int64_t key = keys[positions[i]];
     table.index.keys[row] = key;
     table.states[row] = level;
     table.Count(key, level, 1);
     added[i] = row;
+  }
+};
+
+// One item, after an AddRows whose number the host has not read. See rows_unread.cc.
+struct CountUnreadRows : PerThread {
+  TableView table;
+  uint32_t offered;
+  uint32_t* mailbox;
+
+  IN_KERNEL void operator()(size_t) const {
+    table.counters->unread_rows += table.Selected();
+    AtomicStore(mailbox, offered - table.counters->unread_rows);
   }
 };
 

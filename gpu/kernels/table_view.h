@@ -49,6 +49,7 @@ struct ColumnView {
 // What kernels tell the host.
 struct Counters {
   uint32_t own_rows, base_rows, undeclared_rows;
+  uint32_t unread_rows;  // Added after TableView::end, and not yet known to the host.
   // The rest is reset before a launch that sets it, to all bits set.
   uint32_t first_bad_key;
   uint32_t all_present;
@@ -59,6 +60,7 @@ struct TableView {
   IndexView index;
   RowState* states;  // By row.
   Counters* counters;
+  Row end;
 
   Geometry geometry;
   int shard;
@@ -74,7 +76,11 @@ struct TableView {
   bool zeros_out_of_range = false;
 
   IN_KERNEL bool IsDeclared(int64_t key) const { return key >= 0 && key < declared_rows; }
-  IN_KERNEL bool IsInUse(Row row) const { return states[row] < RowState::kFreed; }
+  IN_KERNEL Row NextRow() const { return end + counters->unread_rows; }
+  IN_KERNEL bool IsInUse(Row row) const {
+    return row < NextRow() && states[row] < RowState::kFreed;
+  }
+  IN_KERNEL uint32_t Selected() const { return counters->last_selected + 1; }
   IN_KERNEL bool UpdatesBaseRow(int64_t key) const { return updates_base_rows && IsDeclared(key); }
 
   IN_KERNEL void CheckKey(const Group& group, int64_t key, size_t position) const {

@@ -37,6 +37,8 @@ class Column {
     return {addresses_.data(), layout_, row_bytes_, pool.samples.data(), pool.bits};
   }
 
+  size_t capacity() const { return capacity_; }
+
   // After a failure, Trim gives back what was taken.
   void Reserve(Device& device, size_t rows) {
     while (capacity_ < rows) {

@@ -6,6 +6,12 @@ namespace tfra_compat::gpu {
 
 using backend::Place;
 
+namespace {
+
+bool IsCounted(Purpose purpose) { return purpose == Purpose::kCells || purpose == Purpose::kIndex; }
+
+}  // namespace
+
 void Device::Require(int ordinal) {
   const std::string missing = backend::WhatIsMissing(ordinal);
   if (!missing.empty()) Fail(ErrorCode::kUnimplemented, "GPU storage cannot be used: ", missing);
@@ -56,12 +62,13 @@ char* Device::TryAllocate(size_t bytes, Purpose purpose, Place place) {
 }
 
 Block Device::Allocate(size_t bytes, Purpose purpose) {
-  if (purpose != Purpose::kScratch && bytes > max_bytes_ - bytes_) {
+  if (IsCounted(purpose) && bytes > max_bytes_ - bytes_) {
     Fail(ErrorCode::kResourceExhausted, "out of memory: it holds ", bytes_, " bytes, needs ", bytes,
          " more, and may hold ", max_bytes_, ". Set max_rows");
   }
   const bool may_spill = purpose == Purpose::kCells;
-  Release release{this, bytes, purpose, Place::kDevice};
+  Release release{this, bytes, purpose,
+                  purpose == Purpose::kMailbox ? Place::kPinnedHost : Place::kDevice};
   char* memory = nullptr;
   if (!may_spill || bytes <= cell_budget_ - cell_bytes_)
     memory = TryAllocate(bytes, purpose, release.place);
@@ -77,7 +84,7 @@ Block Device::Allocate(size_t bytes, Purpose purpose) {
 }
 
 void Device::Count(const Release& block, int sign) {
-  if (block.purpose != Purpose::kScratch) bytes_ += sign * block.bytes;
+  if (IsCounted(block.purpose)) bytes_ += sign * block.bytes;
   if (block.purpose != Purpose::kCells) return;
   (block.place == Place::kDevice ? cell_bytes_ : spilled_bytes_) += sign * block.bytes;
 }

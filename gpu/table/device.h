@@ -18,6 +18,7 @@ enum class Purpose {
   kCells,    // Goes to pinned host memory past the budget.
   kIndex,    // And all else that lasts as long as the rows do.
   kScratch,  // Follows the size of a batch, and is not counted as the table's.
+  kMailbox,  // Pinned host memory, in which kernels leave word for the host. Not counted either.
 };
 
 struct Release {
@@ -41,6 +42,7 @@ class Device {
 
   // Starts a call on this thread. What follows goes to `stream`, after all earlier work.
   void Enter(backend::Stream stream);
+  backend::Stream stream() const { return stream_; }
 
   // Throws kResourceExhausted.
   Block Allocate(size_t bytes, Purpose purpose);

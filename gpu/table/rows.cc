@@ -30,6 +30,8 @@ Rows::Rows(const ShardSpec& spec, Device& device, Workspace& work)
 
 void Rows::Open() {
   if (counters_.data()) return;
+  mailbox_ = device_.Allocate(sizeof(uint32_t), Purpose::kMailbox);
+  *mailbox() = offered_;
   counters_.Reserve(device_, 1, 0);
   device_.Fill(counters_.data(), 0, sizeof(Counters));
 }
@@ -38,6 +40,7 @@ TableView Rows::view() const {
   return {{entries_.data(), buckets_, keys_.data()},
           states_.data(),
           counters_.data(),
+          static_cast<Row>(end_),
           spec_.geometry,
           spec_.shard,
           spec_.rows(),
@@ -46,7 +49,7 @@ TableView Rows::view() const {
           spec_.type,
           spec_.width,
           spec_.wide,
-          counts_.own_rows > 0,
+          counts_.own_rows > 0 || MostUnreadRows() > 0,
           counts_.base_rows > 0,
           has_base_data && !spec_.wide,
           spec_.fresh_ids};
@@ -59,6 +62,7 @@ void Rows::ResetFlags() {
 
 void Rows::ReadCounters(const int64_t* keys) {
   device_.Transfer(&counts_, counters_.data(), sizeof(Counters));
+  TakeInUnreadRows();
   if (!keys || counts_.first_bad_key == UINT32_MAX) return;
   int64_t key;
   device_.Transfer(&key, keys + counts_.first_bad_key, sizeof(key));
@@ -79,16 +83,21 @@ bool Rows::Probe(DeviceKeys keys, RowState level) {
   return counts_.all_present != 0;
 }
 
-size_t Rows::ListDistinct(DeviceKeys keys, bool present, int64_t modulus) {
+void Rows::StartListingDistinct(DeviceKeys keys, bool present, int64_t modulus) {
   const Election election{keys.data,          work_.rows.data(), present,
                           work_.spare.data(), 2 * keys.size,     modulus};
   device_.Fill(election.seats, 0xFF, election.seat_count * sizeof(uint32_t));
   device_.Launch(keys.size, Elect{{}, election});
-  return Select(keys.size, SelectElected{{}, election, {}});
+  StartSelect(keys.size, SelectElected{{}, election, {}});
+}
+
+size_t Rows::ListDistinct(DeviceKeys keys, bool present, int64_t modulus) {
+  StartListingDistinct(keys, present, modulus);
+  return ReadSelectedCount();
 }
 
 Runs Rows::SortByRow(size_t count) {
-  work_.Sort(work_.rows.data(), count, HighestBit(end_ | 1) + 1);
+  work_.Sort(work_.rows.data(), count, HighestBit(MostEnd() | 1) + 1);
   return {work_.sorted.data(), work_.positions.data(), count};
 }
 
@@ -110,7 +119,7 @@ void Rows::Reserve(size_t end, size_t keys) {
 // A rebuild leaves the index at most half full, so it pays for a quarter of its size in new keys.
 void Rows::ReserveIndex(size_t keys) {
   const size_t tombstones = used_entries_ - counts_.own_rows - counts_.base_rows;
-  if ((keys + tombstones) * 4 <= buckets_ * kLanes * 3) return;
+  if (IndexHolds(keys + tombstones)) return;
   entries_.Reserve(device_, (keys * 2 / kLanes + 1) * kLanes, 0);
   buckets_ = entries_.capacity() / kLanes;
   RebuildIndex();
@@ -133,11 +142,10 @@ void Rows::Add(const int64_t* keys, size_t count, RowState level) {
                                 level,
                                 free_.data() + free_count_,
                                 reused,
-                                static_cast<Row>(end_),
                                 added});
+  end_ += count - reused;
   device_.Launch(count, IndexRows{{}, view(), {added, 0}});
   if (is_ranked()) device_.Launch(count, WriteUsage{{}, usage(), {added, nullptr, count}, nullptr});
-  end_ += count - reused;
   used_entries_ += count;
   if (level == RowState::kBase) base_end_ = end_;
   ReadCounters();

@@ -14,6 +14,7 @@ namespace tfra_compat::gpu {
 struct DeviceKeys {
   const int64_t* data;
   size_t size;
+  bool are_checked;
 };
 
 class Rows {
@@ -29,7 +30,7 @@ class Rows {
   }
   const Counters& counts() const { return counts_; }
   bool is_ranked() const { return spec_.policy.evict != Eviction::kNone; }
-  // All row numbers are below this.
+  // All row numbers are below this, once Settle has run.
   size_t end() const { return end_; }
 
   // Brackets a launch that checks `keys` or sets a counter. Throws for the first bad key.
@@ -44,10 +45,7 @@ class Rows {
   // Lists in `work.positions` the items that the kernel selects, and returns their number.
   template <typename Kernel>
   size_t Select(size_t items, Kernel kernel) {
-    kernel.selection = {work_.ranks.data(), counters_.data()};
-    ResetFlags();
-    device_.Launch(items, kernel);
-    work_.Sort(work_.ranks.data(), items, 1);
+    StartSelect(items, kernel);
     return ReadSelectedCount();
   }
   // After Probe, when every key has a row.
@@ -70,6 +68,17 @@ class Rows {
   void BeginScan();
   void EndScan() { is_scanned_ = false; }
 
+  // rows_unread.cc. Until Settle has run, only these, view and SortByRow may be used.
+  size_t MostEnd() const { return end_ + MostUnreadRows(); }
+  // Whether AddMissing can take that many keys, if the columns can.
+  bool HasRoomFor(size_t keys) const;
+  // Gives own rows to the keys that lack one, and fills `work.rows`, without waiting. Lists the
+  // new rows in `work.sorted`, followed by kNoRow up to the number of keys.
+  void AddMissing(DeviceKeys keys);
+  // Waits, if the host does not know how many rows AddMissing added.
+  void Settle();
+  uint64_t added_unread() const { return added_unread_; }
+
   // rows_eviction.cc
   void NoteUse(const Runs& runs, uint64_t step);
   // How large a workspace lets EvictDownTo choose well, once `added` more rows are there.
@@ -83,7 +92,19 @@ class Rows {
 
  private:
   size_t ReusableOf(size_t count) const { return is_scanned_ ? 0 : std::min(count, free_count_); }
+  template <typename Kernel>
+  void StartSelect(size_t items, Kernel kernel) {
+    kernel.selection = {work_.ranks.data(), counters_.data()};
+    ResetFlags();
+    device_.Launch(items, kernel);
+    work_.Sort(work_.ranks.data(), items, 1);
+  }
+  void StartListingDistinct(DeviceKeys keys, bool present, int64_t modulus);
   size_t ReadSelectedCount();
+  uint32_t* mailbox() const { return reinterpret_cast<uint32_t*>(mailbox_.get()); }
+  size_t MostUnreadRows() const;
+  void TakeInUnreadRows();
+  bool IndexHolds(size_t entries) const { return entries * 4 <= buckets_ * kLanes * 3; }
   void ReserveIndex(size_t keys);
   void RebuildIndex();
 
@@ -93,7 +114,7 @@ class Rows {
   int64_t least_key_, greatest_key_;
 
   Buffer<Counters> counters_;
-  Counters counts_{};  // As last read, which is after every change.
+  Counters counts_{};  // As last read, which is after every change but AddMissing.
   Buffer<Word> entries_;
   size_t buckets_ = 0;
   size_t used_entries_ = 0;  // At least the keys and tombstones.
@@ -106,6 +127,10 @@ class Rows {
   size_t end_ = 0;
   size_t base_end_ = 0;  // No base row is at or past it.
   bool is_scanned_ = false;
+
+  Block mailbox_;
+  uint32_t offered_ = 0;
+  uint64_t added_unread_ = 0;
 
   uint64_t last_step_ = 0, evicted_ = 0;
 };

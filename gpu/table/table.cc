@@ -44,20 +44,30 @@ ShardSpec SpecOf(const tfra_gpu_config& config) {
 Table::Table(const tfra_gpu_config& config)
     : spec_(SpecOf(config)), device_(config), work_(device_), rows_(spec_, device_, work_) {}
 
-std::unique_lock<std::mutex> Table::Enter(Stream stream) {
+std::unique_lock<std::mutex> Table::EnterUnsettled(Stream stream) {
   std::unique_lock lock(mutex_);
   device_.Enter(stream);
   rows_.Open();
   return lock;
 }
 
+std::unique_lock<std::mutex> Table::Enter(Stream stream) {
+  std::unique_lock lock = EnterUnsettled(stream);
+  rows_.Settle();
+  return lock;
+}
+
 tfra_gpu_stats Table::Stats() {
   const std::lock_guard lock(mutex_);
   device_.CheckUnbroken();
+  if (rows_.MostEnd() > rows_.end()) {
+    device_.Enter(device_.stream());
+    rows_.Settle();
+  }
   const Counters& counts = rows_.counts();
   return {counts.own_rows,         rows_.has_base_data ? counts.base_rows : 0,
           counts.undeclared_rows,  device_.bytes(),
-          device_.spilled_bytes(), new_keys_,
+          device_.spilled_bytes(), new_keys_ + rows_.added_unread(),
           rows_.evicted()};
 }
 
@@ -98,9 +108,11 @@ Table::Columns Table::InitializedColumns() const {
   return columns;
 }
 
-DeviceKeys Table::OnDevice(tfra_gpu_keys keys) {
+DeviceKeys Table::OnDevice(tfra_gpu_keys keys, bool needs_check) {
   Workspace::CheckSize(keys.count);
-  return {work_.OnDevice(keys.data, keys.count, keys.place, work_.keys), keys.count};
+  if (needs_check && keys.place == TFRA_GPU_ON_HOST) CheckKeys(spec_, {keys.data, keys.count});
+  return {work_.OnDevice(keys.data, keys.count, keys.place, work_.keys), keys.count,
+          !needs_check || keys.place != TFRA_GPU_ON_DEVICE};
 }
 
 std::optional<size_t> Table::RowLimit() const {
@@ -109,17 +121,16 @@ std::optional<size_t> Table::RowLimit() const {
 
 void Table::Find(Stream stream, int id, tfra_gpu_keys given, char* rows, tfra_gpu_place place,
                  bool zeros_out_of_range) {
-  const auto lock = Enter(stream);
+  const auto lock = EnterUnsettled(stream);
   const Column& column = Initialized(id);
-  const DeviceKeys keys = OnDevice(given);
+  const DeviceKeys keys = OnDevice(given, !zeros_out_of_range);
   const size_t bytes = keys.size * spec_.row_bytes();
-  char* const out =
-      place == TFRA_GPU_ON_DEVICE ? rows : work_.values.ReserveScratch(device_, bytes);
+  char* const out = place != TFRA_GPU_ON_HOST ? rows : work_.values.ReserveScratch(device_, bytes);
   TableView table = rows_.view();
   table.zeros_out_of_range = zeros_out_of_range;
   // Only the answer of that check makes the host wait for a find on the device.
   const bool checks_keys =
-      !zeros_out_of_range && (table.least_key != INT64_MIN || table.greatest_key != INT64_MAX);
+      !keys.are_checked && (table.least_key != INT64_MIN || table.greatest_key != INT64_MAX);
   if (checks_keys) rows_.ResetFlags();
   device_.Launch(keys.size, FindRows{{}, table, column.view(), keys.data, out});
   if (checks_keys) rows_.ReadCounters(keys.data);
@@ -141,6 +152,13 @@ void Table::Trim() noexcept {
   rows_.ReleaseIfEmpty();
 }
 
+void Table::ResetNewRows(size_t count, RowState level, const Columns& columns) {
+  for (const Column* column : columns) {
+    device_.Launch(count,
+                   ResetCells{{}, rows_.view(), column->view(), {work_.sorted.data(), 0}, level});
+  }
+}
+
 Runs Table::Claim(DeviceKeys keys, RowState level, const Columns& columns,
                   std::optional<size_t> limit) {
   work_.Reserve(keys.size);
@@ -154,10 +172,7 @@ Runs Table::Claim(DeviceKeys keys, RowState level, const Columns& columns,
   const Counters& counts = rows_.counts();
   Reserve(rows_.EndAfter(count), count + counts.own_rows + counts.base_rows, columns);
   rows_.Add(keys.data, count, level);
-  for (const Column* column : columns) {
-    device_.Launch(count,
-                   ResetCells{{}, rows_.view(), column->view(), {work_.sorted.data(), 0}, level});
-  }
+  ResetNewRows(count, level, columns);
   if (!rows_.Probe(keys, level)) device_.Break("a key was not found after its insertion");
   return rows_.SortByRow(keys.size);
 }
@@ -178,7 +193,7 @@ void Table::Remove(Stream stream, tfra_gpu_keys given) {
 
 void Table::DropAllRows() {
   rows_.DropAll();
-  has_every_base_row_ = false;
+  has_every_base_row_ = has_no_room_to_spare_ = false;
 }
 
 void Table::Clear(Stream stream) {

@@ -11,6 +11,10 @@
 // needs. Only then does it add rows, sort the batch by row, apply the rule and evict. So a failed
 // update changes nothing. Row numbers come from stable sorts, so equal calls give equal tables.
 //
+// Waiting for the device would leave it idle until the next launch. So a find does not wait, and an
+// update keeps room for a batch of new rows and waits only when that is used up. Both need keys
+// that were checked on the host.
+//
 // Decay is not lazy as in memory: Scale and Adam sweep all rows.
 //
 // Locks, in the order in which they are taken:
@@ -71,21 +75,27 @@ class Table {
   // How many rows a pass over the whole table takes at a time.
   static constexpr size_t kWindow = 1 << 18;
 
+  [[nodiscard]] std::unique_lock<std::mutex> EnterUnsettled(Stream stream);
+  // Also settles the rows.
   [[nodiscard]] std::unique_lock<std::mutex> Enter(Stream stream);
   Column& Attached(int column) const;
   Column& Initialized(int column) const;
   Columns InitializedColumns() const;
-  DeviceKeys OnDevice(tfra_gpu_keys keys);
+  DeviceKeys OnDevice(tfra_gpu_keys keys, bool needs_check = true);
   std::optional<size_t> RowLimit() const;
 
   // Makes room for the row numbers below `end` and for `keys` in all. Changes no row.
   void Reserve(size_t end, size_t keys, const Columns& columns);
   void Trim() noexcept;
+  void ResetNewRows(size_t count, RowState level, const Columns& columns);
   // Gives every key a row on `level`. A new row reads in `columns` what its key did. Also readies
   // the workspace for evicting down to `limit`.
   Runs Claim(DeviceKeys keys, RowState level, const Columns& columns, std::optional<size_t> limit);
   void DropAllRows();
 
+  // Whether all of these keys could be new. It waits if it has to make the room.
+  bool MakeRoomFor(size_t keys, const Columns& columns);
+  Runs ClaimForUpdate(DeviceKeys keys, std::optional<size_t> limit);
   OperandView OperandsOf(const tfra_gpu_request& request);
   void ScaleColumn(Column& column, float factor);
 
@@ -95,7 +105,8 @@ class Table {
   Workspace work_;
   Rows rows_;
   bool has_every_base_row_ = false;
-  uint64_t new_keys_ = 0;
+  bool has_no_room_to_spare_ = false;
+  uint64_t new_keys_ = 0;  // Apart from those that Rows::AddMissing added.
 
   std::mutex attaching_;
   std::array<std::unique_ptr<Column>, kMaxColumns> columns_;

@@ -12,7 +12,7 @@ RuleSettings CheckedSettings(const ShardSpec& spec, const tfra_gpu_request& requ
   if (request.offsets && request.keys.place != TFRA_GPU_ON_HOST) {
     Fail(ErrorCode::kInvalidArgument, "with offsets, the keys must be on the host");
   }
-  // A kernel checks the keys. They are passed here only so that each one's offset is checked.
+  // The keys are checked later. They are passed here only so that each one's offset is checked.
   const Keys keys{request.keys.data, request.offsets ? request.keys.count : 0};
   CheckUpdate(spec, {settings,
                      {request.columns, request.columns + request.column_count},
@@ -42,9 +42,45 @@ OperandView Table::OperandsOf(const tfra_gpu_request& request) {
           request.operand_is_scalar != 0};
 }
 
+bool Table::MakeRoomFor(size_t keys, const Columns& columns) {
+  const auto has_room = [&] {
+    const auto holds = [end = rows_.MostEnd() + keys](Column* each) {
+      return each->capacity() >= end;
+    };
+    return rows_.HasRoomFor(keys) && std::all_of(columns.begin(), columns.end(), holds);
+  };
+  if (has_room()) return true;
+  rows_.Settle();
+  if (rows_.is_ranked() || rows_.EndAfter(keys) < rows_.end() + keys) return false;
+  // An allocator may wait for seconds before it refuses, so it is not asked at every step.
+  if (has_no_room_to_spare_) return has_room();
+  try {
+    Reserve(rows_.end() + keys, keys + rows_.counts().own_rows + rows_.counts().base_rows, columns);
+  } catch (const TableError& error) {
+    if (error.code() != ErrorCode::kResourceExhausted) throw;
+    has_no_room_to_spare_ = true;
+  }
+  return has_room();
+}
+
+Runs Table::ClaimForUpdate(DeviceKeys keys, std::optional<size_t> limit) {
+  const Columns columns = InitializedColumns();
+  work_.Reserve(keys.size);
+  if (keys.are_checked && MakeRoomFor(keys.size, columns)) {
+    rows_.AddMissing(keys);
+    ResetNewRows(keys.size, RowState::kOwn, columns);
+    return rows_.SortByRow(keys.size);
+  }
+  rows_.Settle();
+  const size_t rows_before = rows_.counts().own_rows;
+  const Runs runs = Claim(keys, RowState::kOwn, columns, limit);
+  new_keys_ += rows_.counts().own_rows - rows_before;
+  return runs;
+}
+
 void Table::Update(Stream stream, const tfra_gpu_request& request) {
   const RuleSettings settings = CheckedSettings(spec_, request);
-  const auto lock = Enter(stream);
+  const auto lock = EnterUnsettled(stream);
   Columns columns;
   for (size_t c = 0; c < request.column_count; ++c)
     columns.push_back(&Initialized(request.columns[c]));
@@ -60,9 +96,7 @@ void Table::Update(Stream stream, const tfra_gpu_request& request) {
   float* const tile_sums =
       tiles > 0 ? work_.tile_sums.ReserveScratch(device_, tiles * spec_.width) : nullptr;
   const std::optional<size_t> limit = RowLimit();
-  const size_t rows_before = rows_.counts().own_rows;
-  const Runs runs = Claim(keys, RowState::kOwn, InitializedColumns(), limit);
-  new_keys_ += rows_.counts().own_rows - rows_before;
+  const Runs runs = ClaimForUpdate(keys, limit);
 
   RuleView rule{settings.rule, settings.flag, {}, static_cast<int>(columns.size()), {}};
   std::copy(settings.scalars.begin(), settings.scalars.end(), rule.scalars);
@@ -83,13 +117,13 @@ void Table::Update(Stream stream, const tfra_gpu_request& request) {
                                       operands,
                                       request.sum_duplicates != 0,
                                       tile_sums});
-  if (moves_absent_rows) device_.Launch(rows_.end(), MoveRows{{}, rows_.view(), rule});
+  if (moves_absent_rows) device_.Launch(rows_.MostEnd(), MoveRows{{}, rows_.view(), rule});
   if (rows_.is_ranked()) rows_.NoteUse(runs, request.step);
   if (limit) rows_.EvictDownTo(*limit);
 }
 
 void Table::ScaleColumn(Column& column, float factor) {
-  device_.Launch(rows_.end(), ScaleRows{{}, rows_.view(), column.view(), factor});
+  device_.Launch(rows_.MostEnd(), ScaleRows{{}, rows_.view(), column.view(), factor});
   const DevicePool& pool = column.pool;
   if (pool.is_zero) return;
   device_.Launch(size_t{1} << pool.bits, ScalePool{{}, spec_.type, pool.samples.data(), factor});
@@ -97,7 +131,7 @@ void Table::ScaleColumn(Column& column, float factor) {
 
 void Table::Scale(Stream stream, int column, double factor) {
   CheckScale(factor);
-  const auto lock = Enter(stream);
+  const auto lock = EnterUnsettled(stream);
   ScaleColumn(Initialized(column), factor);
 }
 

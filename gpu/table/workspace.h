@@ -47,7 +47,7 @@ class Workspace {
   // `data` itself if it is on the device, and otherwise a copy in `staging`.
   template <typename T>
   const T* OnDevice(const T* data, size_t count, tfra_gpu_place place, Buffer<T>& staging) {
-    if (place == TFRA_GPU_ON_DEVICE) return data;
+    if (place != TFRA_GPU_ON_HOST) return data;
     device_.Transfer(staging.ReserveScratch(device_, count), data, count * sizeof(T));
     return staging.data();
   }

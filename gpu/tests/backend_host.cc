@@ -27,6 +27,7 @@ struct Machine {
   std::map<void*, std::pair<Place, size_t>> blocks;
   size_t device_bytes = 0, pinned_bytes = 0, device_limit = SIZE_MAX;
   std::atomic<long> launches_before_failure{-1};
+  std::atomic<size_t> waits{0};
 
   size_t& BytesIn(Place place) { return place == Place::kDevice ? device_bytes : pinned_bytes; }
 };
@@ -146,17 +147,25 @@ Result NewStream(Stream* stream) {
 }
 
 Result WaitForStream(Stream stream) {
+  ++machine.waits;
   const std::lock_guard lock(machine.mutex);
   for (const auto& work : std::exchange(machine.queues[stream], {})) work();
   return {};
 }
 
-Result WaitForDevice() {
+void RunQueuedWork() {
   const std::lock_guard lock(machine.mutex);
   for (const auto& [stream, queue] : std::exchange(machine.queues, {})) {
     for (const auto& work : queue) work();
   }
+}
+
+Result WaitForDevice() {
+  ++machine.waits;
+  RunQueuedWork();
   return {};
 }
 
 }  // namespace tfra_compat::gpu::backend
+
+size_t TfraCompatWaitsForDevice() { return tfra_compat::gpu::backend::machine.waits; }

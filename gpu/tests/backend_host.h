@@ -12,7 +12,12 @@ void FailLaunchAfter(int launches);
 // Makes device memory run out at that many bytes in use.
 void LimitDeviceMemory(size_t bytes);
 size_t BytesInUse();
+// Does the work of all streams, as a GPU does while the host is busy. It is no wait.
+void RunQueuedWork();
 
 }  // namespace tfra_compat::gpu::backend
+
+// How often the host has waited for the device.
+extern "C" size_t TfraCompatWaitsForDevice();
 
 #endif  // GPU_TESTS_BACKEND_HOST_H_

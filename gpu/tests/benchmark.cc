@@ -50,6 +50,8 @@ class Benchmark {
     Time("upsert", uniform, kRounds, Updater({Rule::kAssign}, {0}));
     Time("SGD", uniform, kRounds, Updater({Rule::kAdd}, {0}));
     Time("Adagrad", uniform, kRounds, Updater({Rule::kAdagrad, {0.1}, true}, {0, 1}));
+    Time("Adagrad, checked keys", uniform, kRounds,
+         Updater({Rule::kAdagrad, {0.1}, true}, {0, 1}, TFRA_GPU_ON_DEVICE_CHECKED));
     Time("Adagrad, skewed", skewed, 2, Updater({Rule::kAdagrad, {0.1}, true}, {0, 1}));
     Open(sizes_.rows / 4, 0);
     Time("insert, under max_rows", fresh, 1, Updater({Rule::kAssign}, {0}));
@@ -101,7 +103,8 @@ class Benchmark {
     };
   }
 
-  Call Updater(const RuleSettings& settings, const std::vector<ColumnId>& columns) {
+  Call Updater(const RuleSettings& settings, const std::vector<ColumnId>& columns,
+               tfra_gpu_place place = TFRA_GPU_ON_DEVICE) {
     const UpdateRequest update{settings,
                                columns,
                                {},
@@ -110,9 +113,10 @@ class Benchmark {
                                sizes_.width,
                                nullptr,
                                settings.rule != Rule::kAssign};
-    return [this, update](const Batch& keys) {
+    return [this, update, place](const Batch& keys) {
       tfra_gpu_request request = gpu::RequestOf(update);
       request.keys = keys.keys();
+      request.keys.place = place;
       request.operands_place = TFRA_GPU_ON_DEVICE;
       gpu::Check(tfra_gpu_update(storage_->table(), TestStream(), &request));
     };

@@ -1,4 +1,4 @@
-// The faults that only the backend on host threads can be told to have.
+// What only the backend on host threads can show: faults on demand, and when the host waits.
 
 #include "gpu/tests/backend_host.h"
 #include "gpu/tests/on_device.h"
@@ -51,6 +51,35 @@ TEST(GpuChangesNothingWhereverTheDeviceFillsUp) {
     EXPECT(Find(*storage, 0, Range(100)) == Floats(400, 3) && storage->Stats().own_rows == 150);
   }
   EXPECT(failures > 20 && successes > 20);
+}
+
+TEST(GpuMakesTheHostWaitOnlyWhenATableGrows) {
+  constexpr size_t kBatch = 50;
+  ShardSpec spec = Unsharded(10, 1);
+  spec.negative_keys = false;
+  const auto storage = OnGpu(spec);
+  Initialize(*storage, "w", {1});
+  const DeviceArray<float> ones(Floats(kBatch, 1)), out(kBatch);
+  const auto* operands = reinterpret_cast<const char*>(ones.data());
+  int steps_that_waited = 0;
+  // Each batch has 10 new keys, and then none has any.
+  for (int step = 0; step < 600; ++step) {
+    Ids ids = Range(kBatch);
+    for (int64_t& id : ids) id += 10 * std::min(step, 300);
+    const DeviceArray<int64_t> keys(ids);
+    const gpu::Call call{TestStream(), keys.data(), TFRA_GPU_ON_DEVICE};
+    const size_t waits = TfraCompatWaitsForDevice(), bytes = backend::BytesInUse();
+    storage->FindAt(call, 0, KeysOf(ids), reinterpret_cast<char*>(out.data()));
+    storage->Scale(0, 1);
+    EXPECT(TfraCompatWaitsForDevice() == waits);
+    storage->UpdateAt(call, {{Rule::kAdd}, {0}, KeysOf(ids), operands, sizeof(float), 1}, false);
+    const bool waited = TfraCompatWaitsForDevice() > waits;
+    EXPECT(waited == (backend::BytesInUse() > bytes));
+    steps_that_waited += waited;
+    backend::RunQueuedWork();
+  }
+  EXPECT(steps_that_waited < 30);
+  EXPECT(storage->Stats().new_keys == 3050 && Find(*storage, 0, {1500}) == Floats{6});
 }
 
 }  // namespace tfra_compat::testing

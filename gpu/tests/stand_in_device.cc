@@ -4,6 +4,7 @@
 #include <algorithm>
 
 #include "gpu/backend.h"
+#include "gpu/tests/backend_host.h"
 #include "tensorflow/core/common_runtime/local_device.h"
 #include "tensorflow/core/framework/device_factory.h"
 #include "tensorflow/core/framework/op_kernel.h"
@@ -47,10 +48,11 @@ class StandIn : public tf::LocalDevice {
     set_tensorflow_accelerator_device_info(&info_);
   }
 
-  // Unlike a GPU's, its allocator and its copies know nothing of the stream, so each op waits.
+  // Unlike a GPU's, its allocator and its copies know nothing of the stream, so each op ends its
+  // work.
   void Compute(tf::OpKernel* kernel, tf::OpKernelContext* context) override {
     kernel->Compute(context);
-    static_cast<void>(backend::WaitForDevice());
+    backend::RunQueuedWork();
   }
 
   absl::Status Sync() override { return absl::Status(); }

@@ -46,6 +46,63 @@ TEST(GpuTakesDeviceMemoryAtAnyAlignmentOnAnyStream) {
   }
 }
 
+TEST(GpuRefusesBadKeysThatOnlyTheDeviceSees) {
+  ShardSpec spec = Unsharded(10, 1);
+  spec.negative_keys = false;
+  const auto storage = OnGpu(spec);
+  Initialize(*storage, "w", {1});
+  const DeviceArray<int64_t> keys(Ids{4, -3, -5});
+  const DeviceArray<float> values(Floats(3, 1));
+  const tfra_gpu_request request = AddRequest(keys, values.data(), 1);
+  EXPECT_ERROR("id -3", gpu::Check(tfra_gpu_update(storage->table(), TestStream(), &request)));
+  EXPECT_ERROR("id -3", gpu::Check(tfra_gpu_find(storage->table(), TestStream(), 0, keys.keys(),
+                                                 values.data(), TFRA_GPU_ON_DEVICE)));
+  EXPECT(storage->Stats().own_rows == 0);
+}
+
+TEST(GpuMayLagManyUpdatesBehindTheHost) {
+  constexpr size_t kBatch = 40, kWidth = 3;
+  std::mt19937_64 random(7);
+  const auto storage = OnGpu(Unsharded(100, kWidth));
+  MemoryTable memory(storage->spec());
+  for (Storage* table : {static_cast<Storage*>(&memory), static_cast<Storage*>(storage.get())}) {
+    Initialize(*table, "w", {1, 2, 3, 4});
+    Initialize(*table, "sum", {1});
+  }
+  // Made beforehand, because that waits.
+  std::vector<Ids> batches(200, Ids(kBatch));
+  std::vector<DeviceArray<int64_t>> on_device;
+  for (Ids& ids : batches) {
+    for (int64_t& id : ids) id = random() % 3000;
+    on_device.emplace_back(ids);
+  }
+  const Floats gradients = RandomFloats(random, kBatch * kWidth);
+  const DeviceArray<float> operands(gradients), found(batches.size() * kBatch * kWidth);
+  Floats expected;
+  for (size_t step = 0; step < batches.size(); ++step) {
+    const Ids& ids = batches[step];
+    const gpu::Call call{TestStream(), on_device[step].data(), TFRA_GPU_ON_DEVICE};
+    UpdateRequest request{{Rule::kAdagrad, {0.5}, true},
+                          {0, 1},
+                          KeysOf(ids),
+                          reinterpret_cast<const char*>(gradients.data()),
+                          kWidth * sizeof(float),
+                          kWidth,
+                          nullptr,
+                          true};
+    memory.Update(request, nullptr);
+    request.operands = reinterpret_cast<const char*>(operands.data());
+    storage->UpdateAt(call, request, false);
+    // Powers of two, so that it makes no difference when a row catches up.
+    memory.Scale(0, step % 2 ? 2 : 0.5);
+    storage->Scale(0, step % 2 ? 2 : 0.5);
+    storage->FindAt(call, 0, KeysOf(ids), reinterpret_cast<char*>(found.data() + expected.size()));
+    for (const float value : Find(memory, 0, ids)) expected.push_back(value);
+  }
+  EXPECT(storage->Stats().own_rows == memory.Stats().own_rows);
+  EXPECT(found.Read() == expected);
+}
+
 TEST(GpuSpreadsAScalarOverWholeRows) {
   const auto storage = OnGpu(Unsharded(100, 9));
   Initialize(*storage, "w", {1});

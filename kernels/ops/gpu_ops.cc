@@ -112,19 +112,22 @@ gpu::DeviceStorage& StorageOf(const ColumnRef& column) {
   Fail(ErrorCode::kInvalidArgument, "it is not in GPU storage");
 }
 
-// TensorFlow keeps int32 on the host. And it may run these ops on the CPU, beside an op that must.
-gpu::Call CallOf(tf::OpKernelContext* context, const gpu::DeviceStorage& storage,
-                 const tf::Tensor& ids) {
+// TensorFlow may run these ops on the CPU, beside an op that must.
+gpu::Call CallOf(tf::OpKernelContext* context, const gpu::DeviceStorage& storage, Keys keys) {
+  const tf::Tensor& device_ids = context->input(context->num_inputs() - 1);
+  if (static_cast<size_t>(device_ids.NumElements()) != keys.size) {
+    Fail(ErrorCode::kInvalidArgument, "device_ids must be the same as ids");
+  }
   const gpu::Placement& placement = storage.placement();
   if (context->device()->attributes().device_type() == tf::DEVICE_CPU) {
-    return {placement.stream, TFRA_GPU_ON_HOST, TFRA_GPU_ON_HOST};
+    return {placement.stream, nullptr, TFRA_GPU_ON_HOST};
   }
   const auto* info = context->device()->tensorflow_accelerator_device_info();
   if (!info || info->gpu_id != placement.device) {
     Fail(ErrorCode::kInvalidArgument, "it is on another GPU than ", context->device()->name(),
          ". Place it with tf.device");
   }
-  return {StreamOf(*info), ids.dtype() == tf::DT_INT32 ? TFRA_GPU_ON_HOST : TFRA_GPU_ON_DEVICE,
+  return {StreamOf(*info), reinterpret_cast<const int64_t*>(BytesOf(device_ids)),
           TFRA_GPU_ON_DEVICE};
 }
 
@@ -154,12 +157,11 @@ class GpuFindKernel : public Kernel {
     column.CheckType(output_type(0));
     const gpu::DeviceStorage& storage = StorageOf(column);
     const tf::Tensor& ids = context->input(1);
-    gpu::Call call = CallOf(context, storage, ids);
+    const Ids keys(ids);
+    gpu::Call call = CallOf(context, storage, keys.keys());
     call.zeros_out_of_range = column.range().mode() == OutOfRange::kZeros;
-    if (column.range().mode() == OutOfRange::kError) {
-      column.range().Drops(Ids(OnHost(context, ids, call.keys)).keys());
-    }
-    storage.FindAt(call, column.id, Ids(ids).keys(),
+    if (column.range().mode() == OutOfRange::kError) column.range().Drops(keys.keys());
+    storage.FindAt(call, column.id, keys.keys(),
                    BytesOf(Output(context, 0, ShapeOfRows(column, ids))));
   }
 };
@@ -177,19 +179,14 @@ class GpuUpdateKernel : public Kernel {
     const bool is_scalar = arguments_.OperandIsScalar(context, ShapeOfRows(weights, ids));
     if (is_scalar) request.operand_stride = 0;
     gpu::DeviceStorage& storage = StorageOf(weights);
-    const gpu::Call call = CallOf(context, storage, ids);
-    if (weights.range().mode() == OutOfRange::kKey)
-      return storage.UpdateAt(call, request, is_scalar);
+    const gpu::Call call = CallOf(context, storage, request.keys);
+    if (!weights.range().Drops(request.keys)) return storage.UpdateAt(call, request, is_scalar);
 
     // The GPU's kernels cannot skip a key, so a batch that has one to drop goes through the host.
-    const tf::Tensor host_ids = OnHost(context, ids, call.keys);
-    const Ids host_keys(host_ids);
-    if (!weights.range().Drops(host_keys.keys())) return storage.UpdateAt(call, request, is_scalar);
     const tf::Tensor operands = OnHost(context, arguments_.operands(context), call.values);
     std::string row;
     for (size_t i = 0; is_scalar && i < request.operand_width; ++i)
       row += std::string(operands.tensor_data());
-    request.keys = host_keys.keys();
     request.operands = is_scalar ? row.data() : BytesOf(operands);
     weights.Update(request, nullptr);
   }
@@ -202,16 +199,10 @@ namespace input_colocation_exemption_registration = tf::input_colocation_exempti
 
 // DEVICE_DEFAULT is every device. The placer prefers a GPU, and where there is none the table says
 // what is missing.
-#define TFRA_COMPAT_REGISTER_ON_GPU(op, on_host)                                                 \
-  REGISTER_INPUT_COLOCATION_EXEMPTION("TfraCompat" #op);                                         \
-  REGISTER_KERNEL_BUILDER(                                                                       \
-      Name("TfraCompat" #op).Device(tf::DEVICE_DEFAULT).on_host.TypeConstraint<int64_t>("Tids"), \
-      op##Kernel);                                                                               \
-  REGISTER_KERNEL_BUILDER(Name("TfraCompat" #op)                                                 \
-                              .Device(tf::DEVICE_DEFAULT)                                        \
-                              .on_host.TypeConstraint<int32_t>("Tids")                           \
-                              .HostMemory("ids"),                                                \
-                          op##Kernel)
+#define TFRA_COMPAT_REGISTER_ON_GPU(op, on_host)         \
+  REGISTER_INPUT_COLOCATION_EXEMPTION("TfraCompat" #op); \
+  REGISTER_KERNEL_BUILDER(                               \
+      Name("TfraCompat" #op).Device(tf::DEVICE_DEFAULT).on_host.HostMemory("ids"), op##Kernel)
 
 TFRA_COMPAT_REGISTER_ON_GPU(GpuFind, HostMemory("column"));
 TFRA_COMPAT_REGISTER_ON_GPU(GpuUpdate, HostMemory("columns").HostMemory("scalars"));

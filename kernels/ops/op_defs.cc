@@ -70,17 +70,20 @@ REGISTER_OP("TfraCompatFind")
 TFRA_COMPAT_REGISTER_UPDATE_OP("TfraCompatUpdate").Attr("nd: bool = false");
 
 // The same two for whole rows of a table in GPU storage. They are not placed beside their handles.
+// They check `ids` on the host and use `device_ids`, the same ids, so they need not wait for the
+// GPU.
 
 REGISTER_OP("TfraCompatGpuFind")
     .Input("column: resource")
     .Input("ids: Tids")
+    .Input("device_ids: int64")
     .Output("rows: dtype")
     .Attr(kDtype)
     .Attr(kIdType)
     .Attr("row_shape: shape")
     .SetShapeFn([](InferenceContext* c) { return RowsOf(c, c->input(1), 0); });
 
-TFRA_COMPAT_REGISTER_UPDATE_OP("TfraCompatGpuUpdate");
+TFRA_COMPAT_REGISTER_UPDATE_OP("TfraCompatGpuUpdate").Input("device_ids: int64");
 
 // Whole columns.
 

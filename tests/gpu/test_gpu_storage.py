@@ -41,16 +41,16 @@ def test_without_a_gpu_the_error_says_what_is_missing():
 
 
 @pytest.mark.parametrize(
-    ("op", "always"),
-    [("TfraCompatGpuFind", {"column"}), ("TfraCompatGpuUpdate", {"columns", "scalars"})],
+    ("op", "on_host"),
+    [
+        ("TfraCompatGpuFind", {"column", "ids"}),
+        ("TfraCompatGpuUpdate", {"columns", "ids", "scalars"}),
+    ],
 )
-def test_what_the_kernels_read_on_the_host_is_declared_to_be_there(op, always):
+def test_what_the_kernels_read_on_the_host_is_declared_to_be_there(op, on_host):
     """The stand-in cannot show a mistake here, because all its memory is the host's."""
-    on_host = {
-        tf.as_dtype(kernel.constraint[0].allowed_values.list.type[0]): set(kernel.host_memory_arg)
-        for kernel in kernels.get_registered_kernels_for_op(op).kernel
-    }
-    assert on_host == {tf.int64: always, tf.int32: {*always, "ids"}}
+    [kernel] = kernels.get_registered_kernels_for_op(op).kernel
+    assert set(kernel.host_memory_arg) == on_host
 
 
 @pytest.mark.parametrize(

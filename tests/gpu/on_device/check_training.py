@@ -1,5 +1,7 @@
 """Models with storage="gpu" against stock TensorFlow."""
 
+import ctypes
+
 import numpy as np
 import pytest
 import tensorflow.compat.v1 as tf
@@ -19,6 +21,7 @@ from harness import (
 )
 from harness.optimizers import OPTIMIZERS
 
+import tfra_compat
 from tfra_compat import TableOptions
 
 ON_GPU = {"": TableOptions(storage="gpu")}
@@ -157,6 +160,33 @@ def test_a_bad_id_or_shape_is_refused_whole():
                 session.run(add, {ids: [1, 2], values: np.ones([1, DIM])})
             session.run(add, {ids: [], values: np.ones([0, DIM])})
             np.testing.assert_array_equal(session.run(rows, {ids: [1, 2]}), start[[1, 2]])
+
+
+@pytest.mark.parametrize("optimizer", ["adagrad", "adam"])
+@pytest.mark.parametrize("dtype", [tf.int32, tf.int64])
+def test_a_step_waits_for_the_device_only_while_tables_grow(device_type, dtype, optimizer):
+    if device_type == "GPU":
+        pytest.skip("only the stand-in counts waits")
+    waits = ctypes.CDLL(None).TfraCompatWaitsForDevice
+    with fresh_graph({"tables": ON_GPU}):
+        ids = tf.placeholder(dtype, [None])
+        tables = [tf.get_variable(f"table_{i}", [1_000_000, DIM]) for i in range(3)]
+        rows = tf.concat([tf.nn.embedding_lookup(table, ids) for table in tables], 1)
+        step = train(rows, optimizer=OPTIMIZERS[optimizer]())
+        sizes = [tfra_compat.table(table).size() for table in tables]
+        with initialized_session() as session:
+
+            def steps_that_wait(batches):
+                counts = [waits()]
+                for batch in batches:
+                    session.run(step, {ids: batch})
+                    counts.append(waits())
+                return np.count_nonzero(np.diff(counts))
+
+            batches = np.arange(2000).reshape(200, 10)
+            assert 0 < steps_that_wait(batches) < 40
+            assert steps_that_wait(batches) == 0
+            assert session.run(sizes) == [2000] * 3
 
 
 def test_a_parameter_server_holds_the_table(device_type):

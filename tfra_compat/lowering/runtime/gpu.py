@@ -9,7 +9,7 @@ import tensorflow.compat.v1 as tf
 
 from tfra_compat.graph import accesses
 from tfra_compat.graph.graph import Graph, is_in_body
-from tfra_compat.graph.nodes import RESOURCE, Node
+from tfra_compat.graph.nodes import INT64, RESOURCE, Node, Tensor
 from tfra_compat.lowering.core.context import Context
 
 _ON_GPU = {"TfraCompatFind": "TfraCompatGpuFind", "TfraCompatUpdate": "TfraCompatGpuUpdate"}
@@ -39,9 +39,18 @@ def lower(context: Context) -> None:
             if (column_name := accesses.column_of(graph, node.inputs[0]).name) in devices:
                 op = _ON_GPU[node.op]
                 attrs = {attr.name: node.attr(attr.name) for attr in graph.definition(op).attr}
-                graph.put(node._replace(op=op, attrs=attrs, device=devices[column_name]))
+                inputs, device = (*node.inputs, _ids_as_int64(graph, node)), devices[column_name]
+                graph.put(node._replace(op=op, inputs=inputs, attrs=attrs, device=device))
         elif not devices.keys().isdisjoint(node.colocation()) and _takes_only_values(graph, node):
             graph.put(node.without_attr("_class")._replace(device=_without_cpu(node.device)))
+
+
+def _ids_as_int64(graph: Graph, node: Node) -> Tensor:
+    """For the op's copy of its ids on the GPU. TensorFlow would keep int32 on the host."""
+    ids = node.inputs[1 if node.op == "TfraCompatFind" else node.attr("N").i]
+    if node.attr("Tids").type == INT64:
+        return ids
+    return graph.add(node, "device_ids", "Cast", ids, SrcT=node.attr("Tids").type, DstT=INT64)
 
 
 def _without_cpu(device: str) -> str:
