@@ -5,6 +5,7 @@
 
 #include "kernels/checkpoint/format.h"
 #include "kernels/ops/explicit_resource.h"
+#include "kernels/ops/reused_outputs.h"
 #include "kernels/table/memory_dictionary.h"
 #include "kernels/table/open_storage.h"
 
@@ -187,10 +188,11 @@ class ShardFindKernel : public ColumnsKernel {
     Shape shape = DimsOf(context->input(1).shape());
     bool* exists = num_outputs() > 1 ? Output(context, 1, shape)->flat<bool>().data() : nullptr;
     shape.push_back(shard.spec().dim);
-    tf::Tensor* rows = Output(context, 0, shape);
     if (!shard.holds_texts()) {
-      return shard.Find(column, keys.keys(), BytesOf(rows), exists, ThreadsOf(context));
+      char* rows = ReusedOutput(context, 0, shape);
+      return shard.Find(column, keys.keys(), rows, exists, ThreadsOf(context));
     }
+    tf::Tensor* rows = Output(context, 0, shape);
     const std::vector<std::string> texts = shard.FindTexts(keys.keys(), exists);
     std::copy(texts.begin(), texts.end(), rows->flat<tf::tstring>().data());
   }

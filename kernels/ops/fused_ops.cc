@@ -7,6 +7,7 @@
 #include <numeric>
 
 #include "kernels/ops/gradient_slice.h"
+#include "kernels/ops/reused_outputs.h"
 #include "kernels/ops/router.h"
 #include "kernels/ops/signatures.h"
 #include "kernels/ops/support.h"
@@ -158,8 +159,7 @@ class SpreadKernel : public Kernel {
         rows.push_back(bytes.data() + end - row_bytes);
       }
     }
-    char* out =
-        BytesOf(Output(context, 0, DimsOfRows(context->input(0).NumElements(), row_shape_)));
+    char* out = ReusedOutput(context, 0, DimsOfRows(context->input(0).NumElements(), row_shape_));
     ForEachPlace(context, rows,
                  [=](int64_t i, const char* row) { CopyRow(out + i * row_bytes, row, row_bytes); });
   }
@@ -195,9 +195,9 @@ class CollectKernel : public Kernel {
     sums.reserve(context->input(0).NumElements());
     for (int part = 0; part < num_outputs(); ++part) {
       const int64_t count = context->input(2 + part).NumElements();
-      auto out = Output(context, part, DimsOfRows(count, row_shape_))->unaligned_flat<T>();
-      std::fill_n(out.data(), out.size(), T{0});
-      for (int64_t row = 0; row < count; ++row) sums.push_back(out.data() + row * width);
+      T* out = reinterpret_cast<T*>(ReusedOutput(context, part, DimsOfRows(count, row_shape_)));
+      std::fill_n(out, count * width, T{0});
+      for (int64_t row = 0; row < count; ++row) sums.push_back(out + row * width);
     }
     const int64_t count = context->input(0).NumElements();
     ForEachPlace(context, sums, [=](int64_t i, T* __restrict sum) {

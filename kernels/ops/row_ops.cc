@@ -5,6 +5,7 @@
 #include <numeric>
 
 #include "kernels/ops/resources.h"
+#include "kernels/ops/reused_outputs.h"
 #include "kernels/ops/router.h"
 #include "kernels/ops/update_arguments.h"
 
@@ -67,7 +68,7 @@ class FindKernel : public Kernel {
     const ColumnRef column = ColumnInput(context, 0, subject);
     column.CheckType(output_type(0));
     const Selection selection(context->input(1), column, nd_);
-    char* out = BytesOf(Output(context, 0, selection.shape));
+    char* out = ReusedOutput(context, 0, selection.shape);
     if (selection.offsets.empty()) {
       return column.Lookup(selection.keys, out, ThreadsOf(context));
     }

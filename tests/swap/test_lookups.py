@@ -1,9 +1,24 @@
 """Every way to read rows of a table."""
 
+import collections
+
+import numpy as np
 import pytest
 import tensorflow as tf2
 import tensorflow.compat.v1 as tf
-from harness import DIM, ROWS, assert_matches_stock, make_table, train, weights_for
+from harness import (
+    DIM,
+    ROWS,
+    assert_decisions,
+    assert_matches_stock,
+    distinct_rows,
+    fresh_graph,
+    initialized_session,
+    make_table,
+    table_of,
+    train,
+    weights_for,
+)
 from tensorflow.python.ops import embedding_ops
 
 
@@ -135,3 +150,21 @@ def test_sampled_loss(sampled_loss, strategy):
         return train(losses)
 
     assert_matches_stock(model, dynamic=["table", "weights", "biases"])
+
+
+@pytest.mark.parametrize("parts", [None, 2])
+def test_large_results_that_are_kept_do_not_change_when_their_memory_is_reused(parts):
+    start = distinct_rows(ROWS, 1024)
+    random = np.random.default_rng(0)
+    with fresh_graph({}):
+        ids = tf.placeholder(tf.int64, [None])
+        rows = tf.nn.embedding_lookup(table_of(start, parts=parts), ids, "div")
+        train(rows)
+        assert_decisions(dynamic=["table"])
+        kept = collections.deque(maxlen=3)
+        with initialized_session() as session:
+            # In megabytes: below the least that is reused, and above the most that is kept.
+            for size in [3, 4, 5, 9, 4, 70, 5, 8, 30, 31, 30, 4, 6, 5]:
+                batch = random.integers(ROWS, size=size * 256)
+                kept.append((batch, session.run(rows, {ids: batch})))
+                assert all(np.array_equal(found, start[batch]) for batch, found in kept)
