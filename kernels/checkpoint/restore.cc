@@ -1,12 +1,11 @@
+// Plans a restore: which streams of rows go to which columns.
+
 #include "kernels/checkpoint/restore.h"
 
 #include <algorithm>
-#include <cstring>
 #include <memory>
-#include <set>
 #include <utility>
 
-#include "kernels/checkpoint/save.h"
 #include "kernels/checkpoint/static_table.h"
 #include "kernels/checkpoint/stock_rows.h"
 
@@ -20,15 +19,6 @@ void RefuseNegativeKeys(const std::string& name, Keys keys) {
     Fail(ErrorCode::kFailedPrecondition, name, " holds id ", key, ", and this graph does not take ",
          "negative ids as keys. Set TableOptions(negative_ids=True)");
   }
-}
-
-// How many of the ids below `end` the shard holds.
-int64_t BaseRowsBelow(int64_t end, const ShardSpec& spec) {
-  const Geometry& geometry = spec.geometry;
-  if (geometry.strategy() == Strategy::kDiv) {
-    return std::clamp<int64_t>(end - geometry.OffsetOf(spec.shard), 0, spec.rows());
-  }
-  return end / geometry.shards() + (spec.shard < end % geometry.shards());
 }
 
 }  // namespace
@@ -94,32 +84,6 @@ LoadPlan& TableRestore::AddColumn(const RestoreTarget& target, LoadPlan::Column 
   return shard.plan;
 }
 
-// The shape that the saved variable must have: the table's, or one of fewer rows if it may grow.
-Shape TableRestore::SavedShape(const RestoreTarget& target, const TensorInfo& saved,
-                               bool wide) const {
-  if (saved.dtype != NameOf(spec_.type) || saved.shape == shape_ || saved.shape.empty() ||
-      saved.shape[0] < 1 ||
-      WithRows(shape_[0], {saved.shape.begin() + 1, saved.shape.end()}) != shape_) {
-    return shape_;
-  }
-  std::string why = target.why_fixed_size;
-  if (wide || spec_.wide) {
-    why =
-        "Its rows are found by hash, so another number of buckets would give values each other's "
-        "rows. It need not grow any more: without hash buckets each value has a row of its own, "
-        "whatever size is declared. Declare the saved size again";
-  } else if (why.empty() && saved.shape[0] > shape_[0]) {
-    why = "A table can grow, but not shrink";
-  } else if (why.empty() && !target.pool) {
-    why =
-        "A table grows only if its initializer is random or constant. To take the new rows from "
-        "its initial value, warm-start it with a VocabInfo";
-  }
-  if (why.empty()) return saved.shape;
-  Fail(ErrorCode::kInvalidArgument, target.name, " was saved as ", Describe(saved),
-       ", but the variable is ", Describe({NameOf(spec_.type), shape_}), ". ", why);
-}
-
 // A static tensor that holds one partition and nothing else: see slot_name.h.
 bool TableRestore::PlanOwnVariable(const std::string& name, std::vector<RestoreTarget>& targets) {
   RestoreTarget& target = targets.front();
@@ -182,35 +146,6 @@ void TableRestore::PlanStatic(const std::string& name, std::vector<RestoreTarget
       saved.Stream(range, sink);
     };
     streams_.push_back({Level::kBase, {name}, stream});
-  }
-}
-
-// Its ids are those that this graph would have given its rows, with the saved size declared.
-void TableRestore::PlanSmallerStatic(const std::string& name, const Shape& shape,
-                                     std::vector<RestoreTarget>& targets) {
-  const Geometry& geometry = spec_.geometry;
-  const Reshard reshard = targets.front().reshard;
-  const Geometry before(shape[0], std::min<int64_t>(geometry.shards(), shape[0]),
-                        geometry.strategy());
-  const StaticTable saved(file_, name, spec_.type, shape, before, reshard);
-  const size_t partitions = saved.ranges().size();
-  if (!StrategyOfTensor(reshard) && partitions != static_cast<size_t>(geometry.shards())) {
-    Fail(ErrorCode::kFailedPrecondition, name, " was saved from ", partitions, " partitions with ",
-         "fewer rows, and nothing says which ids they hold. Give the partition_strategy that it ",
-         "was trained with: TableOptions(reshard='mod') or 'div'");
-  }
-  int64_t found = 0;
-  for (const RowRange range : saved.ranges()) {
-    found += range.count;
-    const auto stream = [saved, range](const RowSink& sink) { saved.Stream(range, sink); };
-    streams_.push_back({Level::kBase, {name}, stream});
-  }
-  if (found != shape[0]) Fail(ErrorCode::kDataLoss, "partitions of ", name, " are missing");
-  for (RestoreTarget& target : targets) {
-    LoadPlan& plan = AddColumn(target, {target.column, std::move(target.pool), false, false});
-    plan.has_base_data = true;
-    plan.sparse_base_rows =
-        std::max<size_t>(plan.sparse_base_rows, BaseRowsBelow(shape[0], target.storage->spec()));
   }
 }
 
@@ -342,37 +277,6 @@ void TableRestore::PlanPolicy(const SavedShard& source, const RestoreTarget& tar
   if (group.policy) shards_[target.storage->spec().shard].policies.push_back(*group.policy);
 }
 
-// A table that has grown has no initial value for all its rows, so the saved one becomes base data.
-// An id with base data would have no own row for a policy to govern, so trained ids get none.
-void TableRestore::PlanInitialRowsAsData(const KeyGroup& group,
-                                         const std::vector<std::string>& names) {
-  const auto untrained = [&group, bytes = spec_.row_bytes()](const RowSink& sink) {
-    const int64_t rows = group.table->geometry().declared_rows();
-    std::set<int64_t> trained;
-    group.table->Stream({group.shards.front()}, true, [&](Keys keys, const auto&) {
-      for (const int64_t key : keys) {
-        if (key >= 0 && key < rows) trained.insert(key);
-      }
-    });
-    group.table->Stream(group.shards, false,
-                        [&](Keys keys, const std::vector<const char*>& values) {
-                          std::vector<int64_t> kept;
-                          std::vector<std::string> buffers(values.size());
-                          for (size_t i = 0; i < keys.size; ++i) {
-                            if (trained.count(keys.data[i])) continue;
-                            kept.push_back(keys.data[i]);
-                            for (size_t c = 0; c < values.size(); ++c)
-                              buffers[c].append(values[c] + i * bytes, bytes);
-                          }
-                          std::vector<const char*> kept_values;
-                          for (const std::string& buffer : buffers)
-                            kept_values.push_back(buffer.data());
-                          sink({kept.data(), kept.size()}, kept_values);
-                        });
-  };
-  streams_.push_back({Level::kBase, names, untrained});
-}
-
 // Each tensor is read through on its own. An object store reads far ahead at every jump.
 void TableRestore::PlanLargeTensor(const SavedTable& table, const SavedShard& saved) {
   const std::vector<std::string> names = {goes_by_.at(saved.name)};
@@ -429,94 +333,6 @@ void TableRestore::AddIdRows(const std::vector<std::string>& names, bool are_buc
   };
   // The rows of buckets are what a widened hash starts from.
   streams_.push_back({are_buckets ? Level::kBase : Level::kOwn, names, checked});
-}
-
-bool TableRestore::ReplacesValues() const {
-  for (const auto& [unused, shard] : shards_) {
-    for (const LoadPlan::Column& column : shard.plan.columns) {
-      if (shard.storage->IsInitialized(column.id)) return true;
-    }
-    // Last, because a storage that has lost its rows cannot count them.
-    const ShardStats stats = shard.storage->Stats();
-    if (stats.own_rows + stats.base_rows > 0) return true;
-  }
-  return false;
-}
-
-void TableRestore::Verify() const {
-  for (const RowStream& stream : streams_)
-    stream.read([](Keys, const std::vector<const char*>&) {});
-  for (const auto& [unused, shard] : shards_)
-    SavedPolicy::Merge(shard.policies, shard.storage->spec());
-}
-
-void TableRestore::Run(const std::string& folder) {
-  // In ascending order of shards, so that two restores cannot deadlock.
-  std::map<int, std::unique_ptr<Loader>> loaders;
-  for (auto& [number, shard] : shards_) {
-    shard.plan.checkpoint_folder = folder;
-    for (const std::string& name : shard.names) {
-      shard.plan.checkpoint_position = SavedPosition(file_, name, number);
-      if (!shard.plan.checkpoint_position.empty()) break;
-    }
-    loaders[number] = shard.storage->BeginLoad(shard.plan);
-    if (shard.policies.empty()) continue;
-    const PolicyState state = SavedPolicy::Merge(shard.policies, shard.storage->spec());
-    loaders[number]->PutPolicyState(state);
-    shard.now = state.now;
-  }
-  for (const RowStream& stream : streams_) {
-    stream.read([&](Keys keys, const std::vector<const char*>& values) {
-      for (const auto& [number, shard] : shards_) {
-        if (stream.shard.value_or(number) != number) continue;
-        Deliver(stream, keys, values, shard, *loaders[number]);
-      }
-    });
-  }
-  for (const auto& [unused, loader] : loaders) loader->Commit();
-}
-
-void TableRestore::Deliver(const RowStream& stream, Keys keys,
-                           const std::vector<const char*>& values, const ShardPlan& shard,
-                           Loader& loader) const {
-  std::vector<ColumnId> columns;
-  RowChunk chunk{stream.level, keys, {}};
-  for (size_t c = 0; c < shard.names.size(); ++c) {
-    const auto name = std::find(stream.names.begin(), stream.names.end(), shard.names[c]);
-    if (name == stream.names.end()) continue;
-    columns.push_back(shard.plan.columns[c].id);
-    chunk.values.push_back(values[name - stream.names.begin()]);
-  }
-  if (columns.empty()) return;
-  if ((spec_.geometry.shards() == 1 || stream.shard) && !stream.policy) {
-    return loader.Put(columns, chunk);
-  }
-
-  std::vector<int64_t> indices;
-  std::vector<size_t> positions;
-  const int number = shard.storage->spec().shard;
-  for (size_t i = 0; i < keys.size; ++i) {
-    const Geometry::Location at = spec_.geometry.Locate(keys.data[i]);
-    if (at.shard != number) continue;
-    indices.push_back(at.index);
-    positions.push_back(i);
-  }
-  chunk.keys = {indices.data(), indices.size()};
-  const size_t bytes = spec_.row_bytes();
-  std::vector<std::string> selected(indices.size() < keys.size ? columns.size() : 0);
-  for (size_t c = 0; c < selected.size(); ++c) {
-    selected[c].reserve(positions.size() * bytes);
-    for (const size_t position : positions)
-      selected[c].append(chunk.values[c] + position * bytes, bytes);
-    chunk.values[c] = selected[c].data();
-  }
-  std::vector<Usage> usage(stream.policy ? positions.size() : 0);
-  for (size_t i = 0; i < usage.size(); ++i) {
-    std::memcpy(&usage[i], values.back() + positions[i] * sizeof(Usage), sizeof(Usage));
-    usage[i] = stream.policy->Shifted(usage[i], shard.now);
-  }
-  if (stream.policy) chunk.usage = usage.data();
-  loader.Put(columns, chunk);
 }
 
 }  // namespace tfra_compat
