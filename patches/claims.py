@@ -52,9 +52,7 @@ class Claims:
         self._trained_with_buckets &= lowered.only_read
         for note in lowered.notes:
             report.say_once(note, note)
-        if error := self._unmet(lowered.records, lowered.listed_ids) or "".join(lowered.errors[:1]):
-            self.announce()
-            raise ValueError(f"tfra_compat: {error}")
+        self._refuse(self._unmet(lowered.records, lowered.listed_ids), *lowered.errors)
 
     def before_run(self, uses: Iterable[tuple[CheckpointUse, str]]) -> None:
         restored = set()
@@ -72,9 +70,7 @@ class Claims:
         # An evaluator may meet the checkpoint from before the swap, and has to outlast it.
         if restored and self._mode != "eval":
             records = [each for each in self.records(self._decided) if each.name in restored]
-            if error := self._unmet(records, set()):
-                self.announce()
-                raise ValueError(f"tfra_compat: {error}")
+            self._refuse(self._unmet(records, set()))
 
     def announce(self) -> None:
         if not self._has_news:
@@ -85,6 +81,12 @@ class Claims:
             report.withdraw(overstated)
             self._announced = [each for each in self._announced if each not in overstated]
             self._announced += report.announce(records, self._options, self._graph)
+
+    def _refuse(self, *errors: str) -> None:
+        """Raises the first that is not empty, after the log has explained it."""
+        if error := next(filter(None, errors), None):
+            self.announce()
+            raise ValueError(f"tfra_compat: {error}")
 
     def _unmet(self, records: Iterable[TableRecord], listed_ids: set[str]) -> str:
         static, colliding = [], []
