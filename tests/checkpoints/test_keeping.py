@@ -30,12 +30,9 @@ KEPT = "tfra_compat_kept"
 
 
 @pytest.fixture
-def said(caplog, monkeypatch):
-    logger = logging.getLogger("tfra_compat")
-    monkeypatch.setattr(logger, "handlers", [caplog.handler])
-    monkeypatch.setattr(logger, "propagate", False)
-    with caplog.at_level(logging.INFO, logger.name):
-        yield lambda: [each for each in caplog.messages if " is kept in " in each]
+def said(log):
+    with log.at_level(logging.INFO, "tfra_compat"):
+        yield lambda: [each for each in log.messages if " is kept in " in each]
 
 
 @pytest.fixture(scope="module")

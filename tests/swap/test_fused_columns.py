@@ -1,6 +1,5 @@
 """Feature columns run as a few fused ops, and give stock TensorFlow's numbers and errors."""
 
-import collections
 import functools
 import itertools
 
@@ -19,81 +18,29 @@ from harness import (
     table_of,
     tracing,
 )
+from harness.columns import (
+    BATCH,
+    COMBINE,
+    FUSED,
+    GRADIENT,
+    PREPARE,
+    WORDS,
+    Feature,
+    categorical,
+    columns,
+    compare,
+    ops_of,
+    outcome,
+    rows_by_name,
+    sparse_lookup,
+)
 from harness.graphs import without_graph_rewrites
 from harness.optimizers import OPTIMIZERS
-from tensorflow.core.protobuf.config_pb2 import CallableOptions
 
 import tfra_compat
-from tfra_compat import native
 
-columns = tf.feature_column
-PREPARE, COMBINE, GRADIENT = (
-    f"TfraCompat{op}" for op in ("PrepareBags", "CombineBags", "BagGradient")
-)
-FUSED = {PREPARE, COMBINE, GRADIENT}
 STOCK = {"SparseFillEmptyRows", "SparseReshape", "SegmentSum", "Unique", "ParallelDynamicStitch"}
 COMBINERS = ("sum", "mean", "sqrtn")
-# To lowering, this is another task than that of ops with no device.
-SERVER = "/job:localhost/replica:0/task:0"
-# No two of the words share one, so that stock is the oracle with the buckets removed too.
-BUCKETS, WORDS = 1009, np.array([f"w{number}" for number in range(12)], object)
-# Over ten ids, which TensorFlow sums in another order.
-LONGEST = 19
-
-
-def rows_by_name(shape, dtype=tf.float32, partition_info=None):
-    start = partition_info.var_offset[0] if partition_info else 0
-    return tf.constant(distinct_rows(BUCKETS, *shape[1:])[start : start + shape[0]])
-
-
-def ops_of(trace):
-    graphs = trace["run_metadata"].partition_graphs
-    return collections.Counter(node.op for graph in graphs for node in graph.node)
-
-
-def outcome(session, fetches, feeds, **trace):
-    try:
-        return session.run(fetches, feeds, **trace)
-    except tf.errors.InvalidArgumentError:
-        return "invalid argument"
-
-
-class Feature:
-    """A feature and its weights, and batches of them with all that a column has to drop."""
-
-    def __init__(self, kind, is_sparse, batch_size=None):
-        self._is_word, self._is_sparse, self._batch_size = kind == "words", is_sparse, batch_size
-        place = tf.sparse_placeholder if is_sparse else tf.placeholder
-        shape = [None, None] if is_sparse else [batch_size, batch_size and LONGEST]
-        self.values = place(tf.string if self._is_word else tf.int64, shape)
-        self.weights = place(tf.float32, shape)
-
-    def feeds(self, random, size):
-        size = self._batch_size or size
-        lengths = random.choice([0, 1, 1, 2, 3, 9, 10, LONGEST], size)
-        present = random.permuted(np.arange(LONGEST) < lengths[:, None], axis=1)
-        ids = random.integers(len(WORDS), size=present.shape)
-        weights = random.choice([-1.5, 0.25, 1, 3], present.shape)
-        if not self._is_sparse:
-            values = np.where(present, *((WORDS[ids], "") if self._is_word else (ids, -1)))
-            return {self.values: values, self.weights: weights * present}
-        # In a dense feature, a weight of zero would be taken for a missing one.
-        weights[random.random(present.shape) < 0.2] = 0
-        ids[random.random(present.shape) < 0.2] = -1
-        places = random.permutation(np.argwhere(present))
-        values = WORDS[ids] if self._is_word else ids
-        return {
-            tensor: (places, each[tuple(places.T)], present.shape)
-            for tensor, each in ((self.values, values), (self.weights, weights))
-        }
-
-
-def categorical(kind, key, weight=None):
-    if kind == "words":
-        column = columns.categorical_column_with_hash_bucket(key, BUCKETS)
-    else:
-        column = columns.categorical_column_with_identity(key, BUCKETS)
-    return columns.weighted_categorical_column(column, weight) if weight else column
 
 
 def clipped(optimizer, loss):
@@ -205,32 +152,6 @@ def test_an_embedding_and_a_linear_weight_share_their_ids(model):
     assert not {*STOCK, "Where", "GatherNd"} & ops.keys()
 
 
-def compare(script, **options):
-    """`script()` gives results and traces. Returns the ops of each trace, when fused."""
-    with fresh_graph():
-        expected, _ = script()
-    with fresh_graph({"keep_buckets": True, **options}):
-        actual, traces = script()
-    assert_close(actual, expected)
-    return list(map(ops_of, traces))
-
-
-def sparse_lookup(combiner, is_weighted=True, device="", rank=2, **arguments):
-    """Its placeholders are the indices, the ids, the weights and the shape."""
-    indices, shape = tf.placeholder(tf.int64, [None, rank]), tf.placeholder(tf.int64, [rank])
-    ids, weights = tf.placeholder(tf.int64, [None]), tf.placeholder(tf.float32, [None])
-    with tf.device(device):
-        table = table_of(distinct_rows(ROWS, DIM), f"table_{len(tf.global_variables())}")
-    rows = tf.nn.safe_embedding_lookup_sparse(
-        table,
-        tf.SparseTensor(indices, ids, shape),
-        tf.SparseTensor(indices, weights, shape) if is_weighted else None,
-        combiner,
-        **arguments,
-    )
-    return rows, (indices, ids, weights, shape)
-
-
 _NONE = np.zeros([0, 2])
 _ODD_BATCHES = [
     ([[1, 0]], [3], [], [2, 1]),
@@ -295,9 +216,6 @@ def test_dense_weights_that_do_not_line_up_with_their_values():
     assert (ops[PREPARE], ops["Where"]) == (1, 0)
 
 
-_BATCH = ([[2, 0], [0, 0], [0, 1], [2, 1], [3, 0]], [4, 9, -1, 4, 7], [1, 2, 3, 0.5, -1], [4, 2])
-
-
 @pytest.mark.parametrize(
     ("arguments", "fused"),
     [({"default_id": 5}, FUSED), ({"rank": 3}, FUSED), ({"is_in_loop": True}, {PREPARE})],
@@ -305,7 +223,7 @@ _BATCH = ([[2, 0], [0, 0], [0, 1], [2, 1], [3, 0]], [4, 9, -1, 4, 7], [1, 2, 3, 
 def test_lookups_that_no_column_writes(arguments, fused):
     def script():
         settings = {key: value for key, value in arguments.items() if key != "is_in_loop"}
-        indices, ids, weights, shape = _BATCH
+        indices, ids, weights, shape = BATCH
         if "rank" in settings:
             indices, shape = [[row // 2, row % 2, at] for row, at in indices], [2, 2, 2]
         rows, inputs = sparse_lookup("mean", **settings)
@@ -335,7 +253,7 @@ def test_lookups_that_no_column_writes(arguments, fused):
 def test_weights_that_are_trained_and_a_gradient_that_is_built_later():
     def script():
         rows, inputs = sparse_lookup("mean")
-        feeds, loss, trace = dict(zip(inputs, _BATCH)), loss_of(rows), tracing()
+        feeds, loss, trace = dict(zip(inputs, BATCH)), loss_of(rows), tracing()
         of_weights = tf.convert_to_tensor(tf.gradients(loss, inputs[2])[0])
         with initialized_session() as session:
             results = [session.run([rows, of_weights], feeds)]
@@ -375,7 +293,7 @@ def test_a_gradient_does_not_wait_for_what_a_later_reshape_waits_for():
         with tf.control_dependencies([step]):
             after = tf.reshape(rows, [-1, DIM])
         with initialized_session() as session:
-            feeds = dict(zip(inputs, _BATCH))
+            feeds = dict(zip(inputs, BATCH))
             return [session.run(after, feeds, **trace) for _ in range(2)], [trace]
 
     [ops] = compare(script)
@@ -393,14 +311,14 @@ def test_a_gradient_does_not_wait_for_what_a_later_reshape_waits_for():
 def test_a_lookup_by_hand_may_combine_other_rows_than_one_for_each_id(edit, fused):
     def script():
         values, trace = tf.placeholder(tf.int64, [None]), tracing()
-        ids = tf.SparseTensor(_BATCH[0], values, _BATCH[3])
+        ids = tf.SparseTensor(BATCH[0], values, BATCH[3])
         ids, _ = tf.sparse.fill_empty_rows(tf.sparse.retain(ids, values >= 0), 0)
         distinct, positions = tf.unique(ids.values)
         rows = edit(tf.nn.embedding_lookup(table_of(distinct_rows(ROWS, DIM)), distinct))
         combined = tf.sparse.segment_mean(rows, positions, ids.indices[:, 0])
         fetches = [combined, minimize(loss_of(combined))]
         with initialized_session() as session:
-            return [session.run(fetches, {values: _BATCH[1]}, **trace) for _ in range(2)], [trace]
+            return [session.run(fetches, {values: BATCH[1]}, **trace) for _ in range(2)], [trace]
 
     [ops] = compare(script)
     assert FUSED & ops.keys() == fused
@@ -421,161 +339,3 @@ def test_a_batch_that_lacks_its_declared_size_is_padded_or_refused():
 
     [ops] = compare(script)
     assert ops.keys() >= FUSED
-
-
-def changed(value):
-    """Another value that the ops which read this one may accept."""
-    value = np.array(value)
-    if value.dtype.kind == "f":
-        return value * 1.5 + 0.25
-    return value[::-1] if value.ndim else value + type(value.item())(value.dtype.kind != "S")
-
-
-def test_each_tensor_of_a_fused_column_can_be_fetched_and_fed():
-    """Unless swapping or another fusion refuses it by name."""
-
-    def column():
-        feature = Feature("words", is_sparse=False)
-        given = {"a": feature.values, "wa": feature.weights}
-        weighted = categorical("words", "a", "wa")
-        embedded = columns.embedding_column(weighted, 2, initializer=rows_by_name)
-        with tf.variable_scope("net", partitioner=tf.fixed_size_partitioner(2)):
-            rows = columns.input_layer(given, [embedded])
-        gradients = tf.gradients(tf.nn.l2_loss(rows), tf.trainable_variables(), gate_gradients=True)
-        ends = [rows, *(each.values for each in gradients)]
-        feeds = feature.feeds(np.random.default_rng(3), 5)
-        # Shapes and constants make sense only as they are. The test below feeds one.
-        tensors = [
-            tensor
-            for op in tf.get_default_graph().get_operations()
-            for tensor in op.outputs
-            if tensor.shape.rank and tensor.shape[0] is None and op.type != "Placeholder"
-        ]
-        return initialized_session(config=without_graph_rewrites()), ends, feeds, tensors
-
-    with fresh_graph():
-        stock, stock_ends, stock_feeds, stock_tensors = column()
-    values = stock.run(stock_tensors, stock_feeds)
-    with stock, fresh_graph({"keep_buckets": True}):
-        session, ends, feeds, tensors = column()
-        assert_close(session.run(tensors, feeds), values)
-        detours = 0
-        for tensor, value in zip(tensors, map(changed, values)):
-            trace = tracing()
-            try:
-                actual = outcome(session, ends, {**feeds, tensor: value}, **trace)
-            except ValueError as error:
-                assert f"{tensor.name} cannot be fed" in str(error)
-                assert "embedding_lookup_sparse/embedding_lookup" in tensor.name
-                continue
-            expected = outcome(stock, stock_ends, {**stock_feeds, tensor.name: value})
-            assert_close({tensor.name: actual}, {tensor.name: expected})
-            detours += not isinstance(actual, str) and not FUSED & ops_of(trace).keys()
-        assert detours > 40
-        session.run(ends, feeds, **trace)
-        assert ops_of(trace).keys() >= FUSED
-        session.close()
-
-
-@pytest.mark.parametrize("device", ["", SERVER])
-def test_a_run_that_feeds_inside_a_lookup_needs_nothing_before_that(device):
-    def script():
-        first, unfed = sparse_lookup("mean", device=device, name="first")
-        second, inputs = sparse_lookup("mean", device=device, name="second")
-        noise = tf.random.uniform(tf.shape(second))
-        step, trace = minimize(loss_of(first, second)), tracing()
-        feeds, whole = dict(zip(inputs, _BATCH)), dict(zip(unfed + inputs, _BATCH * 2))
-        inside = {"first/embedding_lookup_sparse/SegmentSum:0": np.ones([4, DIM], np.float32)}
-        inside["first/embedding_lookup_sparse/SegmentSum_1:0"] = np.full([4, 1], 2, np.float32)
-        inside["first/Tile:0"] = np.eye(4, dtype=bool)
-        inside[unfed[-1].name] = np.int64([4, 2])
-        with initialized_session() as session:
-            call = session._make_callable_from_options(
-                CallableOptions(feed=inside, fetch=[first.name])
-            )
-            return [
-                session.run([first, second, noise, step], whole, **trace),
-                session.run([first, second, noise], {**feeds, **inside}),
-                session.run([first, noise, step], {**whole, "second/Greater/y:0": 1.5}),
-                call(*inside.values()),
-                session.run([first, second, noise, step], whole),
-            ], [trace]
-
-    [ops] = compare(script)
-    assert ops[GRADIENT] == 2
-    assert ops["TfraCompatPackMessage"] == (3 if device else 0)
-
-
-def test_a_run_can_feed_inside_a_lookup_beside_one_in_a_loop():
-    def script():
-        rows, inputs = sparse_lookup("mean", name="lookup")
-        table, ids = tf.trainable_variables(), tf.SparseTensor(*inputs[:2], inputs[3])
-        tf.disable_control_flow_v2()
-        _, total = tf.while_loop(
-            lambda turn, _: turn < 2,
-            lambda turn, total: (turn + 1, total + tf.nn.safe_embedding_lookup_sparse(table, ids)),
-            (0, rows),
-            (tf.TensorShape([]), tf.TensorShape(None)),
-        )
-        feeds, trace = {**dict(zip(inputs, _BATCH)), "lookup/Greater/y:0": 1.5}, tracing()
-        with initialized_session() as session:
-            return session.run(total, feeds, **trace), [trace]
-
-    [ops] = compare(script)
-    assert ops[COMBINE] == 1
-
-
-def test_partial_run_cannot_feed_inside_a_lookup():
-    with fresh_graph({}):
-        rows, inputs = sparse_lookup("sum", name="lookup")
-        feeds = dict(zip(inputs, _BATCH))
-        inside = {**feeds, "lookup/Tile:0": np.eye(4, dtype=bool)}
-        with initialized_session() as session:
-            handle = session.partial_run_setup(rows, list(feeds))
-            assert_close(session.partial_run(handle, rows, feeds), session.run(rows, feeds))
-            handle = session.partial_run_setup(rows, list(inside))
-            with pytest.raises(ValueError, match="fuse=False"):
-                session.partial_run(handle, rows, inside)
-
-
-_PREPARED = {
-    "distinct": np.int64([5, 6]),
-    "positions": np.int32([0, 1, 0]),
-    "bags": np.int64([0, 0, 1]),
-    "is_empty": [False, False],
-    "weights": [[1.0, 2.0, 3.0]],
-    "places": [[1], [0]],
-    "width": 2,
-    "combiner": "mean",
-    "clears_empty_bags": True,
-}
-
-
-@pytest.mark.parametrize(
-    "fault",
-    [
-        {"positions": np.int32([0, 2, 0])},
-        {"positions": np.int32([0, -1, 0])},
-        {"bags": np.int64([0, 1])},
-        {"bags": np.int64([1, 0, 0])},
-        {"bags": np.int64([0, 1, 2])},
-        {"is_empty": [False] * 3},
-        {"weights": [[1.0]]},
-        {"places": [[1], [1]]},
-        {"places": [[1], [2]]},
-        {"places": [[1, 0]]},
-        {"distinct": np.int64([5, 6, 7])},
-        {"width": 3},
-    ],
-)
-def test_the_kernels_refuse_inputs_that_disagree(fault):
-    def run(inputs):
-        ops, ones = native.ops, np.ones([2, 2], np.float32)
-        combined = ops.tfra_compat_combine_bags(**inputs, parts=[ones[:1], ones[1:]])
-        parts = ops.tfra_compat_bag_gradient(**inputs, combined=ones, gradient=ones, slice=[], N=2)
-        with tf.Session(config=without_graph_rewrites()) as session:
-            return [isinstance(outcome(session, each, {}), str) for each in (combined, parts)]
-
-    with fresh_graph():
-        assert run(_PREPARED) == [False, False]
-        assert run({**_PREPARED, **fault}) == [True, True]

@@ -16,7 +16,7 @@ CURRENT_TESTS ?= $(CROSSING_TESTS) tests/demos tests/tf1 \
   $(patsubst %,tests/stores/test_%.py,checkpoints estimator) \
   $(patsubst %,tests/serving/test_%.py,estimators keys) \
   $(patsubst %,tests/swap/test_%.py,accelerators estimators feature_columns fused_columns \
-    fusion initial_values look_ahead lookups order static widening)
+    fused_feeds fusion initial_values look_ahead lookups order static widening)
 
 .PHONY: test-current test-current-all
 
