@@ -80,6 +80,7 @@ setup(
         *packages_under("patches", "tfra_compat.patches"),
     ],
     package_dir={"tfra_compat": "tfra_compat", "tfra_compat.patches": "patches"},
+    package_data={"tfra_compat.tf1.names": ["*.txt.gz"]},
     ext_modules=[Extension(OPS_MODULE, sources=[], optional=True)],
     cmdclass={
         "bdist_wheel": WheelForAnyPython,

@@ -28,11 +28,13 @@ def install() -> None:
     with _lock, removed.brought_back(), contextlib.ExitStack() as stack:
         if _undo is not None:
             return
-        from tfra_compat.tf1 import behaviour, file_systems, imports, moved_names, namespace
+        from tfra_compat.tf1 import behaviour, file_systems, imports, namespace, numpy_names
+        from tfra_compat.tf1.names import modules
 
         file_systems.install(stack)
         behaviour.install(stack)
-        moved_names.install(stack)
+        numpy_names.install(stack)
+        modules.install(stack)
         imports.install(namespace.install(stack), stack)
         _undo = stack.pop_all()
 

@@ -8,6 +8,7 @@ from contextlib import ExitStack
 from importlib.machinery import ModuleSpec
 from types import ModuleType
 
+from tfra_compat.tf1.names.finding import Gone
 from tfra_compat.tf1.namespace import Names
 
 # TensorFlow and Keras import through these themselves.
@@ -48,10 +49,8 @@ class _Importer:
         package, *path = name.split(".")
         if package != "tensorflow" or not path or path[0] in _LEFT_ALONE or path[0][0] == "_":
             return None
-        try:
-            found = self._names.get(path[0])
-            for part in path[1:]:
-                found = getattr(found, part)
-        except AttributeError:
-            return None
+        found = self._names.get(path[0])
+        for part in path[1:]:
+            # names/modules.py serves the deep paths of tf.contrib.
+            found = vars(found).get(part) if isinstance(found, Gone) else getattr(found, part, None)
         return found if isinstance(found, ModuleType) else None

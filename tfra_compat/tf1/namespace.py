@@ -8,26 +8,19 @@ step is decided so: the `tf.train` that a user gets is plain `tf.compat.v1.train
 
 from __future__ import annotations
 
-import functools
-import importlib
-import re
 import sys
 from contextlib import ExitStack
-from types import ModuleType
+from types import FrameType, ModuleType
 from typing import Any
 
 import tensorflow
 import tensorflow.compat.v1 as v1
 
+from tfra_compat.tf1.names import askers, errors, listing, modules
+from tfra_compat.tf1.names.finding import LOST
+
 # Programs compare the version in order to choose between TF1's names and TF2's.
 _VERSION = "1.15.5"
-
-# AutoGraph is left out: it calls `getattr(tf, name)` on behalf of the code that it converts.
-_WRITTEN_FOR_TF2 = re.compile(
-    r"(tensorflow(?!\.python\.autograph)|tensorflow_estimator|keras|tf_keras|tensorboard|tf_slim"
-    r"|tfra_compat|tensorflow_io|tensorflow_io_gcs_filesystem|tensorflow_hub|tensorflow_datasets"
-    r"|tensorflow_probability|tensorflow_text|tensorflow_addons|horovod)(\.|$)"
-)
 
 
 class Names:
@@ -45,17 +38,12 @@ class Names:
         }
 
     def get(self, name: str) -> Any:
+        """Or LOST."""
         if name in self.own:
             return self.own[name]
         if name == "contrib":
-            # Late, because it imports tf-slim and Estimator.
-            return importlib.import_module("tfra_compat.tf1.contrib.tree").root()
-        try:
-            return getattr(v1, name)
-        except AttributeError:
-            raise AttributeError(
-                f"module 'tensorflow' has no attribute {name!r} in TF1 mode"
-            ) from None
+            return modules.stand_in("tensorflow.contrib")
+        return getattr(v1, name, LOST)
 
 
 def install(undo: ExitStack) -> Names:
@@ -67,7 +55,8 @@ def install(undo: ExitStack) -> Names:
             if name == "__dict__" and _asked_by_user():
                 return {**_public(v1), **names.own}
             if (name in names.own or not name.startswith("__")) and _asked_by_user():
-                return names.get(name)
+                found = names.get(name)
+                return _lost(name, sys._getframe(1)) if found is LOST else found
             return super().__getattribute__(name)
 
         def __setattr__(self, name: str, value: Any) -> None:
@@ -95,15 +84,18 @@ def install(undo: ExitStack) -> Names:
     return names
 
 
+def _lost(name: str, asker: FrameType) -> Any:
+    if name not in listing.entries("tensorflow"):
+        raise AttributeError(f"module 'tensorflow' has no attribute {name!r} in TF1 mode")
+    if (found := modules.look_up("tensorflow", name)) is LOST:
+        raise errors.for_attribute("tensorflow", name, asker)
+    return found
+
+
 def _public(module: ModuleType) -> dict[str, Any]:
     return {name: value for name, value in vars(module).items() if not name.startswith("_")}
 
 
 def _asked_by_user() -> bool:
     """Whether the caller's caller is the user's code."""
-    return _is_user_module(sys._getframe(2).f_globals.get("__name__") or "")
-
-
-@functools.cache
-def _is_user_module(name: str) -> bool:
-    return not _WRITTEN_FOR_TF2.match(name)
+    return askers.is_user(askers.module_of(sys._getframe(2)))

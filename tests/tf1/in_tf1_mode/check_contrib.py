@@ -106,6 +106,16 @@ def test_columns_take_features_of_unknown_shape(layers):
         np.testing.assert_array_equal(session.run(output, feeds), np.eye(2, 7))
 
 
+@pytest.mark.parametrize("use_resource", [False, True])
+def test_weight_decay_waits_for_the_gradient(use_resource):
+    weight = tf.Variable(4.0, use_resource=use_resource)
+    train_op = tf.contrib.opt.MomentumWOptimizer(0.5, 0.125, 0.0).minimize(tf.square(weight))
+    with tf.Session() as session:
+        session.run(tf.global_variables_initializer())
+        session.run(train_op)
+        assert session.run(weight) == 4 - 0.5 * 4 - 0.125 * 8
+
+
 def test_parallel_interleave():
     interleave = tf.contrib.data.parallel_interleave(
         lambda start: tf.data.Dataset.range(start, start + 2), cycle_length=2

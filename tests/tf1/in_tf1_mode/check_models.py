@@ -16,6 +16,11 @@ WIDE = "weighted_sum_from_feature_columns"
 TABLES = {
     "lazy_adam_ref": ["model/table"],
     "lazy_adam_resource": ["model/table"],
+    **{
+        name: ["model/table"] for name in models.MODELS if name.startswith(tuple(models.OPTIMIZERS))
+    },
+    "moving_average": ["table"],
+    "sequence_columns": ["sequence_input_layer/tags_embedding/embedding_weights"],
     "embed_sequence": [
         "model/EmbedSequence/embeddings",
         "model/EmbedSequence_1/embeddings",

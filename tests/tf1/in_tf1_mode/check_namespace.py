@@ -2,6 +2,7 @@ import importlib
 import sys
 from unittest import mock
 
+import numpy as np
 import pytest
 import tensorflow as tf
 import tensorflow.compat.v1 as v1
@@ -111,21 +112,6 @@ def test_a_users_own_patches_do_not_reach_libraries():
     assert tf.where is v1.where
 
 
-@pytest.mark.parametrize(
-    ("statement", "message"),
-    [
-        ("import tensorflow as tf; tf.contrib.seq2seq", r"tf\.contrib\.seq2seq is not among"),
-        ("import tensorflow as tf; tf.contrib.rnn.NASCell", r"tf\.contrib\.rnn\.NASCell is not"),
-        ("import tensorflow.contrib.crf", r"tensorflow\.contrib\.crf"),
-        ("from tensorflow.contrib import learn", r"'learn' from 'tensorflow\.contrib'"),
-        ("from tensorflow.contrib.opt import Nadam", r"'Nadam' from 'tensorflow\.contrib\.opt'"),
-    ],
-)
-def test_missing_contrib_name_is_named(statement, message):
-    with pytest.raises((AttributeError, ImportError), match=message):
-        run_as("__main__", statement)
-
-
 def test_uninstall_leaves_nothing_behind():
     tf1.uninstall()
     keras_2 = importlib.import_module("tensorflow.keras")
@@ -163,3 +149,25 @@ def test_the_swap_and_tf1_mode_come_off_in_either_order(order):
     assert array_ops.stack is v1.stack
     order[1].uninstall()
     assert not hasattr(array_ops, "stack")
+
+
+def test_numpy_has_its_old_aliases():
+    assert (np.float, np.int, np.object, np.str) == (float, int, object, str)
+    assert np.zeros(1, np.bool).dtype == bool
+    assert np.asscalar(np.product(np.array([2, 3], np.float_))) == 6
+    tf1.uninstall()
+    assert not hasattr(np, "float")
+
+
+def test_uninstall_takes_the_names_back():
+    from tensorflow.python import feature_column
+    from tensorflow.python.framework import tensor_shape
+    from tensorflow.python.keras import layers
+
+    gone = importlib.import_module("tensorflow.python.feature_column.dense_features")
+    assert tensor_shape.vector(3) == [3]
+    tf1.uninstall()
+    assert not hasattr(tensor_shape, "vector")
+    assert not hasattr(feature_column, "dense_features")
+    assert gone.__name__ not in sys.modules
+    assert layers.Dense.__module__.startswith("tensorflow.python.keras")

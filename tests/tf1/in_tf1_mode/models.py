@@ -4,6 +4,7 @@ There, `python models.py` rewrites tensorflow_1_15.json, which the checks compar
 model takes the step number and returns its outputs and a training op, or None.
 """
 
+import functools
 import json
 import zlib
 from pathlib import Path
@@ -99,6 +100,120 @@ def lazy_adam_ref(step):
 @model
 def lazy_adam_resource(step):
     return _lazy_adam(step, use_resource=True)
+
+
+def _trained_by(optimizer, step, use_resource):
+    with _partitioned(use_resource=use_resource):
+        table = tf.get_variable("table", [11, 2])
+    shift = tf.get_variable("shift", [2], use_resource=use_resource)
+    rows = tf.nn.embedding_lookup(table, _ids(step)) + shift
+    # The gradient does not depend on the weights: in 1.15 it races with their decay.
+    slopes = tf.sin(tf.cast(step + tf.reshape(tf.range(12, dtype=tf.int64), [2, 3, 2]), tf.float32))
+    return {"rows": rows}, optimizer(tf.reduce_sum(rows * slopes), shift)
+
+
+def _minimizing(optimizer):
+    return lambda loss, shift: optimizer(tf.contrib.opt).minimize(loss)
+
+
+def _decaying_only_the_shift(loss, shift):
+    optimizer = tf.contrib.opt.AdamWOptimizer(0.2, 0.1)
+    return optimizer.apply_gradients(optimizer.compute_gradients(loss), decay_var_list=[shift])
+
+
+OPTIMIZERS = {
+    "nadam": _minimizing(lambda opt: opt.NadamOptimizer(0.1, beta1=0.8)),
+    "adam_w": _minimizing(lambda opt: opt.AdamWOptimizer(0.2, 0.1)),
+    "adam_w_of_some": _decaying_only_the_shift,
+    "adam_w_ignoring_the_list": lambda loss, shift: tf.contrib.opt.AdamWOptimizer(
+        0.2, 0.1
+    ).minimize(loss, decay_var_list=[shift]),
+    "momentum_w": _minimizing(lambda opt: opt.MomentumWOptimizer(0.2, 0.1, 0.9, use_nesterov=True)),
+    "adagrad_w": _minimizing(
+        lambda opt: opt.extend_with_decoupled_weight_decay(tf.train.AdagradOptimizer)(
+            0.2, learning_rate=0.1
+        )
+    ),
+    "clipped": _minimizing(
+        lambda opt: tf.contrib.estimator.clip_gradients_by_norm(tf.train.AdagradOptimizer(0.5), 0.3)
+    ),
+}
+# Each kind of variable takes other methods of an optimizer.
+for _name, _optimizer in OPTIMIZERS.items():
+    for _kind in ["ref", "resource"] if _name in ("nadam", "adam_w") else ["ref"]:
+        MODELS[f"{_name}_{_kind}"] = functools.partial(
+            _trained_by, _optimizer, use_resource=_kind == "resource"
+        )
+
+
+@model
+def moving_average(step):
+    adagrad = tf.train.AdagradOptimizer(0.5)
+    optimizer = tf.contrib.opt.MovingAverageOptimizer(adagrad, 0.7)
+    table = tf.get_variable("table", [11, 2], initializer=tf.ones_initializer())
+    rows = tf.nn.embedding_lookup(table, _ids(step))
+    train_op = optimizer.minimize(_loss(rows))
+    (average,) = (each for each in tf.global_variables() if "MovingAverage" in each.name)
+    return {"rows": rows, "average": tf.nn.embedding_lookup(average, _ids(step))}, train_op
+
+
+@model
+def sequence_columns(step):
+    columns = tf.contrib.feature_column
+    tags = columns.sequence_categorical_column_with_hash_bucket("tags", 13)
+    known = columns.sequence_categorical_column_with_vocabulary_list("tags", ["c", "a"])
+    weights = columns.sequence_numeric_column(
+        "tag_weights", default_value=-1.0, normalizer_fn=lambda weights: weights * 2.0
+    )
+    output, lengths = columns.sequence_input_layer(
+        _features(),
+        [tf.feature_column.embedding_column(tags, 2), weights],
+    )
+    one_hot, _ = columns.sequence_input_layer(
+        _features(), [tf.feature_column.indicator_column(known)]
+    )
+    return {"output": output, "lengths": lengths, "one_hot": one_hot}, _adagrad(output)
+
+
+@model
+def linear_of_a_cell(step):
+    from tensorflow.contrib.rnn.python.ops.core_rnn_cell import _Linear, _linear
+
+    first, second, _ = tf.unstack(tf.contrib.layers.embed_sequence(_ids(step), 11, 2), axis=1)
+    with _partitioned():
+        gates = _Linear([first, second], 3, True, tf.ones_initializer())([second, first])
+    output = _linear(gates, 2, False)
+    return {"output": output}, _adagrad(output)
+
+
+@model
+def private_feature_layers(step):
+    from tensorflow.python.feature_column import feature_column_lib as lib
+
+    tags = lib.categorical_column_with_hash_bucket("tags", 13)
+    age = lib.numeric_column("age")
+    deep = lib.DenseFeatures([lib.embedding_column(tags, 2), age])(_features())
+    wide = lib.LinearModel([tags, age], units=3)(_features())
+    return {"deep": deep, "wide": wide}, _adagrad(deep * wide)
+
+
+@model
+def preprocessing(step):
+    from tensorflow.contrib import learn
+
+    texts = ["b a HTTPServer's b-c", "a b zed c CamelCase", "c b zed", "d"]
+    outputs = {}
+    for least in (0, 1):
+        words = learn.preprocessing.VocabularyProcessor(4, least).fit(texts)
+        outputs[f"words {least}"] = list(words.transform([*texts, "new Case"]))
+        outputs[f"size {least}"] = len(words.vocabulary_)
+        outputs[f"text {least}"] = list(next(words.reverse([[2, 0, 1]])).encode())
+        for share in (False, True):
+            rows = [["x", 1], ["y", float("nan")], ["y", 1], [1, "x"], ["y", 2]]
+            categories = learn.preprocessing.CategoricalProcessor(least, share)
+            outputs[f"categories {least} {share}"] = list(categories.fit_transform(rows))
+    outputs["mode"] = list(learn.ModeKeys.INFER.encode())
+    return {key: tf.constant(np.array(value)) for key, value in outputs.items()}, None
 
 
 @model

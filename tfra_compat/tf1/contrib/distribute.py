@@ -7,7 +7,7 @@ from typing import Any
 
 import tensorflow.compat.v1 as tf
 
-__all__ = ["MirroredStrategy"]
+__all__ = ["CollectiveAllReduceStrategy", "MirroredStrategy", "ParameterServerStrategy"]
 
 
 class MirroredStrategy(tf.distribute.MirroredStrategy):
@@ -39,3 +39,33 @@ class MirroredStrategy(tf.distribute.MirroredStrategy):
     def make_dataset_iterator(self, dataset: tf.data.Dataset) -> Any:
         # contrib gave every replica a whole batch, where TensorFlow's own splits one batch.
         return self.make_input_fn_iterator(lambda _: dataset)
+
+
+class ParameterServerStrategy(tf.distribute.experimental.ParameterServerStrategy):
+    def __init__(self, num_gpus_per_worker: int = 0) -> None:
+        super().__init__(_cluster_with(num_gpus_per_worker))
+
+    def make_dataset_iterator(self, dataset: tf.data.Dataset) -> Any:
+        # As in MirroredStrategy.
+        return self.make_input_fn_iterator(lambda _: dataset)
+
+
+class CollectiveAllReduceStrategy(tf.distribute.experimental.MultiWorkerMirroredStrategy):
+    def __init__(
+        self,
+        num_gpus_per_worker: int = 0,
+        communication: Any = tf.distribute.experimental.CollectiveCommunication.AUTO,
+    ) -> None:
+        super().__init__(communication, _cluster_with(num_gpus_per_worker))
+
+
+def _cluster_with(gpus: int) -> Any:
+    """The cluster of TF_CONFIG. TensorFlow's own strategies would take every GPU that they find."""
+    config = tf.distribute.cluster_resolver.TFConfigClusterResolver()
+    return tf.distribute.cluster_resolver.SimpleClusterResolver(
+        config.cluster_spec(),
+        task_type=config.task_type,
+        task_id=config.task_id,
+        num_accelerators={"GPU": gpus},
+        rpc_layer=config.rpc_layer,
+    )

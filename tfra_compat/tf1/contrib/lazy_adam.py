@@ -1,4 +1,4 @@
-"""`tf.contrib.opt`."""
+"""`tf.contrib.opt.LazyAdamOptimizer`."""
 
 from __future__ import annotations
 

@@ -1,4 +1,8 @@
-"""Every name of `tf.contrib`, and where it comes from."""
+"""The names of `tf.contrib` that tf-slim or this folder provides, or that mean more than an alias.
+
+`tfra_compat.tf1.names` adds the rest: the deep paths of these, such as
+`tensorflow.contrib.layers.python.layers`, and what 1.15 only took over from `tensorflow.python`.
+"""
 
 from __future__ import annotations
 
@@ -13,17 +17,26 @@ import tf_slim.nets
 from tensorflow.python.framework import smart_cond
 from tensorflow.python.ops import lookup_ops
 from tensorflow.python.util import deprecation, nest
+from tensorflow_estimator.python.estimator import early_stopping
 from tensorflow_estimator.python.estimator.tpu import tpu_config, tpu_estimator
 from tf_slim.ops import variables as slim_variables
 
 from tfra_compat.tf1.contrib import (
+    averaging,
     checkpoints,
     distribute,
     embeddings,
+    extenders,
     heads,
     hparams,
     lazy_adam,
+    learn,
     lookup,
+    nadam,
+    predictor,
+    preprocessing,
+    sequence_columns,
+    weight_decay,
 )
 from tfra_compat.tf1.contrib.columns import factories as column_factories
 from tfra_compat.tf1.contrib.columns import layers as column_layers
@@ -32,72 +45,56 @@ from tfra_compat.tf1.contrib.columns import layers as column_layers
 _Tree = dict[str, Any]
 
 
-class _Module(ModuleType):
-    def __getattr__(self, name: str) -> Any:
-        path = self.__name__.replace("tensorflow", "tf", 1)
-        raise AttributeError(
-            f"{path}.{name} is not among the tf.contrib names that tfra_compat provides; "
-            f"dir({path}) lists those that are"
-        )
-
-
 @functools.cache
-def root() -> ModuleType:
-    return _build("tensorflow.contrib", _contrib())
-
-
-def _build(name: str, tree: _Tree) -> ModuleType:
-    module = _Module(name)
-    vars(module).update(__all__=list(tree), __path__=[])
-    for key, value in tree.items():
-        # Upper-case dictionaries are constants, such as OPTIMIZER_CLS_NAMES.
-        is_module = isinstance(value, dict) and not key.isupper()
-        setattr(module, key, _build(f"{name}.{key}", value) if is_module else value)
-    return module
-
-
-def _contrib() -> _Tree:
-    # Under `python` are the longer paths that programs also import from.
-    layers, framework, training = _layers(), _framework(), _training()
+def contrib() -> _Tree:
+    layers = _layers()
     slim = {**_everything_in(tf_slim), **layers, "nets": tf_slim.nets}
     slim.update(_pick(tf_slim, "data_decoder data_provider dataset dataset_data_provider"))
     slim.update(_pick(tf_slim, "parallel_reader prefetch_queue tfexample_decoder queues"))
     slim.update(_pick(tf_slim, "evaluation learning losses metrics model_analyzer summaries"))
     slim.update(_pick(tf_slim, "initializers layers regularizers utils"))
-    slim_files = {
-        **_pick(tf_slim, "evaluation learning model_analyzer queues summaries"),
-        "data": tf_slim.data,
-        "nets": tf_slim.nets,
-    }
-    layers_files = {
-        **{
-            name: importlib.import_module(f"tf_slim.layers.{name}")
-            for name in ("initializers", "layers", "optimizers", "regularizers", "utils")
-        },
-        "embedding_ops": _pick(embeddings, "embedding_lookup_unique safe_embedding_lookup_sparse"),
-        "encoders": _pick(embeddings, "bow_encoder embed_sequence"),
-        "feature_column_ops": _exports(column_layers),
-    }
-    framework_files = {**framework, "variables": slim_variables}
-    training_files = {"hparam": _exports(hparams), "training": tf_slim.training}
     return {
         "data": _data(),
         "distribute": _exports(distribute),
-        "estimator": {**_exports(heads), "add_metrics": tf.estimator.add_metrics},
-        "framework": {**framework, "python": {"ops": framework_files}},
-        "layers": {**layers, "python": {"layers": {**layers, **layers_files}}},
+        "estimator": _estimator(),
+        "feature_column": _exports(sequence_columns),
+        "framework": _framework(),
+        "layers": layers,
+        "learn": {"ModeKeys": learn.ModeKeys, "preprocessing": _exports(preprocessing)},
         "lookup": _lookup(),
-        "losses": tf_slim.losses,
+        "losses": _everything_in(tf_slim.losses),
         "metrics": _everything_in(tf_slim.metrics),
-        "opt": _exports(lazy_adam),
+        "opt": {
+            **_exports(lazy_adam),
+            **_exports(nadam),
+            **_exports(weight_decay),
+            **_exports(averaging),
+        },
+        "predictor": _exports(predictor),
         "rnn": _rnn(),
-        "slim": {**slim, "python": {"slim": slim_files}},
+        "slim": slim,
         "tpu": {
             **_pick(tpu_config, "InputPipelineConfig RunConfig TPUConfig"),
             **_pick(tpu_estimator, "TPUEstimator TPUEstimatorSpec"),
             **_pick(tf.tpu, "CrossShardOptimizer outside_compilation"),
         },
-        "training": {**training, "python": {"training": training_files}},
+        "training": _training(),
+    }
+
+
+def _estimator() -> _Tree:
+    return {
+        **_exports(heads),
+        **_exports(extenders),
+        "add_metrics": tf.estimator.add_metrics,
+        # These left tf.contrib in 1.14.
+        **_pick(
+            tf.estimator.experimental,
+            """InMemoryEvaluatorHook make_early_stopping_hook make_stop_at_checkpoint_step_hook
+            stop_if_higher_hook stop_if_lower_hook stop_if_no_decrease_hook
+            stop_if_no_increase_hook""",
+        ),
+        "read_eval_metrics": early_stopping.read_eval_metrics,
     }
 
 
@@ -139,7 +136,8 @@ def _training() -> _Tree:
 def _data() -> _Tree:
     return _pick(
         tf.data.experimental,
-        """AUTOTUNE CheckpointInputPipelineHook Counter CsvDataset TFRecordWriter
+        """AUTOTUNE CheckpointInputPipelineHook Counter CsvDataset RandomDataset Reducer SqlDataset
+        TFRecordWriter copy_to_device group_by_reducer
         bucket_by_sequence_length choose_from_datasets dense_to_sparse_batch enumerate_dataset
         get_single_element group_by_window ignore_errors make_batched_features_dataset
         make_csv_dataset make_saveable_from_iterator map_and_batch parallel_interleave
