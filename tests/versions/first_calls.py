@@ -97,8 +97,8 @@ def last_patch_meets_another_signature():
 
 
 def tf1_mode_misses_a_private_name():
-    del sys.modules["tensorflow.python.ops.ref_variable"].RefVariable
-    with pytest.raises(versions.UnsupportedTensorFlow, match="RefVariable"):
+    del sys.modules["tensorflow.python.training.saving.saveable_object_util"].op_list_to_dict
+    with pytest.raises(versions.UnsupportedTensorFlow, match="op_list_to_dict"):
         tf1.install()
     assert ledger.active() == {}
     assert tf.executing_eagerly()
