@@ -16,9 +16,8 @@ WIDE = "weighted_sum_from_feature_columns"
 TABLES = {
     "lazy_adam_ref": ["model/table"],
     "lazy_adam_resource": ["model/table"],
-    **{
-        name: ["model/table"] for name in models.MODELS if name.startswith(tuple(models.OPTIMIZERS))
-    },
+    **{f"{name}_ref": ["model/table"] for name in ("nadam", "adam_w", "momentum_w", "clipped")},
+    **{f"{name}_resource": ["model/table"] for name in ("nadam", "adam_w")},
     "moving_average": ["table"],
     "sequence_columns": ["sequence_input_layer/tags_embedding/embedding_weights"],
     "embed_sequence": [

@@ -180,14 +180,6 @@ def test_libraries_see_tensorflow_as_it_is():
 
 
 @pytest.mark.parametrize(
-    "form",
-    [
-        "import {module}; import sys; sys.modules['{module}'].{name}",
-        "from {module} import {name}",
-        "from {module} import {name} as x",
-    ],
-)
-@pytest.mark.parametrize(
     "path",
     [
         "contrib.seq2seq",
@@ -200,10 +192,13 @@ def test_libraries_see_tensorflow_as_it_is():
         "data.experimental.StatsAggregator",
     ],
 )
-def test_every_form_of_import_says_what_we_lack(form, path):
+def test_every_form_of_import_says_what_we_lack(path):
     module, _, name = f"tensorflow.{path}".rpartition(".")
-    with pytest.raises((AttributeError, ImportError), match=rf"{re.escape(path)} is .*tfra_compat"):
-        run_as("__main__", form.format(module=module, name=name))
+    message = rf"{re.escape(path)} is .*tfra_compat"
+    with pytest.raises(ImportError, match=message):
+        run_as("__main__", f"from {module} import {name}")
+    with pytest.raises(AttributeError, match=message):
+        run_as("__main__", f"import {module} as found; found.{name}")
 
 
 @pytest.mark.parametrize("path", ["contrib.seq2seq", "python.ops.tensor_forest_ops"])
