@@ -27,9 +27,79 @@ class EmbeddingVariable(_de.TrainableWrapper, internals.SaveableObject):
     """A table for `tf.nn.embedding_lookup`, its sparse forms and `tf.gather`.
 
     It is a global variable, and a Saver that is given it saves the table.
+
+    Args:
+      embedding_dim: The length of a row.
+      initializer: What a key reads until it is trained.
+      trainable: Whether lookups have a gradient.
+      collections: Those that it also joins.
+      caching_device: Refused.
+      name: Made unique in a v1 graph, as that of a variable is.
+      ktype: The type of the keys, by default int32.
+      vtype: The type of the rows, by default float32.
+      variable_def: Refused.
+      import_scope: Refused.
+      constraint: Refused.
+      distribute_strategy: The strategy in whose scope it is made.
+      synchronization: Refused.
+      aggregation: Refused.
+      invalid_key: Not needed: the table reserves no key.
+      devices: One device per shard.
     """
 
     _collection = tf.GraphKeys.GLOBAL_VARIABLES
+
+    def __init__(
+        self,
+        embedding_dim: Any,
+        initializer: Any,
+        trainable: bool = True,
+        collections: Any = None,
+        caching_device: Any = None,
+        name: str | None = None,
+        ktype: Any = None,
+        vtype: Any = None,
+        variable_def: Any = None,
+        import_scope: Any = None,
+        constraint: Any = None,
+        distribute_strategy: Any = None,
+        synchronization: Any = None,
+        aggregation: Any = None,
+        invalid_key: Any = -1,
+        *,
+        devices: list[str] | None = None,
+    ) -> None:
+        _refuse_whole_table(name, constraint=constraint, caching_device=caching_device)
+        if any((variable_def, import_scope, synchronization, aggregation)):
+            raise NotImplementedError(
+                "EmbeddingVariable takes no variable_def, import_scope, synchronization or "
+                "aggregation"
+            )
+        if distribute_strategy not in (None, tf.distribute.get_strategy()):
+            raise ValueError("distribute_strategy: make the variable in that strategy's scope")
+        if isinstance(embedding_dim, tf.TensorShape):
+            (embedding_dim,) = embedding_dim.with_rank(1).as_list()
+        name, is_eager = name or "EmbeddingVariable", tf.executing_eagerly_outside_functions()
+        if not is_eager and not name.endswith("/"):
+            name = tf.get_default_graph().unique_name(name, mark_as_used=False)
+        name = name.rstrip("/")
+        table = _de.Variable(
+            ktype or tf.int32,
+            vtype or tf.float32,
+            embedding_dim,
+            devices,
+            name=name,
+            initializer=initializer,
+            trainable=trainable,
+            # In a graph, a Saver reaches the table through the variable.
+            checkpoint=is_eager,
+        )
+        with tf.name_scope(None):
+            super().__init__(table, name)
+        table.trainable_store[name] = self
+        self._track_trackable(table, "params")
+        already = (tf.GraphKeys.GLOBAL_VARIABLES, tf.GraphKeys.TRAINABLE_VARIABLES)
+        tf.add_to_collections([key for key in collections or () if key not in already], self)
 
     @property
     def specs(self) -> Any:
@@ -73,17 +143,12 @@ def get_variable(
     is refused.
     """
     scope, name = tf.get_variable_scope(), registry.scoped(name)
-    whole_table = {
-        "regularizer": regularizer or scope.regularizer,
-        "constraint": constraint or scope.constraint,
-        "caching_device": caching_device or scope.caching_device,
-    }
-    for argument, value in whole_table.items():
-        if value is not None:
-            raise NotImplementedError(
-                f"{argument}, given here or by the variable scope, needs all of '{name}' as one "
-                "array. Apply it to the rows that are looked up"
-            )
+    _refuse_whole_table(
+        name,
+        regularizer=regularizer or scope.regularizer,
+        constraint=constraint or scope.constraint,
+        caching_device=caching_device or scope.caching_device,
+    )
     if reuse is None:
         reuse = tf.AUTO_REUSE if tf.executing_eagerly_outside_functions() else scope.reuse
     if table := registry.shared(name, reuse, key_dtype, value_dtype, embedding_dim):
@@ -93,24 +158,28 @@ def get_variable(
     if reuse is True:
         raise ValueError(f"reuse=True, but there is no table '{name}'")
 
-    table = _de.Variable(
-        key_dtype,
-        value_dtype,
+    variable = EmbeddingVariable(
         embedding_dim,
-        _devices(partitioner or scope.partitioner, embedding_dim, tf.as_dtype(value_dtype)),
-        name=name,
-        initializer=tf.truncated_normal_initializer() if initializer is None else initializer,
-        trainable=trainable,
-        # In a graph, a Saver reaches the table through the variable.
-        checkpoint=tf.executing_eagerly_outside_functions(),
+        tf.truncated_normal_initializer() if initializer is None else initializer,
+        trainable,
+        collections,
+        # As with name scopes, the slash makes it the whole name.
+        name=f"{name}/",
+        ktype=key_dtype,
+        vtype=value_dtype,
+        devices=_devices(partitioner or scope.partitioner, embedding_dim, tf.as_dtype(value_dtype)),
     )
-    registry.share(table)
-    with tf.name_scope(None):
-        variable = table.trainable_store[name] = EmbeddingVariable(table, name)
-    variable._track_trackable(table, "params")
-    already = (tf.GraphKeys.GLOBAL_VARIABLES, tf.GraphKeys.TRAINABLE_VARIABLES)
-    tf.add_to_collections([key for key in collections or () if key not in already], variable)
+    registry.share(variable.params)
     return variable
+
+
+def _refuse_whole_table(name: str | None, **arguments: Any) -> None:
+    for argument, value in arguments.items():
+        if value is not None:
+            raise NotImplementedError(
+                f"{argument}, given here or by the variable scope, needs all of '{name}' as one "
+                "array. Apply it to the rows that are looked up"
+            )
 
 
 def _devices(partitioner: Any, dim: int, dtype: tf.DType) -> list[str] | None:

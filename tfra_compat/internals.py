@@ -60,11 +60,15 @@ with versions.relying_on_internals():
 
 # Not imported here, since that takes seconds and only some programs use it.
 ESTIMATOR_MODULE = "tensorflow_estimator.python.estimator.estimator"
+OLD_KERAS_OPTIMIZERS = "tensorflow.python.keras.optimizer_v2."
+CHECKPOINT_PACKAGE = "tensorflow.python.checkpoint."
 KERAS_BACKENDS = ("keras.src.backend", "tf_keras.src.backend")
 
 __all__ = [
+    "CHECKPOINT_PACKAGE",
     "ESTIMATOR_MODULE",
     "KERAS_BACKENDS",
+    "OLD_KERAS_OPTIMIZERS",
     "AttrValue",
     "BaseResourceVariable",
     "BaseSession",

@@ -14,6 +14,16 @@ from pathlib import Path
 
 import numpy as np
 import tensorflow as tf
+from tensorflow.python.keras.optimizer_v2 import (
+    adadelta,
+    adagrad,
+    adam,
+    adamax,
+    ftrl,
+    gradient_descent,
+    nadam,
+    rmsprop,
+)
 from tensorflow_recommenders_addons import dynamic_embedding as de
 
 v1, legacy, keras = tf.compat.v1, tf.keras.optimizers.legacy, tf.keras.optimizers
@@ -59,7 +69,10 @@ def signatures(_):
         Variable.export Variable.size Variable.restrict Variable.get_slot_variables
         Variable.get_trainable_by_name Variable.save_to_file_system Variable.load_from_file_system
         keras.layers.Embedding keras.layers.BasicEmbedding keras.layers.SquashedEmbedding
-        keras.layers.FieldWiseEmbedding keras.layers.HvdAllToAllEmbedding"""
+        keras.layers.FieldWiseEmbedding keras.layers.HvdAllToAllEmbedding
+        shadow_ops.ShadowVariable shadow_ops.embedding_lookup shadow_ops.embedding_lookup_unique
+        ragged_embedding_ops.embedding_lookup_sparse TrainableWrapper.update_op
+        ragged_embedding_ops.safe_embedding_lookup_sparse data_flow.dynamic_stitch"""
 
     def describe(name):
         target = functools.reduce(getattr, name.split("."), de)
@@ -199,6 +212,8 @@ KERAS_OPTIMIZERS = {
     "legacy_adagrad": lambda: legacy.Adagrad(0.1, 0.3, 0.01),
     "legacy_adam": lambda: legacy.Adam(0.1, 0.8, 0.9, global_clipnorm=1.0),
     "legacy_amsgrad": lambda: legacy.Adam(0.1, 0.8, 0.5, amsgrad=True),
+    "legacy_adamax": lambda: legacy.Adamax(_SCHEDULE, 0.8, 0.5, 0.01),
+    "legacy_nadam": lambda: legacy.Nadam(0.1, 0.8, 0.9, 0.01, schedule_decay=2.0),
     "legacy_ftrl": lambda: legacy.Ftrl(0.1, beta=0.2, **_FTRL),
     "legacy_rms_prop": lambda: legacy.RMSprop(0.1, epsilon=0.01),
     "legacy_rms_momentum": lambda: legacy.RMSprop(0.1, momentum=0.5, epsilon=0.01),
@@ -208,11 +223,47 @@ KERAS_OPTIMIZERS = {
     "adadelta": lambda: keras.Adadelta(20.0, 0.9, 1e-4),
     "adagrad": lambda: keras.Adagrad(0.1, 0.3, 0.01),
     "adam": lambda: keras.Adam(0.1, 0.8, 0.9, global_clipnorm=1.0),
+    "adamax": lambda: keras.Adamax(0.1, 0.8, 0.5, 0.01, weight_decay=0.3),
+    "nadam": lambda: keras.Nadam(0.1, 0.8, 0.9, 0.01, jit_compile=False),
     "adamw": lambda: keras.AdamW(0.1, weight_decay=0.3, amsgrad=True),
     "ftrl": lambda: keras.Ftrl(0.1, beta=0.2, l2_shrinkage_regularization_strength=0.1, **_FTRL),
     "rms_prop": lambda: keras.RMSprop(0.1, epsilon=0.01),
     "rms_centered": lambda: keras.RMSprop(0.1, momentum=0.5, centered=True),
 }
+
+OLD_KERAS_OPTIMIZERS = {
+    "adadelta": lambda: adadelta.Adadelta(20.0, 0.9, 1e-4),
+    "adagrad": lambda: adagrad.Adagrad(0.1, 0.3, 0.01),
+    "adam": lambda: adam.Adam(0.1, 0.8, 0.9),
+    "adamax": lambda: adamax.Adamax(0.1, 0.8, 0.5, 0.01),
+    "ftrl": lambda: ftrl.Ftrl(0.1, beta=0.2, **_FTRL),
+    "momentum": lambda: gradient_descent.SGD(0.1, 0.5, decay=0.1),
+    "nadam": lambda: nadam.Nadam(0.1, 0.8, 0.9, 0.01, schedule_decay=2.0),
+    "rms_prop": lambda: rmsprop.RMSprop(0.1, epsilon=0.01),
+}
+_WITH_SLOTS = {
+    **{f"old_keras_{name}": make for name, make in OLD_KERAS_OPTIMIZERS.items()},
+    **{f"v1_{name}": V1_OPTIMIZERS[name] for name in ("adam", "ftrl")},
+    "legacy_amsgrad": KERAS_OPTIMIZERS["legacy_amsgrad"],
+}
+
+
+@program({name: (make,) for name, make in _WITH_SLOTS.items()})
+def slots_of_a_table_alone(_, make_optimizer):
+    with tf.Graph().as_default(), v1.Session() as session:
+        table, ids = de.get_variable("items", dim=DIM), v1.placeholder(tf.int64, [None])
+        rows, wrapper = de.embedding_lookup(table, ids, name="lookup", return_trainable=True)
+        loss = tf.reduce_sum(tf.sin(rows))
+        optimizer = de.DynamicEmbeddingOptimizer(make_optimizer())
+        train = optimizer.apply_gradients(zip(tf.gradients(loss, wrapper), [wrapper]))
+        session.run([v1.global_variables_initializer(), table.upsert(KEYS, ROWS)])
+        for start in (0, 2, 3):
+            session.run(train, {ids: KEYS[start : start + 4]})
+        slots = {name: optimizer.get_slot(wrapper, name) for name in optimizer.get_slot_names()}
+        values = [[tf.identity(each), each.params.lookup(KEYS[:7])] for each in slots.values()]
+        names = [[name, each.params.name, each.trainable] for name, each in slots.items()]
+        return names, session.run(values, {ids: KEYS[1:3]}), in_order(session.run(table.export()))
+
 
 _TFRA_FAILS_ON = ("adagrad", "ftrl")
 
@@ -246,6 +297,83 @@ def function_training(_):
 
     losses = [step(KEYS[start : start + 4]).numpy() for start in (0, 2, 3)]
     return losses, in_order(table.export())
+
+
+@program()
+def shadows(_):
+    table = de.get_variable("shadowed", dim=DIM, initializer=0.5)
+    table.upsert(KEYS[:8], ROWS[:8])
+    shadow = de.shadow_ops.ShadowVariable(table, "trained")
+    clipped = de.shadow_ops.ShadowVariable(table, name="clipped", max_norm=1.0, trainable=False)
+    optimizer = de.DynamicEmbeddingOptimizer(OLD_KERAS_OPTIMIZERS["nadam"]())
+    ragged = tf.RaggedTensor.from_row_lengths(KEYS[[0, 9, 0, 3]], [3, 0, 1])
+
+    @tf.function(autograph=False)
+    def step():
+        with tf.GradientTape() as tape:
+            rows = de.shadow_ops.embedding_lookup_unique(shadow, ragged, DIM)
+            loss = tf.reduce_sum(tf.sin(rows.values))
+        optimizer.apply_gradients([(tape.gradient(loss, shadow), shadow)])
+        return rows.to_tensor()
+
+    steps = [step().numpy() for _ in range(3)]
+    rows = de.shadow_ops.embedding_lookup(clipped, KEYS).numpy()
+    slot = optimizer.get_slot(shadow, "v").params.lookup(KEYS).numpy()
+    return steps, rows, slot, clipped.trainable, table.get_trainable_by_name("trained") is shadow
+
+
+@program({name: (name,) for name in ("sum", "mean", "sqrtn")})
+def ragged_lookups(_, combiner):
+    table = de.Variable(dim=DIM, name=f"ragged_{combiner}")
+    table.upsert(KEYS, ROWS)
+    shadow, ragged = de.shadow_ops.ShadowVariable(table), de.ragged_embedding_ops
+    ids = tf.RaggedTensor.from_row_lengths(KEYS[[0, 5, 0, 9, 3]], [3, 0, 1, 1, 0])
+    weights = ids.with_values([1.0, 2.0, 0.5, -3.0, 1.5])
+    results = []
+    for scales in (None, weights):
+        results.append(ragged.embedding_lookup_sparse(shadow, ids, scales, combiner=combiner))
+        for default in (None, 7):
+            results.append(
+                ragged.safe_embedding_lookup_sparse(shadow, ids, scales, combiner, default)
+            )
+    results.append(ragged.safe_embedding_lookup_sparse(shadow, ids[1:2], None, combiner, 7))
+    return [each.numpy() for each in results]
+
+
+@program()
+def shards_and_policies(_):
+    with tf.Graph().as_default() as graph, v1.Session() as session:
+        policy = de.FrequencyRestrictPolicy
+        table = de.get_variable(
+            "items", dim=DIM, devices=TWO_SHARDS, initializer=0.5, restrict_policy=policy
+        )
+        read, wrapper = de.embedding_lookup(table, tf.constant(KEYS[:5]), return_trainable=True)
+        session.run(table.upsert(KEYS[:2], ROWS[:2]))
+        session.run(read)
+        session.run(wrapper.update_op())
+        counts = in_order(session.run(table.restrict_policy.freq_var.export()))
+        owners = session.run(table.partition_fn(tf.constant(KEYS), 2))
+        found = []
+        for number, shard in enumerate(table.tables):
+            keys, rows = tf.constant(KEYS[owners == number]), ROWS[owners == number]
+            session.run(shard.insert(keys[-1:], rows[-1:]))
+            session.run(shard.accum(keys[-2:], rows[-2:], [False, True]))
+            session.run(shard.remove(keys[:1]))
+            found.append(session.run(shard.lookup(keys, tf.fill([DIM], 9.0), return_exists=True)))
+        exports = session.run([shard.export() for shard in table.tables])
+        sizes = session.run([shard.size() for shard in table.tables])
+        assert sizes == [len(keys) for keys, _ in exports]
+        session.run(table.tables[0].clear())
+        assert session.run(table.size()) == sizes[1] > 0
+        stamped = de.get_variable("stamped", restrict_policy=de.TimestampRestrictPolicy)
+        assert stamped.restrict_policy.tstp_var is stamped.restrict_policy.status
+        fill, _ = stamped.upsert(KEYS, ROWS[:, :1]), stamped.size()
+        graph.finalize()
+        session.run(fill)
+        names = [shard.name for shard in table.tables]
+        whole = in_order(map(np.concatenate, zip(*exports)))
+        listed = graph.get_collection(de.GraphKeys.DYNAMIC_EMBEDDING_VARIABLES)
+        return counts, found, whole, names, session.run(stamped.size()), listed
 
 
 @program()

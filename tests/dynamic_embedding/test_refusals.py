@@ -7,7 +7,7 @@ from tfra_compat import dynamic_embedding as de
 from tfra_compat import embedding_variable as ev
 
 v1, keras, layers = tf.compat.v1, tf.keras.optimizers, de.keras.layers
-wrap = de.DynamicEmbeddingOptimizer
+wrap, pool = de.DynamicEmbeddingOptimizer, de.ragged_embedding_ops.embedding_lookup_sparse
 SPARSE = tf.SparseTensor([[0, 0]], tf.constant([1], tf.int64), [1, 1])
 
 
@@ -52,6 +52,11 @@ class OwnRate(keras.legacy.SGD):
         state[device, dtype]["lr_t"] = 0.5
 
 
+class OwnNadam(keras.legacy.Nadam):
+    def _resource_apply_dense(self, gradient, variable):
+        pass
+
+
 class OwnCreator(de.CuckooHashTableCreator):
     def create(self):
         pass
@@ -85,7 +90,20 @@ CASES = {
     "does not take hvd": lambda: wrap(keras.SGD(), hvd=True),
     "takes an optimizer object": lambda: wrap("adam"),
     "already wrapped": lambda: wrap(wrap(keras.SGD()), synchronous=True),
-    "Nadam cannot train": lambda: step(wrap(keras.Nadam())),
+    "Adafactor cannot train": lambda: step(wrap(keras.Adafactor())),
+    "OwnNadam cannot train": lambda: step(wrap(OwnNadam())),
+    "keeps no ids": lambda: layers.Embedding(2).shadow.update_op(),
+    "does not take exists": lambda: de.shadow_ops.ShadowVariable(de.Variable(), exists=None),
+    "must be a ShadowVariable": lambda: de.shadow_ops.embedding_lookup(de.Variable(), [1]),
+    "embedding_size is 3": lambda: de.shadow_ops.embedding_lookup_unique(
+        layers.Embedding(2).shadow, [1], 3
+    ),
+    "must be a RaggedTensor": lambda: pool(de.Variable(), SPARSE, None),
+    "row lengths of the ids": lambda: pool(
+        de.Variable(tf.int32), tf.ragged.constant([[1], [2, 3]]), tf.ragged.constant([[1, 2], [3]])
+    ),
+    "constraint, given": lambda: ev.EmbeddingVariable(2, 0.0, constraint=abs),
+    "takes no variable_def": lambda: ev.EmbeddingVariable(2, 0.0, import_scope="scope"),
     "OwnSparseStep cannot train": lambda: step(wrap(OwnSparseStep())),
     "OwnArithmetic cannot train": lambda: step(wrap(OwnArithmetic())),
     "OwnRate cannot train": lambda: step(wrap(OwnRate())),

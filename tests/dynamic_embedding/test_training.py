@@ -262,3 +262,63 @@ def test_embedding_variable_is_partitioned_over_servers():
     with tf.Graph().as_default(), v1.device(v1.train.replica_device_setter(2)):
         variable = ev.get_variable("table", DIM, partitioner=v1.min_max_variable_partitioner(2))
     assert [tf.DeviceSpec.from_string(each).task for each in variable.params.devices] == [0, 1]
+
+
+def test_embedding_variables_are_made_directly_in_a_graph(session):
+    with tf.name_scope("model"):
+        made = [ev.EmbeddingVariable(tf.TensorShape([DIM]), v1.ones_initializer()) for _ in "ab"]
+    assert [each.params.name for each in made] == [each.op.name for each in made]
+    assert [each.op.name for each in made] == [
+        "model/EmbeddingVariable",
+        "model/EmbeddingVariable_1",
+    ]
+    train = ev.GradientDescentOptimizer(1.0).minimize(tf.nn.embedding_lookup(made[1], [-1, -1]))
+    session.run(v1.global_variables_initializer())
+    session.run(train)
+    assert session.run([tf.gather(each, -1)[0] for each in made]) == [1, -1]
+
+
+def test_a_model_trains_and_saves_its_embedding_variable(tmp_path):
+    def new_model():
+        model = tf.keras.Model()
+        model.users = ev.EmbeddingVariable(
+            name="users", ktype=tf.int64, embedding_dim=1, initializer=tf.keras.initializers.Ones()
+        )
+        return model
+
+    model, restored = new_model(), new_model()
+    with tf.GradientTape() as tape:
+        loss = tf.nn.embedding_lookup(model.users, np.array([2**40]))
+    variables = model.trainable_variables
+    ev.AdamOptimizer(0.25).apply_gradients(zip(tape.gradient(loss, variables), variables))
+    model.save_weights(tmp_path / "weights")
+    restored.load_weights(tmp_path / "weights")
+    assert_close(tf.gather(restored.users, np.array([2**40, 0])).numpy(), np.float32([[0.75], [1]]))
+
+
+@pytest.mark.parametrize("name", ["nadam", "adamax"])
+def test_a_step_of_several_ops_keeps_its_order_in_a_function(name):
+    layer, static = de.keras.layers.Embedding(DIM), tf.Variable(ROWS)
+    layer.params.upsert(KEYS, ROWS)
+    ours, stock = (programs.KERAS_OPTIMIZERS[name]() for _ in range(2))
+    de.DynamicEmbeddingOptimizer(ours)
+
+    @tf.function(autograph=False)
+    def step():
+        ours.minimize(lambda: loss_of(lambda at: layer(KEYS[at])), layer.trainable_variables)
+
+    for _ in range(3):
+        step()
+        stock.minimize(lambda: loss_of(dense_rows(static)), [static])
+    assert_close(layer.params.lookup(KEYS).numpy(), static.numpy())
+
+
+def test_a_checkpoint_holds_no_wrapper_of_a_slot(tmp_path):
+    layer, inner = de.keras.layers.Embedding(DIM), tf.keras.optimizers.legacy.Adam()
+    optimizer = de.DynamicEmbeddingOptimizer(tf.keras.mixed_precision.LossScaleOptimizer(inner))
+    optimizer.minimize(lambda: tf.reduce_mean(layer(KEYS)), layer.trainable_variables)
+    assert optimizer.get_slot(layer.shadow, "m").params.lookup(KEYS).numpy().all()
+    with pytest.raises(KeyError):
+        optimizer.get_slot(layer.shadow, "momentum")
+    path = tf.train.Checkpoint(layer=layer, optimizer=optimizer).write(tmp_path / "model")
+    assert not [name for name, _ in tf.train.list_variables(path) if ".OPTIMIZER_SLOT" in name]

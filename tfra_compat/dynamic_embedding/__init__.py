@@ -4,7 +4,7 @@ It needs no `install()`, and importing it changes nothing in TensorFlow. The fir
 graph applies patches/explicit_tables.py.
 """
 
-from tfra_compat.dynamic_embedding import keras
+from tfra_compat.dynamic_embedding import data_flow, keras, math, ragged_embedding_ops, shadow_ops
 from tfra_compat.dynamic_embedding.creators import (
     CuckooHashTableConfig,
     CuckooHashTableCreator,
@@ -23,11 +23,13 @@ from tfra_compat.dynamic_embedding.lookups import (
     safe_embedding_lookup_sparse,
 )
 from tfra_compat.dynamic_embedding.optimizer import DynamicEmbeddingOptimizer
+from tfra_compat.dynamic_embedding.registry import GraphKeys
 from tfra_compat.dynamic_embedding.restrict import (
     FrequencyRestrictPolicy,
     RestrictPolicy,
     TimestampRestrictPolicy,
 )
+from tfra_compat.dynamic_embedding.shadow import DEResourceVariable
 from tfra_compat.dynamic_embedding.trainable import (
     ModelMode,
     TrainableWrapper,
@@ -42,9 +44,11 @@ from tfra_compat.dynamic_embedding.warm_starting import WarmStartHook, warm_star
 __all__ = [
     "CuckooHashTableConfig",
     "CuckooHashTableCreator",
+    "DEResourceVariable",
     "DynamicEmbeddingOptimizer",
     "FileSystemSaver",
     "FrequencyRestrictPolicy",
+    "GraphKeys",
     "HkvEvictStrategy",
     "HkvHashTableConfig",
     "HkvHashTableCreator",
@@ -57,6 +61,7 @@ __all__ = [
     "TrainableWrapper",
     "Variable",
     "WarmStartHook",
+    "data_flow",
     "embedding_lookup",
     "embedding_lookup_sparse",
     "embedding_lookup_unique",
@@ -65,7 +70,10 @@ __all__ = [
     "get_model_mode",
     "get_variable",
     "keras",
+    "math",
+    "ragged_embedding_ops",
     "safe_embedding_lookup_sparse",
+    "shadow_ops",
     "trainable_wrapper_filter",
     "warm_start",
 ]

@@ -9,7 +9,7 @@ from typing import Any
 import tensorflow.compat.v1 as tf
 
 from tfra_compat import internals
-from tfra_compat.dynamic_embedding.update_rules import Step
+from tfra_compat.dynamic_embedding import steps
 from tfra_compat.explicit import Table
 from tfra_compat.explicit.inputs import check_fit, tensor_of
 
@@ -30,6 +30,11 @@ class BaseVariable(internals.Trackable):
         # For missing_gradients.py. Variables and tensors cannot be hashed, so these go by `id`.
         self._wrappers: Any = weakref.WeakValueDictionary()
         self._untaped_rows: Any = weakref.WeakValueDictionary()
+        # Hooks ask for the size once a MonitoredSession has finalized the graph.
+        self._ready_sizes: dict[int | None, tf.Tensor] = {}
+        if not tf.executing_eagerly_outside_functions():
+            with tf.init_scope(), tf.name_scope("table_size"):
+                self._ready_sizes = {at: table.size(at) for at in (None, *range(self.shard_num))}
 
     def lookup(self, keys: Any, return_exists: bool = False, name: str | None = None) -> Any:
         """The rows of `keys`, with no gradient, and on request whether each key is there."""
@@ -79,6 +84,8 @@ class BaseVariable(internals.Trackable):
 
     def size(self, index: int | None = None, name: str | None = None) -> tf.Tensor:
         """The number of rows in the table, or in its shard `index`."""
+        if index in self._ready_sizes and tf.get_default_graph().finalized:
+            return self._ready_sizes[index]
         with tf.name_scope(name, "size"):
             return self._table.size(index)
 
@@ -103,15 +110,29 @@ class BaseVariable(internals.Trackable):
     def _add(self, keys: Any, deltas: Any) -> Any:
         return self._table.accumulate(keys, deltas, self._slot)
 
-    def _apply_step(self, optimizer: Any, step: Step, scope: str, keys: Any, gradients: Any) -> Any:
+    def _apply_step(
+        self, optimizer: Any, step: steps.Step, scope: str, keys: Any, gradients: Any
+    ) -> Any:
         slots = {f"{scope}/{slot}": initial for slot, initial in step.slots.items()}
         for slot, initial in slots.items():
             self._table.add_slot(slot, initial)
         self._slots_by_optimizer.setdefault(optimizer, set()).update(slots)
-        updates = [self._table.apply(step.rule, keys, gradients, step.scalars, [*slots], step.flag)]
-        if self.restrict_policy:
-            updates.append(self.restrict_policy.apply_update(tf.unique(keys).y))
-        return tf.group(updates)
+        return self._noted(keys, steps.run(step, self._table, [*slots], keys, gradients))
+
+    def _store_rows(self, keys: Any) -> Any:
+        """Gives the keys that have no row their initial one, and undoes no step that runs too."""
+        keys = tf.reshape(keys, [-1])
+        if not self.value_dtype.is_floating:
+            return self._noted(keys, self.upsert(keys, self.lookup(keys)))
+        zeros = tf.zeros([tf.size(keys), self.dim], self.value_dtype)
+        return self._noted(keys, self._add(keys, zeros))
+
+    def _noted(self, keys: Any, update: Any) -> Any:
+        """The update, together with the policy's note of it."""
+        notes = (
+            [self.restrict_policy.apply_update(tf.unique(keys).y)] if self.restrict_policy else []
+        )
+        return tf.group(update, *notes)
 
     def _scale_rows(self, keys: Any, factor: tf.Tensor) -> Any:
         keys = tf.unique(keys).y
@@ -123,6 +144,10 @@ class BaseVariable(internals.Trackable):
 
     def _companion(self, name: str, dtype: tf.DType) -> BaseVariable:
         """A table of one value per key, which is kept and saved as this one is."""
+        raise NotImplementedError
+
+    def _view_of(self, slot: str) -> Any:
+        """A slot, as a table."""
         raise NotImplementedError
 
     def _whole_rows(self, action: str) -> Table:

@@ -11,6 +11,7 @@ import tensorflow.compat.v1 as tf
 
 from tfra_compat import internals
 from tfra_compat.dynamic_embedding.registry import scoped
+from tfra_compat.dynamic_embedding.shadow import ShadowVariable
 from tfra_compat.dynamic_embedding.trainable import TrainableWrapper
 from tfra_compat.dynamic_embedding.variable import Variable
 
@@ -33,7 +34,7 @@ def embedding_lookup(
     """The rows of `ids`, in a tensor of shape `ids.shape + [dim]`.
 
     Args:
-      params: A `Variable`. A layer's `shadow` stands for its table.
+      params: A `Variable`. A `ShadowVariable` stands for its table.
       ids: Keys of the table's `key_dtype`, in any shape.
       partition_strategy: Makes no difference: a key has the same row under both strategies.
       name: Outside v1 graphs, lookups of one name share a `TrainableWrapper`.
@@ -77,8 +78,7 @@ def _look_up(
         trainable, rows = params, params._look_up(keys, once_each)
     elif tf.executing_eagerly_outside_functions():
         if name not in table._by_name:
-            table._by_name[name] = TrainableWrapper(table, name)
-            table._by_name[name]._hidden_in = _calling_module()
+            ShadowVariable(table, name)._hidden_in = _calling_module()
         trainable = table._by_name[name]
         rows = trainable._look_up(keys, once_each)
     else:
@@ -88,8 +88,9 @@ def _look_up(
             trainable._stand_for(keys, rows, once_each)
     if keys is not ids:
         rows = shaped_like(ids, rows, table.dim)
-    if max_norm is not None:
-        rows = tf.clip_by_norm(rows, max_norm, axes=[-1])
+    for limit in (max_norm, trainable.max_norm):
+        if limit is not None:
+            rows = tf.clip_by_norm(rows, limit, axes=[-1])
     return rows, trainable
 
 

@@ -9,7 +9,7 @@ from typing import Any
 import tensorflow.compat.v2 as tf
 
 from tfra_compat import internals
-from tfra_compat.dynamic_embedding import horovod, missing_gradients, update_rules
+from tfra_compat.dynamic_embedding import horovod, missing_gradients, slots, update_rules
 from tfra_compat.dynamic_embedding.trainable import (
     TrainableWrapper,
     before_summing,
@@ -29,7 +29,8 @@ def DynamicEmbeddingOptimizer(
     """Makes an optimizer able to train tables too, and returns that same optimizer.
 
     Args:
-      self: An optimizer of `tf.compat.v1.train`, `tf.keras.optimizers` or its `legacy` module.
+      self: An optimizer of `tf.compat.v1.train`, of `tf.keras.optimizers` or its `legacy` module,
+        or of the copy of Keras inside TensorFlow.
       bp_v2: Makes no difference. Rows are always updated in place, so workers lose no update.
       synchronous: Sum the other variables' gradients over Horovod's ranks.
       **kwargs: Refused.
@@ -55,20 +56,15 @@ def DynamicEmbeddingOptimizer(
 
 
 def _adapt(optimizer: Any, synchronous: bool) -> None:
-    if isinstance(optimizer, _v1.train.Optimizer):
-        methods = _V1_METHODS
-    elif isinstance(optimizer, _keras.optimizers.legacy.Optimizer):
-        methods = _LEGACY_METHODS
-    elif isinstance(optimizer, _keras.optimizers.Optimizer):
-        methods = _KERAS_METHODS
-    else:
+    if not (kind := update_rules.kind_of(optimizer)):
         raise TypeError(
             f"{type(optimizer).__name__} is no optimizer of tf.compat.v1.train or Keras"
         )
     if synchronous:
         horovod.module("synchronous=True")
     optimizer._tables_are_synchronous = synchronous
-    for name, wrapper in {"apply_gradients": _apply_gradients, **methods}.items():
+    optimizer._table_slot_names = frozenset()
+    for name, wrapper in {"apply_gradients": _apply_gradients, **_METHODS[kind]}.items():
         # Not a subclass: wrappers that call super(self.__class__, self) would never return.
         setattr(optimizer, name, functools.partial(wrapper, optimizer, getattr(optimizer, name)))
 
@@ -98,6 +94,8 @@ def _check_gradient(optimizer: Any, gradient: Any, variable: TrainableWrapper) -
             f"the gradient of {table} was made dense, and so lost its keys. Keep it an "
             "IndexedSlices and change only its values, and look up outside tf.while_loop"
         )
+    if gradient is not None:
+        update_rules.check(optimizer)
     if getattr(optimizer, "use_ema", False):
         raise NotImplementedError(f"use_ema=True cannot average {table}")
     if isinstance(optimizer, _v1.train.Optimizer) and tf.distribute.has_strategy():
@@ -121,9 +119,11 @@ def _one_per_table(pairs: Iterable[tuple[Any, Any]]) -> Pairs:
     return result
 
 
-def _update(optimizer: Any, variable: TrainableWrapper, keys: Any, values: Any, scope: str) -> Any:
+def _update(optimizer: Any, variable: TrainableWrapper, keys: Any, values: Any) -> Any:
     with internals.colocate_with(None, ignore_existing=True):
         step = update_rules.step_of(optimizer, variable.dtype)
+        optimizer._table_slot_names |= frozenset(step.slots)
+        scope = slots.scope_of(optimizer, variable)
         return variable.params._apply_step(optimizer, step, scope, keys, values)
 
 
@@ -152,7 +152,7 @@ def _apply_v1(
 ) -> Any:
     if not isinstance(variable, TrainableWrapper):
         return apply(values, variable, keys)
-    return _update(optimizer, variable, keys, values, optimizer.get_name())
+    return _update(optimizer, variable, keys, values)
 
 
 def _apply_keras(
@@ -163,18 +163,10 @@ def _apply_keras(
     tables = [(strategy.experimental_local_results(each)[0], variable) for each, variable in tables]
     updates = []
     for gradient, variable in _one_per_table(tables):
-        keys, scope = gradient.indices, _keras_slot_scope(optimizer, variable)
-        with tf.control_dependencies(_decay(optimizer, variable, keys)):
-            updates.append(_update(optimizer, variable, keys, gradient.values, scope))
+        with tf.control_dependencies(_decay(optimizer, variable, gradient.indices)):
+            updates.append(_update(optimizer, variable, gradient.indices, gradient.values))
     with tf.control_dependencies(updates):
         return apply(strategy, others, *args, **kwargs)
-
-
-def _keras_slot_scope(optimizer: Any, variable: TrainableWrapper) -> str:
-    # TFRA names these slots after the lookup, and its checkpoints are read by name.
-    if variable.ids is not None:
-        return variable.op.name
-    return getattr(optimizer, "name", None) or optimizer._name
 
 
 def _decay(optimizer: Any, variable: TrainableWrapper, keys: Any) -> list[Any]:
@@ -195,16 +187,21 @@ def _add_keras_slot(
     return optimizer.add_variable(model_variable.shape, model_variable.dtype)
 
 
-_V1_METHODS: dict[str, Callable[..., Any]] = {
-    "_create_slots": _create_v1_slots,
-    "_resource_apply_sparse_duplicate_indices": _apply_v1,
-}
-_LEGACY_METHODS: dict[str, Callable[..., Any]] = {
-    "_create_all_weights": _only_for_others,
-    "_distributed_apply": _apply_keras,
-}
-_KERAS_METHODS: dict[str, Callable[..., Any]] = {
-    "add_variable_from_reference": _add_keras_slot,
-    "_apply_weight_decay": _only_for_others,
-    "_distributed_apply_gradients_fn": _apply_keras,
+_METHODS: dict[str, dict[str, Callable[..., Any]]] = {
+    "v1": {
+        "_create_slots": _create_v1_slots,
+        "_resource_apply_sparse_duplicate_indices": _apply_v1,
+        "get_slot": slots.get_slot,
+        "get_slot_names": slots.get_slot_names,
+    },
+    "legacy": {
+        "add_slot": slots.add_slot,
+        "get_slot": slots.get_slot,
+        "_distributed_apply": _apply_keras,
+    },
+    "keras": {
+        "add_variable_from_reference": _add_keras_slot,
+        "_apply_weight_decay": _only_for_others,
+        "_distributed_apply_gradients_fn": _apply_keras,
+    },
 }

@@ -15,6 +15,13 @@ from tfra_compat.dynamic_embedding.base_variable import BaseVariable
 _ALL, _SHARED = ("tfra_compat.tables",), ("tfra_compat.shared_tables",)
 
 
+class GraphKeys:
+    """The names of two collections that stay empty, as in TFRA."""
+
+    DYNAMIC_EMBEDDING_VARIABLES = "dynamic_embedding_variables"
+    TRAINABLE_DYNAMIC_EMBEDDING_VARIABLES = "trainable_dynamic_embedding_variables"
+
+
 def _collection(key: tuple[str]) -> list[Any]:
     graph = tf.get_default_graph()
     # A tf.function must find the program's tables, or it would train one of its own. But layers

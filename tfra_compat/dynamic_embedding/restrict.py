@@ -77,6 +77,7 @@ class TimestampRestrictPolicy(_KeepsHighestScores):
 
     def __init__(self, var: BaseVariable) -> None:
         super().__init__(var, "timestamp")
+        self.tstp_var = self.status
 
     def apply_update(self, ids: tf.Tensor) -> Any:
         now = tf.cast(tf.timestamp(), tf.int32)
@@ -88,6 +89,7 @@ class FrequencyRestrictPolicy(_KeepsHighestScores):
 
     def __init__(self, var: BaseVariable) -> None:
         super().__init__(var, "frequency")
+        self.freq_var = self.status
 
     def apply_update(self, ids: tf.Tensor) -> Any:
         return self._scores._add(tf.reshape(ids, [-1]), tf.ones([tf.size(ids), 1], tf.int32))

@@ -96,10 +96,12 @@ class TrainableWrapper(internals.BaseResourceVariable):
 
     _collection = tf.GraphKeys.LOCAL_VARIABLES
 
-    def __init__(self, params: BaseVariable, name: str, is_frozen: bool = False) -> None:
+    def __init__(self, params: BaseVariable, name: str, trainable: bool = True) -> None:
         self.params = params
         self.ids = None
+        self.max_norm = None
         self._rows = None
+        self._slot_wrappers: dict[str, TrainableWrapper] = {}
         self._has_optimizer = False
         # A tape has recorded a lookup, and no optimizer has been given this variable since.
         self._awaits_update = False
@@ -108,7 +110,7 @@ class TrainableWrapper(internals.BaseResourceVariable):
         # A device setter would put the anchor on a server, and every lookup's rows with it.
         here = tf.DeviceSpec.from_string(tf.constant(0).device)
         here = here.replace(device_type="CPU", device_index=0).to_string()
-        trainable = bool(params.trainable and params.value_dtype.is_floating)
+        trainable = bool(trainable and params.trainable and params.value_dtype.is_floating)
         with tf.init_scope(), internals.colocate_with(None, ignore_existing=True), tf.device(here):
             # Eager ops read a ResourceVariable without asking it, so this is none, but borrows one.
             empty = internals.ResourceVariable(
@@ -130,9 +132,13 @@ class TrainableWrapper(internals.BaseResourceVariable):
                 with tf.name_scope(empty.op.name + "/"):
                     self._graph_element = tf.identity(empty, "save_the_table_not_its_wrapper")
                 tf.add_to_collection(self._collection, self)
-                if trainable and not is_frozen:
+                if trainable:
                     tf.add_to_collection(tf.GraphKeys.TRAINABLE_VARIABLES, self)
         params._wrappers[id(self)] = self
+
+    @classmethod
+    def _variable_call(cls, *_: Any, **__: Any) -> None:
+        """TensorFlow first binds a constructor's arguments to those of `tf.Variable`."""
 
     def _look_up(self, ids: tf.Tensor, once_each: bool = False) -> tf.Tensor:
         """The rows of `ids`, with a gradient for this variable.
@@ -165,8 +171,33 @@ class TrainableWrapper(internals.BaseResourceVariable):
             rows = tf.gather(rows, first)
         self.ids, self._rows = ids, rows
 
+    def _for_slot(self, slot: str) -> TrainableWrapper:
+        """What stands for a slot of the table. It shares the anchor, so it needs no initializer."""
+        if slot not in self._slot_wrappers:
+            made: Any = object.__new__(type(self))
+            vars(made).update(vars(self), _trainable=False, _slot_wrappers={}, max_norm=None)
+            made.params = self.params._view_of(slot)
+            made._handle_name = f"{made.params.name}:0"
+            if self.ids is not None:
+                with self.graph.as_default(), tf.control_dependencies(None):
+                    made._rows = made.params.lookup(self.ids)
+            self._slot_wrappers[slot] = made
+        return self._slot_wrappers[slot]
+
     def size(self) -> tf.Tensor:
         return self.params.size()
+
+    def update_op(self, v0: Any = None) -> Any:
+        """Stores the rows of `ids` that the table lacks, and counts as a step for its policy.
+
+        `v0` is not needed, because optimizers change the table itself.
+        """
+        if self.ids is None:
+            raise TypeError(
+                f"'{self.name}' keeps no ids: only the wrapper of a lookup in a v1 graph does. Use "
+                f"upsert on the table '{self.params.name}'"
+            )
+        return self.params._store_rows(self.ids)
 
     def _expect_updates(self) -> None:
         """Says that an optimizer which knows about tables has taken this variable."""
@@ -217,6 +248,9 @@ class TrainableWrapper(internals.BaseResourceVariable):
             "default Saver or in TensorFlow's formats, not in HDF5 or .keras. "
             "trainable_wrapper_filter(variables) sets such variables apart"
         )
+
+    def read_value(self) -> tf.Tensor:
+        return self.value()
 
     assign = sparse_read = gather_nd = _read_variable_op
 

@@ -6,22 +6,18 @@ rows that are not in the batch keep their values and their slots.
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import tensorflow.compat.v2 as tf
 
+from tfra_compat import internals
+from tfra_compat.dynamic_embedding.steps import Step, arithmetic_type
 from tfra_compat.versions import keras_2
 
 _v1, _keras = tf.compat.v1.train, keras_2.module().optimizers
 _legacy = _keras.legacy
-
-
-class Step(NamedTuple):
-    rule: str
-    scalars: Sequence[Any]
-    slots: dict[str, float]  # Initial values, in the rule's order.
-    flag: bool = False
 
 
 def innermost(optimizer: Any) -> Any:
@@ -30,19 +26,38 @@ def innermost(optimizer: Any) -> Any:
     return innermost(inner) if inner else optimizer
 
 
-def step_of(optimizer: Any, dtype: tf.DType) -> Step:
-    """Call it while the optimizer applies gradients, before it counts the step."""
-    # The table's arithmetic on 16-bit rows is in float32, where 0.999 is not 1.
-    dtype = tf.float64 if dtype == tf.float64 else tf.float32
-    for classes, methods, describe in _FAMILIES:
-        for known in classes:
-            if _inherits(type(optimizer), known, [*methods, *_SPARSE_METHODS]):
-                return describe(known, optimizer, dtype)
-    names = sorted({known.__name__ for classes, _, _ in _FAMILIES for known in classes})
+def kind_of(optimizer: Any) -> str | None:
+    """Which of three base classes it has. The Keras inside TensorFlow has a copy of `legacy`."""
+    if isinstance(optimizer, _v1.Optimizer):
+        return "v1"
+    if isinstance(optimizer, _legacy.Optimizer) or _old_keras_classes(optimizer):
+        return "legacy"
+    return "keras" if isinstance(optimizer, _keras.Optimizer) else None
+
+
+def _old_keras_classes(optimizer: Any) -> list[type]:
+    # By name, since not every TensorFlow has them.
+    bases = type(optimizer).__mro__
+    return [each for each in bases if each.__module__.startswith(internals.OLD_KERAS_OPTIMIZERS)]
+
+
+def check(optimizer: Any) -> type:
+    """The stock class whose arithmetic the optimizer has. Raises unless a table can do that."""
+    kind = _KINDS[kind_of(optimizer) or "keras"]
+    old = [each for each in _old_keras_classes(optimizer) if each.__name__ in kind.names]
+    for known in old or [getattr(kind.module, name) for name in kind.names]:
+        if _inherits(type(optimizer), known, [*kind.methods, *_SPARSE_METHODS]):
+            return known
     raise NotImplementedError(
         f"{type(optimizer).__name__} cannot train a dynamic table. These can, and their subclasses "
-        f"that keep the arithmetic: {', '.join(names)}"
+        f"that keep the arithmetic: {', '.join(kind.names)}"
     )
+
+
+def step_of(optimizer: Any, dtype: tf.DType) -> Step:
+    """Call it while the optimizer applies gradients, before it counts the step."""
+    describe = _KINDS[kind_of(optimizer) or "keras"].describe
+    return describe(check(optimizer), optimizer, arithmetic_type(dtype))
 
 
 def _inherits(subclass: type, known: type, methods: Sequence[str]) -> bool:
@@ -74,6 +89,60 @@ def _keras_adam(o: Any, dtype: tf.DType, rate: Any, beta1: Any, beta2: Any) -> S
     steps = tf.cast(o.iterations + 1, dtype)
     powers = [tf.pow(_cast(beta, dtype), steps) for beta in (beta1, beta2)]
     return _adam(dtype, [rate, beta1, beta2, o.epsilon], powers, o.amsgrad)
+
+
+def _adamax(o: Any, dtype: tf.DType, settings: Sequence[Any], peak_name: str) -> Step:
+    rate, beta1, beta2, epsilon = (_cast(each, dtype) for each in (*settings, o.epsilon))
+    rate /= 1 - tf.pow(beta1, tf.cast(o.iterations + 1, dtype))
+
+    def descent(_: tf.Tensor, mean: tf.Tensor, peak: tf.Tensor) -> tf.Tensor:
+        return rate * mean / (peak + epsilon)
+
+    # At a rate of 0, Adam's rule only updates the slots.
+    scalars, slots = [0, beta1, beta2, 1 - beta1, 0, 1], {"m": 0.0, peak_name: 0.0}
+    return Step("lazy_adam", scalars, slots, descent=descent, tracks_peak=True)
+
+
+def _nadam(
+    o: Any, dtype: tf.DType, settings: Sequence[Any], decay: float, product_to: Callable[..., Any]
+) -> Step:
+    """`product_to` is given this step's momentum, and returns the product of all so far."""
+    rate, beta1, beta2, epsilon = (_cast(each, dtype) for each in (*settings, o.epsilon))
+    steps = tf.cast(o.iterations + 1, dtype)
+    momentum, following = (beta1 * _warm_up(decay * each) for each in (steps, steps + 1))
+    product = product_to(momentum)
+
+    def descent(gradient: tf.Tensor, mean: tf.Tensor, square: tf.Tensor) -> tf.Tensor:
+        # The slot is less than that only if it has underflowed, or its row was just evicted.
+        square = tf.maximum(square, (1 - beta2) * tf.square(gradient))
+        ahead = following * mean / (1 - product * following)
+        ahead += (1 - momentum) * gradient / (1 - product)
+        return rate * ahead / (tf.sqrt(square / (1 - tf.pow(beta2, steps))) + epsilon)
+
+    scalars = [0, beta1, beta2, 1 - beta1, 1 - beta2, 1]
+    return Step("lazy_adam", scalars, {"m": 0, "v": 0}, descent=descent)
+
+
+def _warm_up(time: tf.Tensor) -> tf.Tensor:
+    """The share of `beta_1` that is Nadam's momentum."""
+    return 1 - 0.5 * tf.pow(tf.constant(0.96, time.dtype), time)
+
+
+def _cached_product(o: Any, momentum: tf.Tensor) -> tf.Tensor:
+    product = tf.cast(o._m_cache_read, momentum.dtype) * momentum
+    if tf.compat.v1.executing_eagerly_outside_functions():
+        return product
+    # The optimizer assigns the same, but a v1 graph runs that only for other variables.
+    with tf.control_dependencies([o._m_cache.assign(tf.cast(product, o._m_cache.dtype))]):
+        return tf.identity(product)
+
+
+def _product(o: Any, momentum: tf.Tensor) -> tf.Tensor:
+    """From the number of steps, since Keras keeps its own only while it updates other variables."""
+    steps = tf.cast(o.iterations + 1, momentum.dtype)
+    # Later shares are 1 even in float64.
+    shares = _warm_up(tf.range(1, tf.minimum(steps, 1000) + 1, dtype=steps.dtype))
+    return tf.pow(_cast(o.beta_1, steps.dtype), steps) * tf.reduce_prod(shares)
 
 
 def _cast(value: Any, dtype: tf.DType) -> tf.Tensor:
@@ -117,19 +186,26 @@ def _of_legacy(known: type, o: Any, dtype: tf.DType) -> Step:
     def hyper(name: str) -> Any:
         return o._get_hyper(name, dtype)
 
+    name = known.__name__
+    if name == "Nadam":
+        # Its `decay` is that of the momentum, and leaves the rate alone.
+        settings = [hyper("learning_rate"), hyper("beta_1"), hyper("beta_2")]
+        return _nadam(o, dtype, settings, o._initial_decay, functools.partial(_cached_product, o))
     rate = o._decayed_lr(dtype)
-    if known is _legacy.SGD:
+    if name == "Adamax":
+        return _adamax(o, dtype, [rate, hyper("beta_1"), hyper("beta_2")], "v")
+    if name == "SGD":
         if not o._momentum:
             return _sgd(rate)
         return Step("keras_momentum", [rate, hyper("momentum")], {"momentum": 0}, o.nesterov)
-    if known is _legacy.Adam:
+    if name == "Adam":
         return _keras_adam(o, dtype, rate, hyper("beta_1"), hyper("beta_2"))
-    if known is _legacy.Adagrad:
+    if name == "Adagrad":
         slots = {"accumulator": o._initial_accumulator_value}
         return Step("adagrad_v2", [rate, o.epsilon], slots, True)
-    if known is _legacy.Adadelta:
+    if name == "Adadelta":
         return Step("adadelta", [rate, hyper("rho"), o.epsilon], {"accum_grad": 0, "accum_var": 0})
-    if known is _legacy.Ftrl:
+    if name == "Ftrl":
         l1 = hyper("l1_regularization_strength")
         l2 = hyper("l2_regularization_strength") + hyper("beta") / (2 * rate)
         shrinkage, power = o._l2_shrinkage_regularization_strength, hyper("learning_rate_power")
@@ -158,6 +234,10 @@ def _of_keras(known: type, o: Any, dtype: tf.DType) -> Step:
         return Step("keras_momentum", [rate, o.momentum], {"m": 0}, o.nesterov)
     if known in (_keras.Adam, _keras.AdamW):
         return _keras_adam(o, dtype, rate, o.beta_1, o.beta_2)
+    if known is _keras.Adamax:
+        return _adamax(o, dtype, [rate, o.beta_1, o.beta_2], "u")
+    if known is _keras.Nadam:
+        return _nadam(o, dtype, [rate, o.beta_1, o.beta_2], 1, functools.partial(_product, o))
     if known is _keras.Adagrad:
         # Keras adds epsilon under the root, which is to start the sum that much higher.
         slots = {"accumulator": o.initial_accumulator_value + o.epsilon}
@@ -175,18 +255,20 @@ def _of_keras(known: type, o: Any, dtype: tf.DType) -> Step:
     return Step("rms_prop", scalars, slots)
 
 
-def _classes(module: Any, names: str, suffix: str = "") -> list[type]:
-    return [getattr(module, name + suffix) for name in names.split()]
+class _Kind(NamedTuple):
+    module: Any
+    names: list[str]
+    methods: list[str]  # A subclass qualifies as long as it inherits these.
+    describe: Callable[[type, Any, tf.DType], Step]
 
 
 _V1_NAMES = """Adadelta Adagrad AdagradDA Adam Ftrl GradientDescent Momentum ProximalAdagrad
-    ProximalGradientDescent RMSProp"""
+    ProximalGradientDescent RMSProp""".split()
+_KERAS_NAMES = "Adadelta Adagrad Adam Adamax Ftrl Nadam RMSprop SGD".split()
 _SPARSE_METHODS = """_apply_sparse_shared _resource_apply_sparse
     _resource_apply_sparse_duplicate_indices""".split()
-_KERAS_NAMES = "Adadelta Adagrad Adam Ftrl RMSprop SGD"
-# A subclass qualifies as long as it inherits the arithmetic.
-_FAMILIES: list[tuple[list[type], list[str], Callable[[type, Any, tf.DType], Step]]] = [
-    (_classes(_v1, _V1_NAMES, "Optimizer"), ["_resource_apply_dense"], _of_v1),
-    (_classes(_legacy, _KERAS_NAMES), ["_resource_apply_dense", "_prepare_local"], _of_legacy),
-    (_classes(_keras, _KERAS_NAMES + " AdamW"), ["update_step"], _of_keras),
-]
+_KINDS = {
+    "v1": _Kind(_v1, [f"{each}Optimizer" for each in _V1_NAMES], ["_resource_apply_dense"], _of_v1),
+    "legacy": _Kind(_legacy, _KERAS_NAMES, ["_resource_apply_dense", "_prepare_local"], _of_legacy),
+    "keras": _Kind(_keras, [*_KERAS_NAMES, "AdamW"], ["update_step"], _of_keras),
+}

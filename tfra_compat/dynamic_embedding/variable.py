@@ -18,8 +18,9 @@ from tfra_compat.dynamic_embedding import (
 from tfra_compat.dynamic_embedding.base_variable import BaseVariable
 from tfra_compat.dynamic_embedding.creators import CuckooHashTableCreator, KVCreator
 from tfra_compat.dynamic_embedding.restrict import RestrictPolicy
+from tfra_compat.dynamic_embedding.shards import Shard
 from tfra_compat.dynamic_embedding.trainable import TrainableWrapper
-from tfra_compat.dynamic_embedding.update_rules import innermost
+from tfra_compat.dynamic_embedding.update_rules import innermost, kind_of
 from tfra_compat.explicit import Table
 from tfra_compat.patches import explicit_tables
 
@@ -105,11 +106,15 @@ class Variable(BaseVariable):
 
     def get_slot_variables(self, optimizer: Any) -> list[Variable]:
         """The slots that `optimizer` keeps for this table, in the order of their names."""
-        keras = tf.compat.v2.keras.optimizers
-        if not isinstance(optimizer, (tf.train.Optimizer, keras.Optimizer, keras.legacy.Optimizer)):
+        if not hasattr(optimizer, "apply_gradients") or not kind_of(innermost(optimizer)):
             raise TypeError(f"get_slot_variables takes an optimizer, not {optimizer!r}")
         slots = self._slots_by_optimizer.get(innermost(optimizer), ())
         return [self._view_of(slot) for slot in sorted(slots)]
+
+    @property
+    def tables(self) -> list[Shard]:
+        """The shard on each of `devices`."""
+        return [Shard(self, index) for index in range(self.shard_num)]
 
     @property
     def trainable_store(self) -> dict[str, TrainableWrapper]:

@@ -174,9 +174,13 @@ class Table(TrackedShards):
         scalars: Sequence[Any] = (),
         slots: Sequence[str] = (),
         flag: bool = False,
+        column: str | None = None,
     ) -> Any:
-        """Runs a rule of kernels/table/rules.h once for each key, on the sum of its gradients."""
-        return self._update(rule, keys, gradients, [None, *slots], scalars, flag)
+        """Runs a rule of kernels/table/rules.h once for each key, on the sum of its gradients.
+
+        The slot `column` takes the place of the weights.
+        """
+        return self._update(rule, keys, gradients, [column, *slots], scalars, flag)
 
     @as_written
     def remove(self, keys: Any) -> Any:
@@ -184,8 +188,8 @@ class Table(TrackedShards):
         return _group(self._on_shards(ops.tfra_compat_shard_remove, *parts))
 
     @as_written
-    def clear(self) -> Any:
-        return _group(self._on_shards(ops.tfra_compat_shard_clear))
+    def clear(self, shard: int | None = None) -> Any:
+        return _group(self._on_shards(ops.tfra_compat_shard_clear, only=shard))
 
     @as_written
     def size(self, shard: int | None = None) -> tf.Tensor:

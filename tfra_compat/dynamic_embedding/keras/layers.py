@@ -9,7 +9,7 @@ import tensorflow.compat.v2 as tf
 
 from tfra_compat.dynamic_embedding import horovod, lookups, registry
 from tfra_compat.dynamic_embedding.keras import serialization
-from tfra_compat.dynamic_embedding.trainable import TrainableWrapper
+from tfra_compat.dynamic_embedding.shadow import ShadowVariable
 from tfra_compat.dynamic_embedding.variable import default_partition_fn, get_variable
 from tfra_compat.versions import keras_2
 
@@ -108,9 +108,11 @@ class Embedding(_keras.layers.Layer):  # type: ignore[name-defined]
                 "a second layer with no name would share the first one's table, so equal ids would "
                 f"get the same row in both. Give it a name of its own, or name='{name}' to share"
             )
+        self.shadow = ShadowVariable(self.params, f"{self.name}-shadow")
         # Keras can freeze and thaw a layer, but a v1 graph's optimizers go by a collection.
-        self.shadow = TrainableWrapper(self.params, f"{self.name}-shadow", not self.trainable)
-        self.params._by_name[f"{self.name}-shadow"] = self.shadow
+        if in_v1_graph and self.shadow.trainable and not self.trainable:
+            with tf.init_scope():
+                tf.compat.v1.get_collection_ref(tf.compat.v1.GraphKeys.TRAINABLE_VARIABLES).pop()
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         keras_2.refuse_keras_3_caller([args, kwargs])
