@@ -85,3 +85,58 @@ def assert_like_one_process(results):
     for rank, (result, held) in enumerate(results):
         assert_close(result, expected)
         assert held == {key for key in seen if key % RANKS == rank}
+
+
+def new_model(mpi_size=None, rows=(0.1, 0.2), **settings):
+    layer = de.keras.layers.HvdAllToAllEmbedding(
+        mpi_size=mpi_size,
+        embedding_size=2,
+        initializer=list(rows),
+        name=f"layer_{uuid.uuid4().hex}",
+        restrict_policy=de.FrequencyRestrictPolicy,
+        **settings,
+    )
+    dense = tf.keras.layers.Dense(1, kernel_initializer="ones")
+    model = tf.keras.Sequential([layer, dense])
+    # Not by a call, for which all ranks would have to be here.
+    dense.build([None, 2])
+    model.built = True
+    optimizer = tf.keras.optimizers.legacy.Adam(0.1)
+    model.compile(de.DynamicEmbeddingOptimizer(optimizer, synchronous=mpi_size != 1), "mse")
+    return model
+
+
+def state_of(model):
+    """The rows, slots and counts that this rank holds, by key."""
+    table = model.layers[0].params
+    for slot in ("Adam/m", "Adam/v"):
+        table._table.add_slot(slot)
+    keys = table.export()[0]
+    columns = [table._table.find(keys, slot) for slot in (None, "Adam/m", "Adam/v")]
+    columns.append(tf.cast(table.restrict_policy.status.lookup(keys), tf.float32))
+    return dict(zip(keys.numpy().tolist(), tf.concat(columns, 1).numpy().tolist()))
+
+
+def fit_and_save_jointly(folder):
+    """Needs real Horovod. Returns this rank's state, its states as restored, and its kernel."""
+    import horovod.tensorflow as hvd
+
+    hvd.init()
+    model, callbacks = new_model(), de.keras.callbacks
+    model.layers[1].kernel.assign_add([[hvd.rank()], [0]])
+    examples = np.concatenate([batch(step, hvd.rank())[:3] for step in range(STEPS)])
+    saving = [
+        callbacks.ModelCheckpoint(f"{folder}/best-{{loss:.3f}}", "loss", 0, True, True),
+        callbacks.ModelCheckpoint(f"{folder}/last"),
+    ]
+    broadcast = callbacks.DEHvdBroadcastGlobalVariablesCallback()
+    labels = np.ones((len(examples), 2, 1))
+    model.fit(examples, labels, 3, epochs=2, verbose=0, callbacks=[broadcast, *saving])
+    de.keras.models.save_model(model, f"{folder}/export")
+    path = de.train.DECheckpoint(model=model).save(f"{folder}/objects/model")
+    restored = [new_model() for _ in range(3)]
+    de.train.DECheckpoint(model=restored[0]).restore(path).expect_partial()
+    restored[1].load_weights(f"{folder}/last/variables/variables").expect_partial()
+    restored[2].load_weights(tf.train.latest_checkpoint(folder)).expect_partial()
+    restored.append(tf.keras.models.load_model(f"{folder}/export"))
+    return state_of(model), list(map(state_of, restored)), model.layers[1].kernel.numpy()

@@ -2,6 +2,7 @@
 
 import os
 import pickle
+import re
 import shutil
 import subprocess
 import sys
@@ -44,6 +45,27 @@ def tfra(tmp_path_factory, server):
 @pytest.mark.parametrize("name", programs.PROGRAMS)
 def test_gives_tfras_results(tfra, name, tmp_path):
     assert_close(programs.PROGRAMS[name](tmp_path), tfra.results[name])
+
+
+def test_the_manual_lists_the_names_that_are_missing(tfra):
+    objects, missing = programs.examples(), set()
+    for name in tfra.results["public_names"]:
+        owner, parts = de, name.split(".")
+        for count, part in enumerate(parts, 1):
+            path = ".".join(parts[:count])
+            if not hasattr(owner, part):
+                missing.add(path)
+                break
+            owner = objects.get(path, getattr(owner, part))
+    page = (TFRA.parent / "docs/dynamic-embedding.md").read_text("utf-8")
+    section = page.split("\n## What is missing\n")[1].split("\n## ")[0]
+    listed = {
+        f"{owner}.{name}".removeprefix("dynamic_embedding.")
+        for owner, names in re.findall(r"^\| `(.*?)` \|(.*?)\|", section, re.MULTILINE)
+        for name in re.findall("`(.*?)`", names)
+    }
+    assert sorted(listed) == sorted(missing)
+    assert len(tfra.results["public_names"]) > 150
 
 
 @pytest.mark.parametrize("case", programs.ESTIMATORS)

@@ -3,9 +3,12 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
 
-def test_the_import_and_mirrored_replicas_and_parameter_servers(tmp_path):
-    script = Path(__file__).with_name("fresh_process.py")
+
+@pytest.mark.parametrize("name", ["fresh_process.py", "coordinator.py"])
+def test_the_import_and_strategies_and_parameter_servers(tmp_path, name):
+    script = Path(__file__).with_name(name)
     environment = {**os.environ, "PYTHONPATH": str(script.parents[1])}
     run = subprocess.run(
         [sys.executable, script, tmp_path],

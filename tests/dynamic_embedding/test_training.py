@@ -322,3 +322,14 @@ def test_a_checkpoint_holds_no_wrapper_of_a_slot(tmp_path):
         optimizer.get_slot(layer.shadow, "momentum")
     path = tf.train.Checkpoint(layer=layer, optimizer=optimizer).write(tmp_path / "model")
     assert not [name for name, _ in tf.train.list_variables(path) if ".OPTIMIZER_SLOT" in name]
+
+
+def test_a_hook_asks_for_sizes_in_a_finalized_graph(session):
+    table = de.get_variable("table", devices=["/CPU:0"] * 2)
+    fill = table.upsert(KEYS, ROWS[:, :1])
+    second = table.size(1)
+    with v1.train.MonitoredSession() as monitored:
+        assert monitored.run(table.size()) == 0
+        monitored.run(fill)
+        assert monitored.run(table.size()) == len(KEYS)
+        assert 0 < monitored.run(table.tables[1].size()) == monitored.run(second) < len(KEYS)

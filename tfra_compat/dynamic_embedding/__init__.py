@@ -4,7 +4,14 @@ It needs no `install()`, and importing it changes nothing in TensorFlow. The fir
 graph applies patches/explicit_tables.py.
 """
 
-from tfra_compat.dynamic_embedding import data_flow, keras, math, ragged_embedding_ops, shadow_ops
+from tfra_compat.dynamic_embedding import (
+    data_flow,
+    keras,
+    math,
+    ragged_embedding_ops,
+    shadow_ops,
+    train,
+)
 from tfra_compat.dynamic_embedding.creators import (
     CuckooHashTableConfig,
     CuckooHashTableCreator,
@@ -74,6 +81,7 @@ __all__ = [
     "ragged_embedding_ops",
     "safe_embedding_lookup_sparse",
     "shadow_ops",
+    "train",
     "trainable_wrapper_filter",
     "warm_start",
 ]

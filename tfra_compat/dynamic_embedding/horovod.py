@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import importlib
+import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -17,6 +18,12 @@ def module(needed_by: str) -> Any:
             f"{needed_by} needs Horovod, which does not import: {error}. "
             "Install tfra-compat[horovod]"
         ) from error
+
+
+def with_several_ranks() -> Any:
+    """Horovod, if this process is one of several ranks that it has started. Otherwise None."""
+    hvd = sys.modules.get("horovod.tensorflow")
+    return hvd if hvd and hvd.is_initialized() and hvd.size() > 1 else None
 
 
 def sum_over_ranks(gradient: Any) -> Any:

@@ -23,29 +23,41 @@ from tfra_compat.dynamic_embedding import horovod
 _PATIENCE, _DEFAULT_SECONDS = "HOROVOD_STALL_CHECK_TIME_SECONDS", 60
 _REMEDY = (
     "Each rank holds other rows of an HvdAllToAllEmbedding, so all ranks must save at the same "
-    "step, each to a path of its own. Nothing was saved"
+    "step, each to a path of its own, or with dynamic_embedding's DECheckpoint, save_model or "
+    "ModelCheckpoint. Nothing was saved"
 )
+
+_WHOLE = [0, 1]
 
 # An exchange cannot be called off, and Horovod refuses a second one of its name.
 _exchanges: dict[int, futures.Future[Any]] = {}
 
 
 class PartOfRank(internals.Trackable):
-    """Keeps a rank from restoring the rows of another."""
+    """Keeps a rank from restoring the rows of another.
+
+    Attributes:
+      takes_whole: The rank can take its own rows out of a whole table.
+      is_joined: The save in progress is of the whole table.
+    """
+
+    takes_whole = is_joined = False
 
     def __init__(self, table: str, rank: int, ranks: int) -> None:
         self._table, self.rank, self.ranks = table, rank, ranks
 
     def _serialize_to_tensors(self) -> dict[str, tf.Tensor]:
-        return {"rank_and_size": tf.constant([self.rank, self.ranks])}
+        return {"rank_and_size": tf.constant(_WHOLE if self.is_joined else [self.rank, self.ranks])}
 
     def _restore_from_tensors(self, restored_tensors: dict[str, tf.Tensor]) -> Any:
+        saved = restored_tensors["rank_and_size"]
+        is_whole = tf.reduce_all(tf.equal(saved, _WHOLE)) & self.takes_whole
         return tf.debugging.assert_equal(
-            restored_tensors["rank_and_size"],
-            [self.rank, self.ranks],
+            saved,
+            tf.where(is_whole, saved, [self.rank, self.ranks]),
             f"the checkpoint has another rank's part of the table '{self._table}'. Each rank "
             "saves and restores its own, and the number of ranks stays the same. To join the "
-            "parts, use save_to_file_system and load_from_file_system",
+            "parts, save with dynamic_embedding.train.DECheckpoint, or with save_to_file_system",
         )
 
 
@@ -63,15 +75,16 @@ def check_that_all_ranks_save(prefix: bytes) -> None:
         markers: list[int] = []
         while markers != before:
             is_shared = any(tf.io.gfile.exists(f"{stem}{each}") for each in markers if each != own)
-            before, (markers, shared) = markers, _from_all_ranks([own, int(is_shared)])
+            before = markers
+            markers, shared = from_all_ranks([own, int(is_shared)], "saving", _REMEDY)
         if any(shared):
             raise RuntimeError(f"several ranks are saving to the same path. {_REMEDY}")
     finally:
         tf.io.gfile.remove(f"{stem}{own}")
 
 
-def _from_all_ranks(values: list[int]) -> list[list[int]]:
-    """For each of the values, that of every rank."""
+def from_all_ranks(values: list[int], doing: str, remedy: str) -> list[list[int]]:
+    """For each of two values, that of every rank."""
     hvd = horovod.module("HvdAllToAllEmbedding")
     rank, seconds = hvd.rank(), float(os.environ.get(_PATIENCE) or 0) or _DEFAULT_SECONDS
     if rank not in _exchanges or _exchanges[rank].done():
@@ -80,12 +93,12 @@ def _from_all_ranks(values: list[int]) -> list[list[int]]:
         return _exchanges[rank].result(seconds)
     except futures.TimeoutError:
         raise RuntimeError(
-            f"rank {rank} is saving, but not all of the {hvd.size()} ranks began to within "
-            f"{seconds:g} s. {_REMEDY}. If they only need longer, raise {_PATIENCE}"
+            f"rank {rank} is {doing}, but not all of the {hvd.size()} ranks began to within "
+            f"{seconds:g} s. {remedy}. If they only need longer, raise {_PATIENCE}"
         ) from None
     except Exception as error:
         raise RuntimeError(
-            f"rank {rank} is saving, but other ranks have ended or failed. {_REMEDY}"
+            f"rank {rank} is {doing}, but other ranks have ended or failed. {remedy}"
         ) from error
 
 

@@ -13,12 +13,13 @@ from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
 
 import tensorflow.compat.v1 as tf
+import tensorflow.compat.v2 as tf2
 
 from tfra_compat import internals
 from tfra_compat.dynamic_embedding.base_variable import BaseVariable
 from tfra_compat.native import ops
 
-_SUPPORTED_STRATEGIES = ("MirroredStrategy", "OneDeviceStrategy")
+_SUPPORTED_STRATEGIES = ("MirroredStrategy", "OneDeviceStrategy", "ParameterServerStrategyV2")
 
 
 class ModelMode:
@@ -110,6 +111,9 @@ class TrainableWrapper(internals.BaseResourceVariable):
         # A device setter would put the anchor on a server, and every lookup's rows with it.
         here = tf.DeviceSpec.from_string(tf.constant(0).device)
         here = here.replace(device_type="CPU", device_index=0).to_string()
+        if has_parameter_servers():
+            # Here is the coordinator, through which no rows should pass.
+            here = params.devices[0]
         trainable = bool(trainable and params.trainable and params.value_dtype.is_floating)
         with tf.init_scope(), internals.colocate_with(None, ignore_existing=True), tf.device(here):
             # Eager ops read a ResourceVariable without asking it, so this is none, but borrows one.
@@ -272,6 +276,12 @@ class TrainableWrapper(internals.BaseResourceVariable):
         return f"<TrainableWrapper '{self.name}' of the table '{self.params.name}'>"
 
 
+def has_parameter_servers() -> bool:
+    return isinstance(
+        tf.distribute.get_strategy(), tf2.distribute.experimental.ParameterServerStrategy
+    )
+
+
 def _current_strategy() -> Any:
     if not tf.distribute.has_strategy():
         return None
@@ -280,7 +290,8 @@ def _current_strategy() -> Any:
     if name not in _SUPPORTED_STRATEGIES:
         raise NotImplementedError(
             f"dynamic_embedding does not run under {name}. It runs under tf.distribute's "
-            f"{' and '.join(_SUPPORTED_STRATEGIES)}, and on an Estimator's parameter servers"
+            "MirroredStrategy, OneDeviceStrategy and ParameterServerStrategy, and on an "
+            "Estimator's parameter servers"
         )
     return strategy
 

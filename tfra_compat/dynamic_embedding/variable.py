@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 import copy
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
 import tensorflow.compat.v1 as tf
 
 from tfra_compat.dynamic_embedding import (
+    dealing,
     rank_parts,
     raw_files,
     registry,
@@ -19,7 +22,7 @@ from tfra_compat.dynamic_embedding.base_variable import BaseVariable
 from tfra_compat.dynamic_embedding.creators import CuckooHashTableCreator, KVCreator
 from tfra_compat.dynamic_embedding.restrict import RestrictPolicy
 from tfra_compat.dynamic_embedding.shards import Shard
-from tfra_compat.dynamic_embedding.trainable import TrainableWrapper
+from tfra_compat.dynamic_embedding.trainable import TrainableWrapper, has_parameter_servers
 from tfra_compat.dynamic_embedding.update_rules import innermost, kind_of
 from tfra_compat.explicit import Table
 from tfra_compat.patches import explicit_tables
@@ -73,6 +76,9 @@ class Variable(BaseVariable):
         bp_v2: bool = False,
     ) -> None:
         devices = [devices] if isinstance(devices, str) else list(devices or ())
+        if not devices and has_parameter_servers():
+            with tf.init_scope():
+                devices = [tf.Variable(0, trainable=False).device]
         kv_creator = kv_creator or CuckooHashTableCreator()
         _check_arguments(devices, partitioner, kv_creator, restrict_policy)
         kept = {"checkpoint": checkpoint, **kv_creator._table_arguments(len(devices) or 1)}
@@ -84,6 +90,8 @@ class Variable(BaseVariable):
         self._by_name: dict[str, TrainableWrapper] = {}
         self._wrappers_were_listed = False
 
+        # Gives the rank of each key, if the ranks' parts can be joined and divided again.
+        self._owner_of: Callable[[tf.Tensor], tf.Tensor] | None = None
         self._part: rank_parts.PartOfRank | None = None
         # What a whole table restores a checkpoint's "part" into. It is not saved.
         self._whole: rank_parts.PartOfRank | None = rank_parts.PartOfRank(name, 0, 1)
@@ -192,12 +200,30 @@ class Variable(BaseVariable):
                 "apart. Use save_to_file_system and load_from_file_system"
             )
         self._part, self._whole = rank_parts.PartOfRank(self.name, rank, ranks), None
+        self._part.takes_whole = not self.checkpoint
         self._track_trackable(self._part, "part", overwrite=True)
 
     def _hold_part_of_horovod_rank(self, rank: int, ranks: int) -> None:
         self._hold_part(rank, ranks)
-        if ranks > 1:
-            self._table.check_save = rank_parts.check_that_all_ranks_save
+        if ranks == 1:
+            return
+        self._table.check_save = rank_parts.check_that_all_ranks_save
+        if self.checkpoint and self._is_in_this_process and self.value_dtype != tf.string:
+            partition = self.partition_fn
+            for table in (self, self._status):
+                if isinstance(table, Variable):
+                    table._divide(lambda keys: partition(keys, ranks), rank)
+
+    def _divide(self, owner_of: Callable[[tf.Tensor], tf.Tensor], rank: int) -> None:
+        self._owner_of = owner_of
+        own = functools.partial(self._belong_to, rank)
+        self._table.restore_from = functools.partial(dealing.part_of, own)
+        if self._part:
+            self._part.takes_whole = True
+
+    def _belong_to(self, rank: int, keys: np.ndarray) -> np.ndarray:
+        assert self._owner_of
+        return np.asarray(self._owner_of(tf.cast(keys, self.key_dtype))) == rank
 
     def _view_of(self, slot: str) -> Variable:
         view = copy.copy(self)

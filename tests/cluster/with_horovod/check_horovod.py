@@ -150,3 +150,13 @@ def test_all_to_all_layer_is_saved_by_all_ranks_or_not_at_all(launch, tmp_path):
     assert outcomes("a", "b") == outcomes("c", "d", compiled=True) == [7, 8]
     assert all("the same path" in outcome for outcome in outcomes("e", "e"))
     assert "all ranks must save" in outcomes("f", None, HOROVOD_STALL_CHECK_TIME_SECONDS="5")[0]
+
+
+def test_all_to_all_ranks_save_jointly(launch, tmp_path):
+    results = [rank.result() for rank in launch(all_to_all.fit_and_save_jointly, str(tmp_path))]
+    for held, restored, kernel in results:
+        assert held and restored == [held] * 4
+        np.testing.assert_array_equal(kernel, results[0][2])
+    whole = all_to_all.new_model(mpi_size=1)
+    whole.load_weights(tmp_path / "export").expect_partial()
+    assert all_to_all.state_of(whole) == results[0][0] | results[1][0]
