@@ -29,7 +29,8 @@ def rows_after_fit(model):
 
 def check(cluster, folder):
     resolver = tf.distribute.cluster_resolver.SimpleClusterResolver(cluster, rpc_layer="grpc")
-    strategy = tf.distribute.experimental.ParameterServerStrategy(resolver)
+    halves = tf.distribute.experimental.partitioners.FixedShardsPartitioner(2)
+    strategy = tf.distribute.experimental.ParameterServerStrategy(resolver, halves)
     for kind, (optimizer, devices) in CASES.items():
         with strategy.scope():
             model, restored = (new_model(kind + each, optimizer, devices) for each in "12")
@@ -47,8 +48,11 @@ def check(cluster, folder):
 
 if __name__ == "__main__":
     spec = tf.train.ClusterSpec(free_cluster(ps=2, worker=1))
+    # The servers share one pool of threads, in which a worker's step waits for the others.
+    tf.config.threading.set_inter_op_parallelism_threads(8)
+    config = tf.compat.v1.ConfigProto(inter_op_parallelism_threads=8)
     servers = [
-        tf.distribute.Server(spec, job, task)
+        tf.distribute.Server(spec, job, task, config=config)
         for job in spec.jobs
         for task in spec.task_indices(job)
     ]

@@ -65,7 +65,7 @@ def test_the_manual_lists_the_names_that_are_missing(tfra):
         for name in re.findall("`(.*?)`", names)
     }
     assert sorted(listed) == sorted(missing)
-    assert len(tfra.results["public_names"]) > 150
+    assert len(tfra.results["public_names"]) > 200
 
 
 @pytest.mark.parametrize("case", programs.ESTIMATORS)

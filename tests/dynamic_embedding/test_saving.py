@@ -240,3 +240,18 @@ def test_restriction_keeps_the_newest_rows_over_all_shards(in_function):
     (tf.function if in_function else lambda restrict: restrict)(lambda: table.restrict(4))()
     for each in (table, status, *table.get_slot_variables(optimizer)):
         assert sorted(each.export()[0].numpy()) == sorted(KEYS[1:5])
+
+
+def test_the_savers_for_horovod_work_without_it(tmp_path):
+    def new_model(name):
+        model = tf.keras.Sequential([de.keras.layers.SquashedEmbedding(1, name=name)])
+        model.compile(de.DynamicEmbeddingOptimizer(tf.keras.optimizers.legacy.SGD(0.5)), "mse")
+        return model
+
+    model, callback = new_model("saved"), de.keras.callbacks.ModelCheckpoint
+    saving = callback(f"{tmp_path}/weights", save_weights_only=True)
+    model.fit(np.array([[5]]), np.float32([3]), verbose=0, callbacks=[saving])
+    for path in (f"{tmp_path}/weights", de.train.Checkpoint(model).save(tmp_path / "objects")):
+        restored = new_model(f"restored_{len(path)}")
+        de.train.Checkpoint(restored).restore(path).expect_partial()
+        assert float(restored.layers[0].params.lookup(5)[0]) == pytest.approx(3)

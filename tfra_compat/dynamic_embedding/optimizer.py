@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -13,6 +14,7 @@ from tfra_compat.dynamic_embedding import horovod, missing_gradients, slots, upd
 from tfra_compat.dynamic_embedding.trainable import (
     TrainableWrapper,
     before_summing,
+    has_parameter_servers,
     joined,
     summed,
     trainable_wrapper_filter,
@@ -184,7 +186,12 @@ def _add_keras_slot(
     if not isinstance(model_variable, TrainableWrapper):
         return add(model_variable, *args, **kwargs)
     # The real slot is a column of the table. Keras finds the other slots by their positions.
-    return optimizer.add_variable(model_variable.shape, model_variable.dtype)
+    with contextlib.ExitStack() as scopes:
+        if has_parameter_servers():
+            # The strategy's partitioner would fail on a variable of no rows.
+            extended = tf.distribute.get_strategy().extended
+            scopes.enter_context(extended.colocate_vars_with(model_variable))
+        return optimizer.add_variable(model_variable.shape, model_variable.dtype)
 
 
 _METHODS: dict[str, dict[str, Callable[..., Any]]] = {
