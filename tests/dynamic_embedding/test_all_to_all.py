@@ -50,7 +50,7 @@ class ThreadsAsHorovod:
 
     def broadcast_variables(self, variables, root_rank):
         values = self._from_all([each.numpy() for each in variables])[root_rank]
-        for variable, value in zip(variables, values, strict=True):
+        for variable, value in zip(variables, values):
             variable.assign(value)
 
     def shutdown(self):
@@ -166,7 +166,7 @@ def trained_parts(hvd, **settings):
     models = [hvd.run(rank, lambda: ranks.new_model(**settings)) for rank in range(ranks.RANKS)]
     expected = []
     for rank, model in enumerate(models):
-        layer, is_own = model.layers[0], ranks.KEYS % 2 == rank
+        layer, is_own = model.layers[0], rank == ranks.KEYS % 2
         gradient = tf.IndexedSlices(np.float32([[1, -2]] * is_own.sum()), ranks.KEYS[is_own])
         for _ in range(1 + rank):
             model.optimizer.apply_gradients([(gradient, layer.shadow)])

@@ -29,6 +29,13 @@ class Source(NamedTuple):
     takes: Callable[[np.ndarray], np.ndarray]
 
 
+def owns(
+    partitioner: Callable[..., Any], key_dtype: tf.DType, ranks: int, rank: int, keys: np.ndarray
+) -> np.ndarray:
+    """For each of a checkpoint's keys, whether it is that rank's."""
+    return np.asarray(partitioner(tf.cast(keys, key_dtype), ranks)) == rank
+
+
 def copy_rows(sources: Sequence[Source], prefix: str, name: str) -> int:
     """Writes one table. No two sources may take the same key. Returns how many rows were left."""
     opened = [_columns_of(source) for source in sources]

@@ -31,7 +31,7 @@ def save(root: Any, path: Any, write: Callable[[Any], Any], options: Any = None)
     if getattr(options, "experimental_enable_async_checkpoint", False):
         raise NotImplementedError("several Horovod ranks cannot save an asynchronous checkpoint")
     path, tables = os.fspath(from_rank_0("saving", path)), _tables_under(root)
-    divided = [table for table in tables if table._owner_of]
+    divided = [table for table in tables if table._owns]
     folder = _on_all_ranks(lambda: _folder_for_parts(path))[0]
     try:
         counts = _on_all_ranks(lambda: _write_parts(tables, divided, f"{folder}/{hvd.rank()}"))
@@ -50,7 +50,7 @@ def save(root: Any, path: Any, write: Callable[[Any], Any], options: Any = None)
 
 def path_to_restore(root: Any, path: Any) -> Any:
     """Rank 0's, since the `CheckpointManager` of another rank does not learn of joint saves."""
-    if horovod.with_several_ranks() and any(table._owner_of for table in _tables_under(root)):
+    if horovod.with_several_ranks() and any(table._owns for table in _tables_under(root)):
         return from_rank_0("restoring", path)
     return path
 
@@ -92,7 +92,7 @@ def _folder_for_parts(path: str) -> str:
 
 def _write_parts(tables: list[Variable], divided: list[Variable], stem: str) -> int:
     for table in tables:
-        if table._part and table.checkpoint and not table._owner_of:
+        if table._part and table.checkpoint and not table._owns:
             raise NotImplementedError(
                 f"the ranks' parts of '{table.name}' cannot be joined. Only those of an "
                 "HvdAllToAllEmbedding of numbers in memory can. Have each rank save a "
@@ -128,8 +128,9 @@ def _joined(
 
 
 def _join(table: Variable, parts: list[str], prefix: str, name: str) -> None:
+    assert table._owns
     sources = [
-        dealing.Source(part, "part", functools.partial(table._belong_to, rank))
+        dealing.Source(part, "part", functools.partial(table._owns, rank))
         for rank, part in enumerate(parts)
     ]
     if left := dealing.copy_rows(sources, prefix, name):

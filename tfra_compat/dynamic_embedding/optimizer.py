@@ -10,11 +10,16 @@ from typing import Any
 import tensorflow.compat.v2 as tf
 
 from tfra_compat import internals
-from tfra_compat.dynamic_embedding import horovod, missing_gradients, slots, update_rules
+from tfra_compat.dynamic_embedding import (
+    horovod,
+    missing_gradients,
+    slots,
+    strategies,
+    update_rules,
+)
 from tfra_compat.dynamic_embedding.trainable import (
     TrainableWrapper,
     before_summing,
-    has_parameter_servers,
     joined,
     summed,
     trainable_wrapper_filter,
@@ -187,7 +192,7 @@ def _add_keras_slot(
         return add(model_variable, *args, **kwargs)
     # The real slot is a column of the table. Keras finds the other slots by their positions.
     with contextlib.ExitStack() as scopes:
-        if has_parameter_servers():
+        if strategies.has_parameter_servers():
             # The strategy's partitioner would fail on a variable of no rows.
             extended = tf.distribute.get_strategy().extended
             scopes.enter_context(extended.colocate_vars_with(model_variable))

@@ -13,13 +13,11 @@ from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
 
 import tensorflow.compat.v1 as tf
-import tensorflow.compat.v2 as tf2
 
 from tfra_compat import internals
+from tfra_compat.dynamic_embedding import strategies
 from tfra_compat.dynamic_embedding.base_variable import BaseVariable
 from tfra_compat.native import ops
-
-_SUPPORTED_STRATEGIES = ("MirroredStrategy", "OneDeviceStrategy", "ParameterServerStrategyV2")
 
 
 class ModelMode:
@@ -111,7 +109,7 @@ class TrainableWrapper(internals.BaseResourceVariable):
         # A device setter would put the anchor on a server, and every lookup's rows with it.
         here = tf.DeviceSpec.from_string(tf.constant(0).device)
         here = here.replace(device_type="CPU", device_index=0).to_string()
-        if has_parameter_servers():
+        if strategies.has_parameter_servers():
             # Here is the coordinator, through which no rows should pass.
             here = params.devices[0]
         trainable = bool(trainable and params.trainable and params.value_dtype.is_floating)
@@ -129,7 +127,7 @@ class TrainableWrapper(internals.BaseResourceVariable):
                 unique_id=empty._unique_id,
                 handle_name=empty._shared_name,
                 initializer_op=empty.initializer,
-                distribute_strategy=_current_strategy(),
+                distribute_strategy=strategies.current(),
             )
             if not tf.executing_eagerly():
                 # A Saver that is given this variable fails, and shows this name.
@@ -274,26 +272,6 @@ class TrainableWrapper(internals.BaseResourceVariable):
 
     def __repr__(self) -> str:
         return f"<TrainableWrapper '{self.name}' of the table '{self.params.name}'>"
-
-
-def has_parameter_servers() -> bool:
-    return isinstance(
-        tf.distribute.get_strategy(), tf2.distribute.experimental.ParameterServerStrategy
-    )
-
-
-def _current_strategy() -> Any:
-    if not tf.distribute.has_strategy():
-        return None
-    strategy = tf.distribute.get_strategy()
-    name = type(strategy).__name__
-    if name not in _SUPPORTED_STRATEGIES:
-        raise NotImplementedError(
-            f"dynamic_embedding does not run under {name}. It runs under tf.distribute's "
-            "MirroredStrategy, OneDeviceStrategy and ParameterServerStrategy, and on an "
-            "Estimator's parameter servers"
-        )
-    return strategy
 
 
 def trainable_wrapper_filter(

@@ -7,7 +7,6 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import numpy as np
 import tensorflow.compat.v1 as tf
 
 from tfra_compat.dynamic_embedding import (
@@ -17,12 +16,13 @@ from tfra_compat.dynamic_embedding import (
     registry,
     stock_saver,
     stock_warm_start,
+    strategies,
 )
 from tfra_compat.dynamic_embedding.base_variable import BaseVariable
 from tfra_compat.dynamic_embedding.creators import CuckooHashTableCreator, KVCreator
 from tfra_compat.dynamic_embedding.restrict import RestrictPolicy
 from tfra_compat.dynamic_embedding.shards import Shard
-from tfra_compat.dynamic_embedding.trainable import TrainableWrapper, has_parameter_servers
+from tfra_compat.dynamic_embedding.trainable import TrainableWrapper
 from tfra_compat.dynamic_embedding.update_rules import innermost, kind_of
 from tfra_compat.explicit import Table
 from tfra_compat.patches import explicit_tables
@@ -76,7 +76,7 @@ class Variable(BaseVariable):
         bp_v2: bool = False,
     ) -> None:
         devices = [devices] if isinstance(devices, str) else list(devices or ())
-        if not devices and has_parameter_servers():
+        if not devices and strategies.has_parameter_servers():
             with tf.init_scope():
                 devices = [tf.Variable(0, trainable=False).device]
         kv_creator = kv_creator or CuckooHashTableCreator()
@@ -90,8 +90,8 @@ class Variable(BaseVariable):
         self._by_name: dict[str, TrainableWrapper] = {}
         self._wrappers_were_listed = False
 
-        # Gives the rank of each key, if the ranks' parts can be joined and divided again.
-        self._owner_of: Callable[[tf.Tensor], tf.Tensor] | None = None
+        # Whether a rank owns each key, if the ranks' parts can be joined and divided again.
+        self._owns: Callable[[int, Any], Any] | None = None
         self._part: rank_parts.PartOfRank | None = None
         # What a whole table restores a checkpoint's "part" into. It is not saved.
         self._whole: rank_parts.PartOfRank | None = rank_parts.PartOfRank(name, 0, 1)
@@ -209,21 +209,13 @@ class Variable(BaseVariable):
             return
         self._table.check_save = rank_parts.check_that_all_ranks_save
         if self.checkpoint and self._is_in_this_process and self.value_dtype != tf.string:
-            partition = self.partition_fn
-            for table in (self, self._status):
-                if isinstance(table, Variable):
-                    table._divide(lambda keys: partition(keys, ranks), rank)
-
-    def _divide(self, owner_of: Callable[[tf.Tensor], tf.Tensor], rank: int) -> None:
-        self._owner_of = owner_of
-        own = functools.partial(self._belong_to, rank)
-        self._table.restore_from = functools.partial(dealing.part_of, own)
-        if self._part:
-            self._part.takes_whole = True
-
-    def _belong_to(self, rank: int, keys: np.ndarray) -> np.ndarray:
-        assert self._owner_of
-        return np.asarray(self._owner_of(tf.cast(keys, self.key_dtype))) == rank
+            owns = functools.partial(dealing.owns, self.partition_fn, self.key_dtype, ranks)
+            for table in (each for each in (self, self._status) if isinstance(each, Variable)):
+                table._owns = owns
+                own = functools.partial(owns, rank)
+                table._table.restore_from = functools.partial(dealing.part_of, own)
+                if table._part:
+                    table._part.takes_whole = True
 
     def _view_of(self, slot: str) -> Variable:
         view = copy.copy(self)

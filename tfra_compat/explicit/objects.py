@@ -78,7 +78,8 @@ def _known(prefix: Any) -> str | None:
 
 def _save(trackables: Mapping[str, TrackedShards], file_prefix: tf.Tensor) -> list[tf.Tensor]:
     _refuse_v1_graph()
-    trackables, written = dict(trackables), []
+    trackables = dict(trackables)
+    written: list[tf.Tensor] = []
     for path, table in list(trackables.items()):
         if table.save_instead and (stem := _known(file_prefix)):
             prefix = f"{stem}-whole-{len(written):05}"
