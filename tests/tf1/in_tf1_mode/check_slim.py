@@ -11,7 +11,7 @@ import tensorflow.compat.v1 as tf
 import tf_slim as slim
 
 import tfra_compat
-from tfra_compat import tf1
+from tfra_compat import tf1, versions
 from tfra_compat.patches import ledger
 from tfra_compat.patches import slim as slim_patches
 
@@ -54,7 +54,10 @@ def test_the_patches_are_exactly_what_tf_slim_misses():
     ledger.undo("slim alone")
     patched = {f"{patch.owner.__name__}.{patch.name}" for patch in slim_patches.moved_names()}
     batch_norm = "tensorflow.python.layers.normalization.BatchNormalization"
-    assert missing_attributes() == {*patched, batch_norm}
+    missing, mended = missing_attributes(), {*patched, batch_norm}
+    # Earlier releases still have some of them.
+    is_early = versions.release_of(versions.running()) < (2, 15)
+    assert missing <= mended if is_early else missing == mended
 
 
 def test_batch_norm_and_clipping_under_tensorflow_2_behaviour():

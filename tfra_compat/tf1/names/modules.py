@@ -27,7 +27,7 @@ from tfra_compat.tf1.names.finding import LOST
 _GROUP = "tf1"
 _PRIVATE = re.compile(r"tensorflow\.python(\.|$)")
 # The generated modules behind `tf.compat.v1`, up to their path in it.
-_PUBLIC = re.compile(r"(tensorflow\._api\.v2\.compat\.v1|[\w.]+\.api\._v1)(?=\.)")
+_PUBLIC = re.compile(r"(tensorflow(\._api\.v2)?\.compat\.v1|[\w.]+\.api\._v1)(?=\.)")
 
 
 def install(undo: ExitStack) -> None:
