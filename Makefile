@@ -5,6 +5,7 @@
 #   make test       the hash table's C++ tests, then pytest (PYTEST_ARGS=...)
 #   make test-programs  the slow tests, which start whole programs: clusters, Redis, TFRA, demos
 #   make test-current  the demos and the comparisons with stock on TensorFlow 2.22, from the wheel
+#   make test-release TF=2.13  an install from source beside that TensorFlow, and the core comparisons
 #   make test-plans  `tfra-compat plan` on every demo
 #   make test-generated  2,000 generated programs against stock TensorFlow
 #   make test-c-api exports against TensorFlow's C library (needs micromamba, or LIBTENSORFLOW=...)
@@ -125,6 +126,7 @@ include kernels/portability.mk
 include kernels/bazel/bazel.mk
 include tests/install/install.mk
 include tests/versions/current.mk
+include tests/versions/release.mk
 
 # A C program serves exports, as TensorFlow Serving and Triton do. LIBTENSORFLOW is a folder with
 # TensorFlow's C library in lib/ and include/. By default it is fetched from conda-forge.

@@ -1,13 +1,15 @@
 """setuptools, with one addition: pip is told what the user's environment lacks of TensorFlow.
 
 No fixed requirement can leave a user's own alone. `tensorflow` overwrites tensorflow-cpu, which has
-the same files, and the `tf-keras` that 2.22 needs upgrades 2.15. So a wheel requires neither, and
-an install from source asks for what is missing. That request is kept out of the wheel, although
-PEP 517 wants the two to agree, because pip may reuse the wheel in another environment.
+the same files, and the newest `tf-keras` upgrades an older TensorFlow. So a wheel requires neither,
+and an install from source asks for what is missing, and has the extras keep what is there. That
+request is kept out of the wheel, although PEP 517 wants the two to agree, because pip may reuse the
+wheel in another environment.
 """
 
 from __future__ import annotations
 
+import re
 import sys
 from pathlib import Path
 from typing import Any
@@ -22,14 +24,20 @@ from tfra_compat.building import user_environment
 
 
 def prepare_metadata_for_build_wheel(metadata_directory: str, config_settings: Any = None) -> str:
-    name = build_meta.prepare_metadata_for_build_wheel(metadata_directory, config_settings)
     # Anywhere else, an empty environment says nothing about the user's.
-    if user_environment.is_hidden_by_pip():
-        missing = user_environment.missing_requirements(user_environment.packages())
-        path = Path(metadata_directory, name, "METADATA")
-        first_line, _, rest = path.read_text(encoding="utf-8").partition("\n")
-        lines = [first_line, *(f"Requires-Dist: {each}" for each in missing), rest]
-        path.write_text("\n".join(lines), encoding="utf-8")
+    if not user_environment.is_hidden_by_pip():
+        return build_meta.prepare_metadata_for_build_wheel(metadata_directory, config_settings)
+    installed = user_environment.packages()
+    if sentence := user_environment.refusal(installed):
+        sys.exit(sentence)
+    name = build_meta.prepare_metadata_for_build_wheel(metadata_directory, config_settings)
+    path = Path(metadata_directory, name, "METADATA")
+    first_line, _, rest = path.read_text(encoding="utf-8").partition("\n")
+    extras = re.findall(r"^Provides-Extra: (.+)$", rest, re.MULTILINE)
+    wanted = user_environment.missing_requirements(installed)
+    wanted += user_environment.pins(installed, extras)
+    lines = [first_line, *(f"Requires-Dist: {each}" for each in wanted), rest]
+    path.write_text("\n".join(lines), encoding="utf-8")
     return name
 
 

@@ -12,7 +12,7 @@ from setuptools.command.build_ext import build_ext
 from setuptools.command.build_py import build_py
 from setuptools.errors import CompileError
 
-from tfra_compat.building import builder, toolchain, user_environment
+from tfra_compat.building import builder, releases, toolchain, user_environment
 from tfra_compat.building.errors import BuildError
 from tfra_compat.building.sources import CARRIED, Sources
 from tfra_compat.building.stamp import OPS, REDIS, STORAGES
@@ -43,6 +43,8 @@ class BuildLibraries(build_ext):
             if "build_ext" in self.distribution.commands:
                 raise CompileError(str(error)) from None
             return self.warn(f"the ops will be built on first use, because {error}")
+        if sentence := releases.refusal(target.version):
+            raise CompileError(sentence)
         storages = builder.buildable(STORAGES)
         try:
             failures = builder.build([OPS, *storages], target, Sources(ROOT), folder)

@@ -17,10 +17,11 @@ import tensorflow.compat.v1 as tf
 from tfra_compat.checkpoints.table_copy import TableCopy
 from tfra_compat.graph.nodes import Tensor
 from tfra_compat.graph.order import CONTROL
-from tfra_compat.internals import KERAS_BACKENDS, c_api
+from tfra_compat.internals import c_api
 from tfra_compat.lowering.uses import copies
 from tfra_compat.patches.ledger import OnImport, Wrap
 from tfra_compat.patches.lowered_graph import LoweredGraph, name_of
+from tfra_compat.versions.renamed import KERAS_BACKENDS
 
 # On a graph: the copies that it holds in place of constants, by the names of their placeholders.
 _HELD = "_tfra_compat_copies"

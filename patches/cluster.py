@@ -12,7 +12,13 @@ from typing import Any
 import tensorflow.compat.v1 as tf
 
 from tfra_compat.graph import marks
-from tfra_compat.internals import AttrValue, BaseSession, collective_ops, summary_op_util
+from tfra_compat.internals import (
+    AttrValue,
+    BaseSession,
+    collective_ops,
+    is_symbolic_tensor,
+    summary_op_util,
+)
 from tfra_compat.patches.ledger import Set, Wrap, require
 
 _SUMMARISED = {"histogram": "values", "scalar": "tensor"}
@@ -51,7 +57,7 @@ def _mark_initial_value(original: Callable[..., Any], *args: Any, **kwargs: Any)
     received, caller = original(*args, **kwargs), _caller()
     own = caller.f_locals.get("initial_value")
     is_for_a_variable = caller.f_code.co_name == "initial_value_fn"
-    if is_for_a_variable and isinstance(own, tf.Tensor) and tf.is_symbolic_tensor(received):
+    if is_for_a_variable and isinstance(own, tf.Tensor) and is_symbolic_tensor(received):
         received.op._set_attr(marks.INITIAL_VALUE, AttrValue(s=own.name.encode()))
     return received
 

@@ -18,6 +18,7 @@ from tfra_compat.internals import (
     PartitionedVariable,
     Variable,
     embedding_ops,
+    is_symbolic_tensor,
     try_evaluate_constant,
 )
 from tfra_compat.options import Options
@@ -45,14 +46,18 @@ def patches(options: Callable[[], Options]) -> list[Wrap | Set]:
             ["params", "ids", "partition_strategy"],
             functools.partial(_mark_lookup, families.GATHER_OPS),
         ),
-        Wrap(
-            embedding_ops,
-            "embedding_lookup_sparse_impl",
-            _SPARSE_PARAMETERS,
-            functools.partial(_mark_sparse_lookup, options),
-        ),
+        _sparse_lookups(options),
         Wrap(embedding_ops, "_prune_invalid_ids", ["sparse_ids"], _mark_pruning),
     ]
+
+
+def _sparse_lookups(options: Callable[[], Options]) -> Wrap:
+    if versions.has_sparse_lookup_impl():
+        marker = functools.partial(_mark_sparse_lookup, options)
+        return Wrap(embedding_ops, "embedding_lookup_sparse_impl", _SPARSE_PARAMETERS, marker)
+    # Every spelling of a sparse lookup finds this name when it is called.
+    hider = functools.partial(_hide_distinct_ids, options)
+    return Wrap(embedding_ops, "embedding_lookup", ["params", "ids"], hider)
 
 
 def marking(name: str, value: AttrValue, ops: Collection[str]) -> Any:
@@ -80,7 +85,7 @@ def _would_be_miscounted(params: Any, ids: Any) -> bool:
     parts = list(params) if isinstance(params, (list, PartitionedVariable)) else []
     if len(parts) < 2 or not versions.counts_constant_ids() or tf.executing_eagerly():
         return False
-    if tf.is_symbolic_tensor(ids):
+    if is_symbolic_tensor(ids):
         ids = try_evaluate_constant(ids)
     elif any(map(tf.is_tensor, tf.nest.flatten(ids))):
         return False
@@ -116,11 +121,26 @@ def _mark_sparse_lookup(
 ) -> Any:
     call = inspect.signature(original).bind(*args, **kwargs)
     ids = call.arguments["ids"]
-    may_widen = options().may_remove_buckets() and not tf.executing_eagerly()
-    if may_widen and len(call.arguments["params"]) > 1 and _is_computed_constant(ids):
-        # TensorFlow would count the distinct buckets now, and build that number into gradients.
+    if _would_count_buckets(options(), call.arguments["params"], ids):
         call.arguments["ids"] = _hidden(ids)
     return _mark_lookup(families.SEGMENT_OPS, original, *call.args, **call.kwargs)
+
+
+def _hide_distinct_ids(
+    options: Callable[[], Options], original: Callable[..., Any], *args: Any, **kwargs: Any
+) -> Any:
+    call = inspect.signature(original).bind(*args, **kwargs)
+    params, ids = call.arguments["params"], call.arguments["ids"]
+    is_sparse = isinstance(params, list) and is_symbolic_tensor(ids) and ids.op.type == "Unique"
+    if is_sparse and _would_count_buckets(options(), params, ids.op.inputs[0]):
+        call.arguments["ids"] = _hidden(ids)
+    return original(*call.args, **call.kwargs)
+
+
+def _would_count_buckets(options: Options, parts: list[Any], ids: Any) -> bool:
+    """Whether TensorFlow would count the distinct buckets now, and build that into gradients."""
+    may_widen = options.may_remove_buckets() and not tf.executing_eagerly()
+    return may_widen and len(parts) > 1 and _is_computed_constant(ids)
 
 
 def _is_computed_constant(ids: Any) -> bool:

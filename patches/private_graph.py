@@ -10,6 +10,7 @@ import tensorflow.compat.v1 as tf
 from tfra_compat.graph.nodes import Node, Tensor, ports
 from tfra_compat.internals import c_api, c_api_util
 from tfra_compat.patches.ledger import require_names
+from tfra_compat.versions import renamed
 
 
 def require_internals() -> None:
@@ -26,8 +27,11 @@ def require_internals() -> None:
             c_api_util,
             "ScopedTFImportGraphDefOptions ScopedTFImportGraphDefResults tf_buffer tf_output",
         ),
-        (tf.Graph, "_add_new_tf_operations _attr_scope _session_run_lock op_def_for_type"),
-        (tf.Operation, "_add_control_inputs _set_attr _update_input from_node_def"),
+        (tf.Graph, f"_add_new_tf_operations _attr_scope _session_run_lock {renamed.OP_DEF_METHOD}"),
+        (
+            tf.Operation,
+            f"_add_control_inputs _set_attr _update_input {renamed.NEW_OPERATION_METHOD}",
+        ),
     ]:
         require_names(owner, names.split())
 
@@ -66,10 +70,10 @@ class PrivateGraph:
     def _make_unconnected(self, node: Node) -> tf.Operation:
         stand_ins = []
         with self.graph.as_default(), self.graph.name_scope("TfraCompat/stand_in/"):
-            for port in ports(node, self.graph.op_def_for_type(node.op).input_arg):
+            for port in ports(node, renamed.op_def(self.graph, node.op).input_arg):
                 make = tf.raw_ops.VariableV2 if port.arg.is_ref else tf.raw_ops.Placeholder
                 stand_ins.append(make(dtype=port.dtype, shape=None))
-        operation = tf.Operation.from_node_def(
+        operation = renamed.new_operation(
             node._replace(inputs=(), controls=()).to_proto(), self.graph, stand_ins
         )
         self._remember(node.name, operation._c_op)

@@ -1,10 +1,13 @@
 """The private parts of TensorFlow that the swap relies on, imported in one place."""
 
-import tensorflow  # noqa: F401 (a fault in this import is no misfit)
+import importlib
+
+import tensorflow  # Outside the block below: a fault in this import is no misfit.
 
 from tfra_compat import versions
+from tfra_compat.versions import renamed
 
-versions.warn_if_untested()
+versions.check_release()
 
 with versions.relying_on_internals():
     from tensorflow.core.framework.attr_value_pb2 import AttrValue
@@ -20,8 +23,13 @@ with versions.relying_on_internals():
         distribute_coordinator_context,
         summary_op_util,
     )
-    from tensorflow.python.eager.record import could_possibly_record as is_taping
-    from tensorflow.python.framework import c_api_util, convert_to_constants, op_def_registry, ops
+    from tensorflow.python.framework import (
+        c_api_util,
+        convert_to_constants,
+        graph_io,
+        op_def_registry,
+        ops,
+    )
     from tensorflow.python.framework.kernels import get_registered_kernels_for_op
     from tensorflow.python.framework.meta_graph import (
         strip_graph_default_valued_attrs,
@@ -58,16 +66,22 @@ with versions.relying_on_internals():
     from tensorflow.python.util._pywrap_checkpoint_reader import CheckpointReader
     from tensorflow.python.util.lazy_loader import LazyLoader
 
+    is_taping = importlib.import_module(renamed.TAPE_MODULE).could_possibly_record
+
 # Not imported here, since that takes seconds and only some programs use it.
 ESTIMATOR_MODULE = "tensorflow_estimator.python.estimator.estimator"
 OLD_KERAS_OPTIMIZERS = "tensorflow.python.keras.optimizer_v2."
 CHECKPOINT_PACKAGE = "tensorflow.python.checkpoint."
-KERAS_BACKENDS = ("keras.src.backend", "tf_keras.src.backend")
+
+
+def is_symbolic_tensor(value: object) -> bool:
+    """As `tf.is_symbolic_tensor`, which 2.12 lacks."""
+    return isinstance(value, tensorflow.Tensor) and not isinstance(value, ops.EagerTensor)
+
 
 __all__ = [
     "CHECKPOINT_PACKAGE",
     "ESTIMATOR_MODULE",
-    "KERAS_BACKENDS",
     "OLD_KERAS_OPTIMIZERS",
     "AttrValue",
     "BaseResourceVariable",
@@ -101,7 +115,9 @@ __all__ = [
     "embedding_ops",
     "get_collection_proto_type",
     "get_registered_kernels_for_op",
+    "graph_io",
     "is_exporting",
+    "is_symbolic_tensor",
     "is_taping",
     "normalization",
     "op_def_registry",

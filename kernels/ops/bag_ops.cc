@@ -58,11 +58,11 @@ REGISTER_OP("TfraCompatPrepareBags")
       .Attr("combiner: {'sum', 'mean', 'sqrtn'}") \
       .Attr("clears_empty_bags: bool")
 
-absl::Status RowsOfWidth(InferenceContext* c) {
+Status RowsOfWidth(InferenceContext* c) {
   int64_t width;
   TF_RETURN_IF_ERROR(c->GetAttr("width", &width));
   for (int i = 0; i < c->num_outputs(); ++i) c->set_output(i, c->Matrix(c->UnknownDim(), width));
-  return absl::Status();
+  return Status();
 }
 
 TFRA_COMPAT_REGISTER_BAG_OP("TfraCompatCombineBags")

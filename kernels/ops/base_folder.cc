@@ -31,7 +31,7 @@ void AddBasesNamedIn(const std::string& folder, std::set<std::string>& ids) {
   for (const std::string& file : files) {
     if (!absl::EndsWith(file, ".index")) continue;
     const std::string name = file.substr(0, file.rfind('.'));
-    const absl::Status status = Catching({}, [&] {
+    const Status status = Catching({}, [&] {
       for (const auto& [key, entry] : BundleIndex::Read(folder + name).entries) {
         if (const std::optional<std::string> id = BaseNamedBy(key)) ids.insert(*id);
       }
@@ -43,7 +43,7 @@ void AddBasesNamedIn(const std::string& folder, std::set<std::string>& ids) {
     };
     if (!status.ok() && std::any_of(files.begin(), files.end(), is_data)) {
       Fail(ErrorCode::kFailedPrecondition, "the checkpoint ", folder, name, " cannot be read (",
-           absl::StripPrefix(status.message(), "tfra_compat: "), ")");
+           absl::StripPrefix(MessageOf(status), "tfra_compat: "), ")");
     }
   }
 }
@@ -71,7 +71,7 @@ class BaseFolder::Store final : public BaseStore {
   }
 
   void Sweep(const std::string& id_in_use) override {
-    const absl::Status status = Catching({}, [&] {
+    const Status status = Catching({}, [&] {
       for (const std::string& file : folder_.files_) {
         const std::string id = file.substr(0, file.find('.'));
         if (id == id_in_use || !Owns(id) || folder_.Referenced().count(id)) continue;
@@ -79,7 +79,7 @@ class BaseFolder::Store final : public BaseStore {
       }
     });
     // The save itself is good, and a base too many costs only space.
-    if (!status.ok()) LOG(WARNING) << status.message() << ". Old bases were not deleted.";
+    if (!status.ok()) LOG(WARNING) << MessageOf(status) << ". Old bases were not deleted.";
   }
 
  private:
@@ -96,8 +96,8 @@ class BaseFolder::Store final : public BaseStore {
 };
 
 BaseFolder::BaseFolder(const std::string& prefix) : checkpoint_(FinalPlaceOf(prefix)) {
-  const absl::Status status = tf::Env::Default()->GetChildren(BasePath(checkpoint_, ""), &files_);
-  if (!absl::IsNotFound(status)) Check(status);
+  const Status status = tf::Env::Default()->GetChildren(BasePath(checkpoint_, ""), &files_);
+  if (CodeOf(status) != absl::StatusCode::kNotFound) Check(status);
 }
 
 std::unique_ptr<BaseStore> BaseFolder::StoreOf(const std::string& name, const ShardSpec& spec) {

@@ -10,9 +10,9 @@ namespace tfra_compat {
 
 BundleIndex BundleIndex::Read(const std::string& prefix) {
   const std::string path = tf::MetaFilename(prefix);
-  const auto check = [&](const absl::Status& status) {
-    if (absl::IsDataLoss(status)) {
-      Fail(ErrorCode::kDataLoss, path, " is damaged: ", status.message());
+  const auto check = [&](const Status& status) {
+    if (CodeOf(status) == absl::StatusCode::kDataLoss) {
+      Fail(ErrorCode::kDataLoss, path, " is damaged: ", MessageOf(status));
     }
     Check(status);
   };

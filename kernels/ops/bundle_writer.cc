@@ -69,8 +69,8 @@ BundleTensorWriter::BundleTensorWriter(const std::string& prefix) : prefix_(pref
   bool renames;
   Check(env_.HasAtomicMove(prefix, &renames));
   if (renames) suffix_ = UniqueSuffix();
-  const absl::Status made = env_.CreateDir(std::string(tf::io::Dirname(prefix)));
-  if (!absl::IsAlreadyExists(made)) Check(made);
+  const Status made = env_.CreateDir(std::string(tf::io::Dirname(prefix)));
+  if (CodeOf(made) != absl::StatusCode::kAlreadyExists) Check(made);
   DataFile& first = files_.emplace_back();
   first.path = tf::DataFilename(prefix, 0, 1) + suffix_;
   Check(env_.NewWritableFile(first.path, &first.file));
@@ -191,7 +191,7 @@ void BundleTensorWriter::AddEncoded(const tf::Tensor& tensor) {
   std::string bytes;
   tf::BundleWriter writer(&env_, scratch);
   writer.Add("tensor", tensor).IgnoreError();
-  absl::Status status = writer.Finish();
+  Status status = writer.Finish();
   if (status.ok()) {
     tf::BundleReader reader(&env_, scratch);
     if (status = reader.status(); status.ok()) {

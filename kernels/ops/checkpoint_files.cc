@@ -328,8 +328,8 @@ class SliceFile final : public TensorReader {
 }  // namespace
 
 bool IsBundle(const std::string& prefix) {
-  const absl::Status status = tf::Env::Default()->FileExists(tf::MetaFilename(prefix));
-  if (!absl::IsNotFound(status)) Check(status);
+  const Status status = tf::Env::Default()->FileExists(tf::MetaFilename(prefix));
+  if (CodeOf(status) != absl::StatusCode::kNotFound) Check(status);
   return status.ok();
 }
 

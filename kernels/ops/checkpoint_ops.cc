@@ -27,7 +27,9 @@ std::string PrefixInput(tf::OpKernelContext* context) {
 }
 
 void RequireInputs(tf::OpKernelConstruction* c, bool counts_agree) {
-  if (!counts_agree) c->SetStatus(absl::InvalidArgumentError("there must be one name per input"));
+  if (!counts_agree)
+    c->SetStatus(
+        ErrorStatus(absl::StatusCode::kInvalidArgument, "there must be one name per input"));
 }
 
 // A Saver's description of a partition.
@@ -69,7 +71,7 @@ std::unique_ptr<tf::OpKernel> StockKernel(tf::OpKernelConstruction* c, tf::NodeD
   node.set_op(op);
   while (node.input_size() > inputs) node.mutable_input()->RemoveLast();
   for (const std::string& attribute : extra) node.mutable_attr()->erase(attribute);
-  absl::Status status;
+  Status status;
   auto kernel = tf::CreateOpKernel(c->device_type(), c->device(), tf::cpu_allocator(), node,
                                    c->graph_def_version(), &status);
   c->SetStatus(status);
@@ -338,7 +340,7 @@ class LoadAndRemapMatrixKernel : public tf::OpKernel {
         file = std::move(opened);
       }
     };
-    const absl::Status opened = Catching(subject, open);
+    const Status opened = Catching(subject, open);
     // The stock kernel would go by position.
     if (StrategyOfTensor(reshard)) OP_REQUIRES_OK(context, opened);
     if (!file) return stock_->Compute(context);

@@ -38,7 +38,7 @@ REGISTER_OP("TfraCompatPack")
     .Output("words: int64")
     .SetShapeFn([](InferenceContext* c) {
       c->set_output(0, c->UnknownShapeOfRank(1));
-      return absl::Status();
+      return Status();
     });
 
 // Replaces a column with a packed one, if `wanted`.
@@ -119,7 +119,7 @@ class ClaimKernel : public TermsKernel {
     Check(context->resource_manager()->LookupOrCreate<TermsResource>(
         Container(context), table_name_, &claimed, [&](TermsResource** made) {
           *made = new TermsResource(terms_);
-          return absl::Status();
+          return Status();
         }));
     const tf::core::ScopedUnref unref(claimed);
     CheckTerms(context, *claimed);

@@ -26,7 +26,8 @@ class ShardsKernel : public Kernel {
       columns_.back().push_back({columns[i], names[i]});
     }
     if (static_cast<int>(columns_.size()) != num_inputs() - 1) {
-      c->SetStatus(absl::InvalidArgumentError("every shard must have named columns"));
+      c->SetStatus(
+          ErrorStatus(absl::StatusCode::kInvalidArgument, "every shard must have named columns"));
     }
   }
 

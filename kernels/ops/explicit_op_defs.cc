@@ -20,14 +20,14 @@ constexpr char kInitials[] = "initials: list(string)";
 constexpr char kRemote[] = "remote: bool = false";  // It changes no result: see Kernel.
 
 // Output `rows` has a row for each of `keys`, and output `others` has their shape.
-absl::Status ShapesFor(InferenceContext* c, ShapeHandle keys, int rows, int others) {
+Status ShapesFor(InferenceContext* c, ShapeHandle keys, int rows, int others) {
   int64_t dim;
   ShapeHandle shape;
   TF_RETURN_IF_ERROR(c->GetAttr("dim", &dim));
   TF_RETURN_IF_ERROR(c->Concatenate(keys, c->Vector(dim), &shape));
   c->set_output(rows, shape);
   if (others < c->num_outputs()) c->set_output(others, keys);
-  return absl::Status();
+  return Status();
 }
 
 // Without a `shared_name`, each run makes a shard that lives as long as its handle. A shard that is
@@ -170,7 +170,7 @@ REGISTER_OP("TfraCompatShardTopK")
       ShapeHandle queries;
       TF_RETURN_IF_ERROR(c->WithRank(c->input(1), 2, &queries));
       for (int i : {0, 1}) c->set_output(i, c->Matrix(c->Dim(queries, 0), c->UnknownDim()));
-      return absl::Status();
+      return Status();
     });
 
 // `positives` is padded with "". An example that has none gets only "", with a count of 1.
@@ -188,7 +188,7 @@ REGISTER_OP("TfraCompatShardSample")
       ShapeHandle positives;
       TF_RETURN_IF_ERROR(c->WithRank(c->input(1), 2, &positives));
       for (int i : {0, 1, 2}) c->set_output(i, c->Matrix(c->Dim(positives, 0), c->UnknownDim()));
-      return absl::Status();
+      return Status();
     });
 
 }  // namespace

@@ -107,7 +107,7 @@ class ShardHandleKernel : public Kernel {
       Check(resources.LookupOrCreate<ExplicitResource>(container, shared_name_, &found,
                                                        [&](ExplicitResource** resource) {
                                                          (*resource = made.get())->Ref();
-                                                         return absl::Status();
+                                                         return Status();
                                                        }));
     }
     const tf::core::ScopedUnref unref(found);

@@ -87,7 +87,8 @@ inline std::vector<ColumnSpec> ColumnsAttr(tf::OpKernelConstruction* c) {
   const auto names = Attr<std::vector<std::string>>(c, "columns");
   const auto initials = Attr<std::vector<std::string>>(c, "initials");
   if (names.empty() || names.size() != initials.size()) {
-    c->SetStatus(absl::InvalidArgumentError("there must be columns, and a value for each"));
+    c->SetStatus(ErrorStatus(absl::StatusCode::kInvalidArgument,
+                             "there must be columns, and a value for each"));
     return {{}};
   }
   std::vector<ColumnSpec> columns;

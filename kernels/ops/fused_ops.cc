@@ -28,7 +28,7 @@ TFRA_COMPAT_REGISTER_ROUTING_OP("TfraCompatPartitionDistinct")
     .SetShapeFn([](InferenceContext* c) {
       TF_RETURN_IF_ERROR(Vectors(c));
       c->set_output(c->num_outputs() - 1, c->Vector(c->NumElements(c->input(0))));
-      return absl::Status();
+      return Status();
     });
 
 // The rows at `places` in the concatenation of `parts`.

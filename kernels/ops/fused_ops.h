@@ -12,9 +12,9 @@
 
 namespace tfra_compat {
 
-inline absl::Status Vectors(InferenceContext* c) {
+inline Status Vectors(InferenceContext* c) {
   for (int i = 0; i < c->num_outputs(); ++i) c->set_output(i, c->UnknownShapeOfRank(1));
-  return absl::Status();
+  return Status();
 }
 
 template <typename T>

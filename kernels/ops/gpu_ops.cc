@@ -19,7 +19,6 @@
 #include "tensorflow/core/common_runtime/device_mgr.h"
 #include "tensorflow/core/common_runtime/input_colocation_exemption_registry.h"
 #include "tensorflow/core/framework/function.h"
-#include "xla/stream_executor/stream.h"
 
 namespace tfra_compat {
 namespace {
@@ -85,7 +84,7 @@ const tf::DeviceMgr& DevicesOf(tf::OpKernelContext* context) {
 }
 
 void* StreamOf(const tf::DeviceBase::AcceleratorDeviceInfo& info) {
-  return info.stream ? info.stream->platform_specific_handle().stream : nullptr;
+  return info.stream ? NativeStream(*info.stream) : nullptr;
 }
 
 // As ColumnInput, for a handle of another device of this process.

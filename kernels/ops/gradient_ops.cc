@@ -25,7 +25,7 @@ REGISTER_OP("TfraCompatAnchorRows")
     .SetShapeFn([](tf::shape_inference::InferenceContext* c) {
       c->set_output(0, c->input(0));
       c->set_output(1, c->input(1));
-      return absl::Status();
+      return Status();
     });
 
 class AnchorRowsKernel : public tf::OpKernel {

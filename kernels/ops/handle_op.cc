@@ -110,7 +110,7 @@ class ColumnKernel : public Kernel {
     Resource* resource = nullptr;
     Check(resources.LookupOrCreate<Resource>(container, name, &resource, [&](Resource** made) {
       *made = new Resource(content);
-      return absl::Status();
+      return Status();
     }));
     return resource;
   }

@@ -6,12 +6,12 @@
 namespace tfra_compat {
 namespace {
 
-absl::Status SomeRows(InferenceContext* c) { return RowsOf(c, c->UnknownShapeOfRank(1), 0); }
+Status SomeRows(InferenceContext* c) { return RowsOf(c, c->UnknownShapeOfRank(1), 0); }
 
-absl::Status TwoLikeInput(InferenceContext* c) {
+Status TwoLikeInput(InferenceContext* c) {
   c->set_output(0, c->input(0));
   c->set_output(1, c->input(0));
-  return absl::Status();
+  return Status();
 }
 
 // Handles.
@@ -241,7 +241,7 @@ REGISTER_OP("TfraCompatSortedUnique")
     .SetShapeFn([](InferenceContext* c) {
       c->set_output(0, c->UnknownShapeOfRank(1));
       c->set_output(1, c->input(0));
-      return absl::Status();
+      return Status();
     });
 
 // Stands for an op that cannot be run on a table, and fails with `message`.
@@ -336,7 +336,7 @@ REGISTER_OP("TfraCompatLoadAndRemapMatrix")
       TF_RETURN_IF_ERROR(c->GetAttr("num_cols", &columns));
       c->set_output(0, c->Matrix(rows, columns));
       c->set_output(1, c->Scalar());
-      return absl::Status();
+      return Status();
     });
 
 }  // namespace

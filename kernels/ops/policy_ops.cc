@@ -22,7 +22,7 @@ REGISTER_OP("TfraCompatCounters")
     .Output("counters: double")
     .SetShapeFn([](tf::shape_inference::InferenceContext* c) {
       c->set_output(0, c->Vector(kCounters));
-      return absl::Status();
+      return Status();
     });
 
 class SetGlobalStepKernel : public Kernel {

@@ -36,8 +36,8 @@ class BundleFiles {
   // Zero if there is no index, or a damaged one.
   int CountIfWhole() const {
     int count = 0;
-    const absl::Status status = Catching({}, [&] { count = IsBundle(prefix_) ? Count() : 0; });
-    if (!absl::IsDataLoss(status)) Check(status);
+    const Status status = Catching({}, [&] { count = IsBundle(prefix_) ? Count() : 0; });
+    if (CodeOf(status) != absl::StatusCode::kDataLoss) Check(status);
     return count;
   }
 

@@ -47,9 +47,9 @@ template <typename Work>
 Reply* Answer(const Reply* about, Work&& work) noexcept try {
   auto reply = std::make_unique<Reply>();
   if (about) reply->subject = about->subject, reply->file = about->file;
-  if (const absl::Status status = Catching(reply->subject, [&] { work(*reply); }); !status.ok()) {
-    reply->Add("error_code", static_cast<int64_t>(status.code()));
-    reply->Add("error", std::string(status.message()));
+  if (const Status status = Catching(reply->subject, [&] { work(*reply); }); !status.ok()) {
+    reply->Add("error_code", static_cast<int64_t>(CodeOf(status)));
+    reply->Add("error", std::string(MessageOf(status)));
   }
   return reply.release();
 } catch (const std::bad_alloc&) {

@@ -56,7 +56,7 @@ REGISTER_OP("TfraCompatListRawChunks")
     .SetShapeFn([](InferenceContext* c) {
       c->set_output(0, c->Vector(c->UnknownDim()));
       c->set_output(1, c->Matrix(c->UnknownDim(), 2));
-      return absl::Status();
+      return Status();
     });
 
 REGISTER_OP("TfraCompatReadRawChunk")
@@ -73,7 +73,7 @@ REGISTER_OP("TfraCompatReadRawChunk")
       TF_RETURN_IF_ERROR(c->GetAttr("dim", &dim));
       c->set_output(0, c->Vector(c->UnknownDim()));
       c->set_output(1, c->Matrix(c->UnknownDim(), dim));
-      return absl::Status();
+      return Status();
     });
 
 std::vector<std::string> StemsIn(const tf::Tensor& tensor) {

@@ -6,6 +6,7 @@
 
 #include <vector>
 
+#include "kernels/ops/tensorflow_versions.h"
 #include "tensorflow/core/framework/common_shape_fns.h"
 #include "tensorflow/core/framework/op.h"
 #include "tensorflow/core/framework/shape_inference.h"
@@ -25,23 +26,23 @@ inline constexpr char kIdType[] = "Tids: {int32, int64}";
 inline constexpr char kStrategy[] = "strategy: {'mod', 'div'}";
 
 // Sets output `index` to `leading` followed by the attribute `row_shape`.
-inline absl::Status RowsOf(InferenceContext* c, ShapeHandle leading, int index) {
+inline Status RowsOf(InferenceContext* c, ShapeHandle leading, int index) {
   tf::PartialTensorShape row_shape;
   ShapeHandle shape;
   TF_RETURN_IF_ERROR(c->GetAttr("row_shape", &row_shape));
   TF_RETURN_IF_ERROR(c->MakeShapeFromPartialTensorShape(row_shape, &shape));
   TF_RETURN_IF_ERROR(c->Concatenate(leading, shape, &shape));
   c->set_output(index, shape);
-  return absl::Status();
+  return Status();
 }
 
-inline absl::Status RowsOfFirstInput(InferenceContext* c) { return RowsOf(c, c->input(0), 0); }
+inline Status RowsOfFirstInput(InferenceContext* c) { return RowsOf(c, c->input(0), 0); }
 
-inline absl::Status UpdateShape(InferenceContext* c) {
+inline Status UpdateShape(InferenceContext* c) {
   std::vector<ShapeHandle> scalars;
   TF_RETURN_IF_ERROR(c->input("scalars", &scalars));
   for (ShapeHandle& scalar : scalars) TF_RETURN_IF_ERROR(c->WithRank(scalar, 0, &scalar));
-  return absl::Status();
+  return Status();
 }
 
 // What UpdateArguments reads. More inputs and attributes may follow.

@@ -23,10 +23,10 @@ namespace tfra_compat {
 namespace tf = ::tensorflow;
 
 struct StatusError {
-  absl::Status status;
+  Status status;
 };
 
-inline void Check(absl::Status status) {
+inline void Check(Status status) {
   if (!status.ok()) throw StatusError{std::move(status)};
 }
 
@@ -59,24 +59,24 @@ struct Subject {
   std::string table;
   std::string checkpoint;
 
-  absl::Status Error(absl::StatusCode code, absl::string_view cause) const {
+  Status Error(absl::StatusCode code, absl::string_view cause) const {
     std::string where = table.empty() ? "" : "table '" + table + "': ";
     if (!checkpoint.empty()) where += "checkpoint '" + checkpoint + "': ";
-    return absl::Status(code, "tfra_compat: " + where + std::string(cause));
+    return ErrorStatus(code, "tfra_compat: " + where + std::string(cause));
   }
 };
 
 // Runs `work`. No exception may reach TensorFlow, where it would end the process.
 template <typename Work>
-absl::Status Catching(const Subject& subject, Work&& work) {
+Status Catching(const Subject& subject, Work&& work) {
   try {
     work();
-    return absl::Status();
+    return Status();
   } catch (const StatusError& error) {
     // An input pipeline's end is the only OutOfRange that training loops expect, and swallow.
-    const bool early_end = error.status.code() == absl::StatusCode::kOutOfRange;
-    return subject.Error(early_end ? absl::StatusCode::kDataLoss : error.status.code(),
-                         error.status.message());
+    const bool early_end = CodeOf(error.status) == absl::StatusCode::kOutOfRange;
+    return subject.Error(early_end ? absl::StatusCode::kDataLoss : CodeOf(error.status),
+                         MessageOf(error.status));
   } catch (const TableError& error) {
     return subject.Error(StatusCodeOf(error.code()), error.what());
   } catch (const std::bad_alloc&) {
@@ -112,7 +112,8 @@ class Kernel : public tf::AsyncOpKernel {
     // them would wait out its own timeout.
     if (tf::CancellationManager* step = context->cancellation_manager();
         step && step->IsCancelled()) {
-      return context->SetStatus(absl::CancelledError("tfra_compat: the step was cancelled"));
+      return context->SetStatus(
+          ErrorStatus(absl::StatusCode::kCancelled, "tfra_compat: the step was cancelled"));
     }
     Subject subject;
     // OP_REQUIRES_OK ends the process in an asynchronous kernel.

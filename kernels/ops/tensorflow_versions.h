@@ -12,8 +12,59 @@
 #include "absl/status/status.h"
 #include "absl/strings/string_view.h"
 #include "absl/types/span.h"
+#include "tensorflow/core/platform/env.h"
+
+// XLA moved in 2.15.
+#if __has_include("xla/stream_executor/stream.h")
+#include "xla/stream_executor/stream.h"
+#else
+#include "tensorflow/compiler/xla/stream_executor/stream.h"
+#endif
+
+// The headers of 2.19 and 2.20 log integers with this function. Their libraries have it under the
+// name that Clang 18 gives it, and GCC asks for another, so the ops bring their own.
+#if defined(ABSL_LOG_INTERNAL_LOG_MESSAGE_H_) && ABSL_LTS_RELEASE_VERSION >= 20230802 && \
+    ABSL_LTS_RELEASE_VERSION <= 20250127
+template absl::log_internal::LogMessage& absl::log_internal::LogMessage::operator<<(const int&);
+#endif
 
 namespace tfra_compat {
+
+// Abseil's from 2.13 on. Before that a class of TensorFlow's own, with the same numbers for codes.
+using Status = decltype(tensorflow::Env::Default()->FileExists(""));
+
+inline Status ErrorStatus(absl::StatusCode code, absl::string_view message) {
+  return Status(static_cast<decltype(Status().code())>(code), message);
+}
+
+inline absl::StatusCode CodeOf(const Status& status) {
+  return static_cast<absl::StatusCode>(status.code());
+}
+
+template <typename AnyStatus>
+absl::string_view MessageOf(const AnyStatus& status) {
+  if constexpr (std::is_same_v<AnyStatus, absl::Status>) {
+    return status.message();
+  } else {
+    return status.error_message();
+  }
+}
+
+template <typename Stream, typename = void>
+inline constexpr bool kHasHandle = false;
+template <typename Stream>
+inline constexpr bool kHasHandle<Stream, std::void_t<decltype(&Stream::platform_specific_handle)>> =
+    true;
+
+// The cudaStream_t behind a stream of XLA's.
+template <typename Stream>
+void* NativeStream(Stream& stream) {
+  if constexpr (kHasHandle<Stream>) {
+    return stream.platform_specific_handle().stream;
+  } else {
+    return stream.implementation()->GpuStreamHack();
+  }
+}
 
 template <typename File, typename = void>
 inline constexpr bool kReadsIntoSpan = false;
@@ -24,8 +75,8 @@ inline constexpr bool kReadsIntoSpan<
 
 // RandomAccessFile::Read. `result` need not point into `scratch`.
 template <typename File>
-absl::Status ReadAt(const File& file, uint64_t offset, size_t bytes, absl::string_view* result,
-                    char* scratch) {
+Status ReadAt(const File& file, uint64_t offset, size_t bytes, absl::string_view* result,
+              char* scratch) {
   if constexpr (kReadsIntoSpan<File>) {
     return file.Read(offset, *result, absl::MakeSpan(scratch, bytes));
   } else {

@@ -5,6 +5,7 @@ Each form of the package meets another kind of user:
     wheel   made beside TensorFlow 2.15.1, installed beside 2.22. One of several jobs builds the ops
     sdist   no TensorFlow. pip adds one, and the first job builds the ops
     git     tensorflow-cpu 2.15.1. pip builds the ops against it, and no job has to
+    source  any one release, with any installer, from a copy of the working tree. Then tests run
 """
 
 import argparse
@@ -18,6 +19,7 @@ from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[2]
 BUILDING = "This happens once"
+INSTALLERS = {"pip": [], "venv-isolation": ["pip==26.3.*"], "uv": []}
 TABLE = "dnn/input_from_feature_columns/input_layer/item_embedding/embedding_weights"
 
 
@@ -32,6 +34,7 @@ class Environment:
         self.variables = {**os.environ, "TFRA_COMPAT_CACHE": str(self.cache), "NVCC": "none"}
         self.variables.pop("PYTHONPATH", None)
         self.variables.pop("PYTHONDONTWRITEBYTECODE", None)
+        self.variables.update(VIRTUAL_ENV=str(folder), UV_SYSTEM_CERTS="1")
 
     def start(self, program, *arguments, **options):
         command = [self.folder / "bin" / program, *arguments]
@@ -47,10 +50,19 @@ class Environment:
         listed = json.loads(self.output("python", "-m", "pip", "list", "--format=json"))
         return {each["name"].lower().replace("_", "-"): each["version"] for each in listed}
 
-    def install(self, *requirements):
+    def prepare(self, *requirements):
+        """Installs what the user is to have already. pip takes minutes to resolve 2.12."""
+        self.install("uv==0.14.*")
+        self.output("uv", "pip", "install", "--quiet", *requirements)
+
+    def install(self, *requirements, installer="pip"):
         """Returns the packages that are new, having checked that none was replaced."""
         before = self.packages()
-        self.output("python", "-m", "pip", "install", "--no-compile", *requirements)
+        if installer == "uv":
+            self.output("uv", "pip", "install", *requirements)
+        else:
+            feature = [] if installer == "pip" else [f"--use-feature={installer}"]
+            self.output("python", "-m", "pip", "install", "--no-compile", *feature, *requirements)
         after = self.packages()
         assert before.items() <= after.items(), before.items() - after.items()
         return {name: version for name, version in after.items() if name not in before}
@@ -88,8 +100,8 @@ def make(hook, folder):
     return archive
 
 
-def check_wheel(environment, also):
-    environment.install("tensorflow==2.22.*", "tf-keras==2.22.*", *also)
+def check_wheel(environment, arguments):
+    environment.install("tensorflow==2.22.*", "tf-keras==2.22.*", *arguments.also)
     environment.install(make("build_wheel", environment.folder / "dist"))
     assert environment.packages()["tensorflow"].startswith("2.22.")
     assert list(environment.folder.glob("lib/*/site-packages/tfra_compat/native/_ops.so"))
@@ -97,16 +109,16 @@ def check_wheel(environment, also):
     assert environment.library().is_relative_to(environment.cache)
 
 
-def check_sdist(environment, also):
+def check_sdist(environment, arguments):
     assert "tensorflow" in environment.install(
-        make("build_sdist", environment.folder / "dist"), *also
+        make("build_sdist", environment.folder / "dist"), *arguments.also
     )
     assert environment.train(jobs=1) == 1
     assert environment.library().is_relative_to(environment.cache)
 
 
-def check_git(environment, also):
-    environment.install("tensorflow-cpu==2.15.1", *also)
+def check_git(environment, arguments):
+    environment.install("tensorflow-cpu==2.15.1", *arguments.also)
     head = subprocess.check_output(["git", "rev-parse", "HEAD"], cwd=ROOT, text=True).strip()
     added = environment.install("--no-cache-dir", f"git+{ROOT.as_uri()}@{head}")
     assert added.keys() <= {"tfra-compat", "tf-slim", "tomli"}, added
@@ -114,7 +126,35 @@ def check_git(environment, also):
     assert "site-packages" in environment.library().parts
 
 
-CHECKS = {"wheel": check_wheel, "sdist": check_sdist, "git": check_git}
+def check_source(environment, arguments):
+    release, installer = arguments.release, arguments.installer
+    needs_keras_2 = tuple(map(int, release.split("."))) > (2, 15)
+    # tf-keras can only be added beside the distribution that it names.
+    tensorflow = "tensorflow" if needs_keras_2 else "tensorflow-cpu"
+    tools = ["pytest", "pytest-xdist", *INSTALLERS[installer], *arguments.also]
+    environment.prepare(f"{tensorflow}=={release}.*", *tools)
+    print(f"Beside {tensorflow} {environment.packages()[tensorflow]}, with {installer}", flush=True)
+
+    # A copy, so that other builds can go on in the checkout.
+    source = environment.folder / "source"
+    unwanted = shutil.ignore_patterns(".*", "build", "bazel-*", "*.so", "*.egg-info", "__pycache__")
+    shutil.copytree(ROOT, source, ignore=unwanted)
+    # uv does not let a build see the environment.
+    is_blind = installer == "uv"
+    extras = [*arguments.extras, *(["tensorflow"] if is_blind and needs_keras_2 else [])]
+    requirement = f"{source}[{','.join(extras)}]" if extras else source
+    added = environment.install(requirement, installer=installer)
+    assert added.get("tf-keras", "").startswith(f"{release}.") == needs_keras_2, added
+    assert environment.train(jobs=1) == is_blind
+
+    # Only the installed package is left to import.
+    shutil.rmtree(source / "tfra_compat")
+    variables = {"PYTHONPATH": str(source / "tests"), "PYTEST_PLUGINS": "with_estimator"}
+    command = [environment.folder / "bin/python", "-m", "pytest", "-q", *arguments.pytest]
+    subprocess.run(command, cwd=source, env={**environment.variables, **variables}, check=True)
+
+
+CHECKS = {"wheel": check_wheel, "sdist": check_sdist, "git": check_git, "source": check_source}
 
 
 def main():
@@ -125,10 +165,14 @@ def main():
     parser.add_argument("--python", default=sys.executable, help="for the new environment")
     parser.add_argument("--keep", type=Path, metavar="FOLDER", help="make it here, and keep it")
     parser.add_argument("--also", nargs="*", default=[], help="more packages to install")
+    parser.add_argument("--release", default="2.15", help="of TensorFlow, for source")
+    parser.add_argument("--installer", choices=INSTALLERS, default="pip", help="for source")
+    parser.add_argument("--extras", nargs="*", default=[], help="for source")
+    parser.add_argument("--pytest", nargs=argparse.REMAINDER, default=[], help="for source")
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory(prefix="tfra_compat-clean-") as temporary:
         folder = (arguments.keep or Path(temporary, "a new environment")).resolve()
-        CHECKS[arguments.form](Environment(folder, arguments.python), arguments.also)
+        CHECKS[arguments.form](Environment(folder, arguments.python), arguments)
     print(
         f"Installed from the {arguments.form}, the package swaps and trains an Estimator's table."
     )

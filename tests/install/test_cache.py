@@ -254,3 +254,9 @@ def test_no_storage_is_added_at_the_cost_of_one_that_came_with_the_package(packa
     with pytest.raises(BuildError, match=r"_gpu\.so would have to be built again"):
         libraries.add_storages(libraries.provide())
     assert libraries.provide().parent == package.packaged
+
+
+def test_a_tensorflow_that_is_too_old_is_refused_before_the_compiler_starts(package):
+    with pytest.raises(BuildError, match=r"^TensorFlow 2\.11\.0 is too old for tfra_compat"):
+        package.libraries(package.tensorflow(11)).provide()
+    assert package.compilations(unit="\n") == 0

@@ -6,6 +6,7 @@ import re
 import shutil
 import subprocess
 import sys
+import sysconfig
 import tarfile
 import zipfile
 from pathlib import Path
@@ -57,11 +58,62 @@ def test_with_no_compiler_an_sdist_makes_a_wheel_that_carries_the_sources(tmp_pa
     [
         ({}, ["tfra-compat[tensorflow]"]),
         ({"tensorflow": "2.15.1"}, []),
-        ({"tensorflow": "2.19.0"}, []),
+        ({"tensorflow": "2.12.1"}, []),
+        ({"tensorflow": "2.16.2"}, ["tf-keras==2.16.*"]),
+        ({"tensorflow": "2.23.0"}, []),
         ({"tensorflow": "2.22.0"}, ["tf-keras==2.22.*"]),
         ({"tensorflow": "2.22.0", "tf_keras": "2.22.0"}, []),
-        ({"tensorflow": ""}, []),
+        ({"tensorflow": "", "tensorflow-cpu": "2.19.1"}, []),
     ],
 )
 def test_pip_is_asked_only_for_what_replaces_nothing(installed, missing):
     assert missing_requirements(installed) == missing
+
+
+@pytest.fixture(params=["variables", "venv-isolation"])
+def prepare_metadata(request, tmp_path):
+    """Calls the backend as pip does, from an environment with empty packages of given versions."""
+    if request.param == "venv-isolation" and sys.version_info < (3, 11):
+        pytest.skip("a virtual environment does not record what made it")
+    variables = {**os.environ, "PYTHONPATH": ""}
+
+    def environment(python, name):
+        subprocess.run([python, "-m", "venv", "--without-pip", tmp_path / name], check=True)
+        return tmp_path / name / "bin/python", next((tmp_path / name).glob("lib/*/site-packages"))
+
+    python, installed = environment(sys.executable, "the user's")
+    program = f"import sys; sys.path.append({sysconfig.get_path('purelib')!r}); "
+    if request.param == "variables":
+        variables["PYTHONNOUSERSITE"] = "1"
+        program += f"sys.path.remove({str(installed)!r}); "
+    else:
+        python, _ = environment(python, "pip-build-env-1")
+    program += "import build_backend; build_backend.prepare_metadata_for_build_wheel(sys.argv[1])"
+
+    def prepare(versions):
+        for name, version in versions.items():
+            (installed / f"{name.partition('_')[0]}.py").touch()
+            (record := installed / f"{name}-{version}.dist-info").mkdir()
+            (record / "METADATA").write_text(f"Name: {name}\nVersion: {version}\n")
+        command = [python, "-c", program, tmp_path]
+        return subprocess.run(command, cwd=ROOT, env=variables, capture_output=True, text=True)
+
+    return prepare
+
+
+def test_pip_learns_what_the_hidden_environment_lacks_and_must_keep(prepare_metadata, tmp_path):
+    result = prepare_metadata({"tensorflow": "2.17.1", "numpy": "1.26.4"})
+    assert result.returncode == 0, result.stderr
+    metadata = email.message_from_bytes(next(tmp_path.glob("*.dist-info/METADATA")).read_bytes())
+    required, extras = set(metadata.get_all("Requires-Dist")), metadata.get_all("Provides-Extra")
+    assert "tf-keras==2.17.*" in required and {"demo", "plots", "tensorflow"} <= set(extras)
+    for kept in ("numpy==1.26.4", "tensorflow==2.17.1"):
+        assert kept not in required
+        assert {f'{kept}; extra == "{extra}"' for extra in extras} <= required
+
+
+@pytest.mark.parametrize("name", ["tensorflow", "tensorflow_cpu"])
+def test_a_tensorflow_that_is_too_old_is_refused_in_one_sentence(prepare_metadata, name):
+    result = prepare_metadata({name: "2.11.1"})
+    sentence = "TensorFlow 2.11.1 is too old for tfra_compat, which supports 2.12 to 2.22.\n"
+    assert (result.returncode, result.stdout, result.stderr) == (1, "", sentence)

@@ -21,6 +21,8 @@ from harness import (
 )
 from tensorflow.python.ops import embedding_ops
 
+from tfra_compat import versions
+
 
 def ragged(batch):
     return tf.RaggedTensor.from_sparse(batch.sparse_ids())
@@ -74,6 +76,9 @@ LOOKUPS = {
 @pytest.mark.parametrize("parts", [None, 3])
 @pytest.mark.parametrize("lookup", LOOKUPS)
 def test_lookup(lookup, parts):
+    if lookup in ("sparse_ragged", "sparse_fast") and not versions.has_sparse_lookup_impl():
+        pytest.skip("TensorFlow 2.12 has no such lookup")
+
     def model(batch):
         return train(LOOKUPS[lookup](make_table(parts=parts), batch))
 

@@ -23,7 +23,8 @@ from tensorflow.python.ops import embedding_ops
 from tensorflow.python.util import tf_export
 
 import tfra_compat
-from tfra_compat import tf1, versions
+from tfra_compat import versions
+from tfra_compat.building import releases
 from tfra_compat.patches import ledger
 
 
@@ -44,7 +45,7 @@ def refused(error, message):
 
 
 def unsupported(cause):
-    return refused(versions.UnsupportedTensorFlow, f"{tf.__version__}.*{cause}.*2.15 and 2.22")
+    return refused(versions.UnsupportedTensorFlow, f"{tf.__version__}.*{cause}.*2.12 to 2.22")
 
 
 def warnings_from_installing():
@@ -63,9 +64,18 @@ def tested_version_gets_no_warning():
 
 def untested_version_gets_one_warning():
     # Another number would also want other packages, or another build of the ops.
-    with mock.patch.object(versions, "TESTED", ()):
+    with mock.patch.object(releases, "NEWEST", (2, 0)):
         [warning] = warnings_from_installing()
     assert f"TensorFlow {tf.__version__} is untested" in warning
+
+
+def too_old_version_is_refused():
+    sentence = "TensorFlow 2.11.1 is too old for tfra_compat, which supports 2.12 to 2.22.$"
+    with (
+        mock.patch.object(tf, "__version__", "2.11.1"),
+        refused(versions.UnsupportedTensorFlow, sentence),
+    ):
+        importlib.import_module("tfra_compat.internals")
 
 
 def private_import_is_gone():
@@ -97,6 +107,8 @@ def last_patch_meets_another_signature():
 
 
 def tf1_mode_misses_a_private_name():
+    from tfra_compat import tf1
+
     del sys.modules["tensorflow.python.training.saving.saveable_object_util"].op_list_to_dict
     with pytest.raises(versions.UnsupportedTensorFlow, match="op_list_to_dict"):
         tf1.install()

@@ -10,8 +10,9 @@ import pytest
 
 from tfra_compat import versions
 
-CASES = """tested_version_gets_no_warning untested_version_gets_one_warning private_import_is_gone
-    private_module_is_gone private_method_is_gone last_patch_meets_another_signature
+CASES = """tested_version_gets_no_warning untested_version_gets_one_warning
+    too_old_version_is_refused private_import_is_gone private_module_is_gone private_method_is_gone
+    last_patch_meets_another_signature
     tf1_mode_misses_a_private_name every_spelling_gives_the_class_that_it_did""".split()
 if not versions.has_estimator():
     CASES += """estimator_is_missing keras_2_is_missing keras_2_is_for_another_release
@@ -30,8 +31,14 @@ def last_line_of_python(*arguments):
 
 
 @pytest.fixture(scope="module")
-def failures():
-    return json.loads(last_line_of_python(Path(__file__).with_name("first_calls.py"), *CASES))
+def failures(request):
+    tests = [
+        each
+        for each in request.session.items
+        if getattr(each, "function", None) is test_first_calls
+    ]
+    chosen = [each.callspec.params["case"] for each in tests]
+    return json.loads(last_line_of_python(Path(__file__).with_name("first_calls.py"), *chosen))
 
 
 @pytest.mark.parametrize("case", CASES)
@@ -52,7 +59,7 @@ def test_a_script_whose_first_import_is_of_the_estimator_package(tmp_path):
 
 @pytest.mark.parametrize(
     ("version", "is_tested"),
-    [("2.15.1", True), ("2.22.0-rc1", True), ("2.2.0", False), ("2.23.0-dev20270101", False)],
+    [("2.12.0", True), ("2.22.0-rc1", True), ("2.2.0", False), ("2.23.0-dev20270101", False)],
 )
 def test_a_version_is_tested_by_its_release(version, is_tested):
     assert versions.is_tested(version) == is_tested

@@ -12,7 +12,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-from tfra_compat.building import builder, cache, toolchain
+from tfra_compat.building import builder, cache, releases, toolchain
 from tfra_compat.building.errors import BuildError, announce
 from tfra_compat.building.sources import Sources
 from tfra_compat.building.stamp import OPS, REDIS, STORAGES, Stamp, has_tls
@@ -37,6 +37,7 @@ class Libraries:
     def __init__(
         self, target: Target, sources: Sources | None = None, packaged: Path = PACKAGED
     ) -> None:
+        releases.require_supported(target.version)
         self._target = target
         self._sources = sources or Sources.of_package()
         self._packaged = packaged

@@ -96,7 +96,8 @@ def write(
     _list_variables(result, graph, declared)
     graph_def = result.graph_def
     graph_def.ClearField("node")
-    graph_def.ClearField("debug_info")
+    if "debug_info" in graph_def.DESCRIPTOR.fields_by_name:  # TensorFlow 2.12's has none.
+        graph_def.ClearField("debug_info")
 
     def rename(name: str) -> str:
         return f"{name}/TfraCompat/keys" if name in hidden else name

@@ -11,22 +11,16 @@ import logging
 import re
 from collections.abc import Iterator
 
-TESTED = ((2, 15), (2, 22))
-_LAST_WITH_ESTIMATOR = (2, 15)
-_TESTED_IN_WORDS = " and ".join(f"{major}.{minor}" for major, minor in TESTED)
+from tfra_compat.building import releases
+from tfra_compat.building.releases import release_of
 
 
 class UnsupportedTensorFlow(RuntimeError):
     """TensorFlow's internals are not the ones that this package was written for."""
 
 
-def release_of(version: str) -> tuple[int, ...]:
-    """(2, 22) for "2.22.0-rc1"."""
-    return tuple(map(int, version.split(".")[:2]))
-
-
 def is_tested(version: str) -> bool:
-    return release_of(version) in TESTED
+    return releases.OLDEST <= release_of(version) <= releases.NEWEST
 
 
 def running() -> str:
@@ -36,7 +30,7 @@ def running() -> str:
 
 def has_estimator() -> bool:
     """Whether Estimator and Keras 2 come with this TensorFlow."""
-    return release_of(running()) <= _LAST_WITH_ESTIMATOR
+    return release_of(running()) <= releases.LAST_WITH_ESTIMATOR
 
 
 def counts_constant_ids() -> bool:
@@ -44,20 +38,28 @@ def counts_constant_ids() -> bool:
     return release_of(running()) > (2, 15)
 
 
-def warn_if_untested() -> None:
+def has_sparse_lookup_impl() -> bool:
+    """Whether sparse lookups share one private function. Without it, each starts with a Unique."""
+    return release_of(running()) >= (2, 13)
+
+
+def check_release() -> None:
+    """Refuses one that is too old, and warns of one that is too new."""
+    if sentence := releases.refusal(running()):
+        raise UnsupportedTensorFlow(sentence)
     if not is_tested(running()):
         logging.getLogger("tfra_compat").warning(
             "tfra_compat: TensorFlow %s is untested; %s are tested. Before you rely on it, "
             "compare a run under --keep-buckets with one on static tables",
             running(),
-            _TESTED_IN_WORDS,
+            releases.IN_WORDS,
         )
 
 
 def unsupported(cause: object) -> UnsupportedTensorFlow:
     return UnsupportedTensorFlow(
         f"tfra_compat does not fit TensorFlow {running()}, and has changed nothing in it: "
-        f"{cause}. TensorFlow {_TESTED_IN_WORDS} are tested; install one of them"
+        f"{cause}. TensorFlow {releases.IN_WORDS} are tested; install one of them"
     )
 
 

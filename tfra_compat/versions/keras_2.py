@@ -16,6 +16,7 @@ from typing import Any
 import tensorflow
 
 from tfra_compat import versions
+from tfra_compat.building import releases
 
 ENVIRONMENT = {"TF_USE_LEGACY_KERAS": "1"}
 
@@ -44,22 +45,21 @@ def module() -> Any:
 
 
 def require_package() -> None:
-    """Each release of `tf_keras` is for one release of TensorFlow."""
-    wanted = versions.release_of(versions.running())
+    wanted = releases.keras_2_requirement(versions.running())
     try:
         found = importlib.metadata.version("tf_keras")
     except importlib.metadata.PackageNotFoundError:
         found = None  # A nightly build has another name.
     if not importlib.util.find_spec("tf_keras"):
         problem = "it is not installed"
-    elif found and versions.release_of(found) != wanted:
+    elif found and releases.keras_2_requirement(found) != wanted:
         problem = f"{found} is installed"
     else:
         return
     # With its dependencies, pip would put `tensorflow` over a `tensorflow-cpu`.
     raise ImportError(
         f"On TensorFlow {versions.running()}, tfra_compat needs the tf-keras of the same release, "
-        f"but {problem}. Run: pip install --no-deps 'tf-keras=={wanted[0]}.{wanted[1]}.*'"
+        f"but {problem}. Run: pip install --no-deps '{wanted}'"
     )
 
 

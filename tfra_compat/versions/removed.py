@@ -8,10 +8,12 @@ import importlib.util
 import inspect
 import re
 import sys
+import types
 from collections.abc import Callable, Iterator
 from typing import Any, NoReturn
 
 import tensorflow
+from google.protobuf import text_format
 
 from tfra_compat import internals, versions
 from tfra_compat.versions import keras_2
@@ -71,6 +73,11 @@ def attributes() -> Iterator[tuple[Any, str, Any]]:
         yield owner, hook, gone(hook)
     for name in _TPU_OPTIMIZERS:
         yield tensorflow.compat.v1.tpu.experimental, f"{name}Parameters", gone(f"{name}Parameters")
+    if _cannot_write_graphs():
+        writer = types.SimpleNamespace(
+            MessageToString=lambda graph, float_format: text_format.MessageToString(graph)
+        )
+        yield internals.graph_io, "text_format", writer
 
 
 def entries() -> Iterator[tuple[Any, str, Any]]:
@@ -93,6 +100,12 @@ def only_off_the_tpu(original: Callable[..., None], *args: Any, **kwargs: Any) -
     if call.arguments.get("use_tpu", True):
         _refuse("the code that runs TPUEstimator on a TPU", "Pass use_tpu=False, or use")
     original(*args, **kwargs)
+
+
+def _cannot_write_graphs() -> bool:
+    """Every Estimator writes its graph as text, 2.20 with an argument that protobuf 7 dropped."""
+    accepted = inspect.signature(text_format.MessageToString).parameters
+    return versions.release_of(versions.running()) == (2, 20) and "float_format" not in accepted
 
 
 def _refuse(what: str, remedy: str = "For that, use") -> NoReturn:

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from tfra_compat import versions
-from tfra_compat.building import libraries, stamp, target, toolchain
+from tfra_compat.building import libraries, releases, stamp, target, toolchain
 from tfra_compat.building.errors import BuildError, announce
 from tfra_compat.cli.checks.finding import NOTE, OK, PROBLEM, Finding
 from tfra_compat.cli.checks.host import version_of
@@ -32,11 +32,11 @@ def tensorflow() -> Finding:
         both = " and ".join(f"{name} {version}" for name, version in installed.items())
         mend = f"{both} overwrite each other's files. Uninstall all, and install one."
         return Finding("tensorflow", PROBLEM, detail, mend)
+    if sentence := releases.refusal(tf.__version__):
+        return Finding("tensorflow", PROBLEM, detail, sentence)
     if not versions.is_tested(tf.__version__):
-        tested = " and ".join(".".join(map(str, release)) for release in versions.TESTED)
-        return Finding(
-            "tensorflow", NOTE, detail, f"This version is untested. {tested} are tested."
-        )
+        tested = f"This version is untested. {releases.IN_WORDS} are tested."
+        return Finding("tensorflow", NOTE, detail, tested)
     return Finding("tensorflow", OK, detail)
 
 
