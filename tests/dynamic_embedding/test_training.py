@@ -333,3 +333,26 @@ def test_a_hook_asks_for_sizes_in_a_finalized_graph(session):
         monitored.run(fill)
         assert monitored.run(table.size()) == len(KEYS)
         assert 0 < monitored.run(table.tables[1].size()) == monitored.run(second) < len(KEYS)
+
+
+@pytest.mark.parametrize("name", ["Nadam", "Adamax"])
+def test_a_step_of_several_ops_keeps_its_order_on_shards_in_a_graph(name):
+    new_optimizer, static = getattr(tf.keras.optimizers.legacy, name), tf.Variable(ROWS)
+    stock = new_optimizer(0.1)
+    for _ in range(3):
+        stock.minimize(lambda: loss_of(dense_rows(static)), [static])
+    with tf.Graph().as_default(), v1.Session() as session:
+        layer = de.keras.layers.Embedding(DIM, devices=["/CPU:0"] * 2)
+        optimizer = de.DynamicEmbeddingOptimizer(new_optimizer(0.1))
+        step = optimizer.minimize(lambda: loss_of(lambda at: layer(KEYS[at])), [layer.shadow])
+        session.run([v1.global_variables_initializer(), v1.local_variables_initializer()])
+        session.run(layer.params.upsert(KEYS, ROWS))
+        for _ in range(3):
+            session.run(step)
+        rows = session.run(layer.params.lookup(KEYS))
+    assert_close(rows, static.numpy())
+
+
+def test_embedding_variables_with_no_name_draw_their_own_rows():
+    first, second = (ev.EmbeddingVariable(DIM, v1.random_normal_initializer()) for _ in "ab")
+    assert (tf.gather(first, 1) != tf.gather(second, 1)).numpy().any()

@@ -46,7 +46,7 @@ def _keyed_gradient(op: tf.Operation, gradient: Any, _: Any) -> tuple[None, None
     dim, keys, values = op.get_attr("dim"), op.outputs[1], tf.convert_to_tensor(gradient)
     if keys.shape.rank != 1:
         keys, values = tf.reshape(keys, [-1]), tf.reshape(values, [-1, dim])
-    elif tf.is_symbolic_tensor(keys) and keys.graph is not tf.get_default_graph():
+    elif internals.is_symbolic_tensor(keys) and keys.graph is not tf.get_default_graph():
         # The backward pass of a tf.function can only return tensors of its own.
         keys = tf.identity(keys)
     gradient = tf.IndexedSlices(values, keys, tf.constant([0, dim]))
@@ -73,7 +73,7 @@ def before_summing(gradient: tf.IndexedSlices) -> tf.IndexedSlices:
     They then run only if something else needs them, as clipping does.
     """
     values, keys = gradient.values, gradient.indices
-    while tf.is_symbolic_tensor(values) and tf.is_symbolic_tensor(keys):
+    while internals.is_symbolic_tensor(values) and internals.is_symbolic_tensor(keys):
         summing, unique = values.op, keys.op
         if (summing.type, unique.type) != ("UnsortedSegmentSum", "Unique") or not (
             keys is unique.outputs[0] and summing.inputs[1] is unique.outputs[1]

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import uuid
 from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager
 from typing import Any
 
 import numpy as np
@@ -266,7 +267,7 @@ class Table(TrackedShards):
         results = []
         for shard in self.shards if only is None else [self.shards[only]]:
             own = [each[shard.spec.number] for each in parts]
-            with tf.device(shard.device):
+            with tf.device(shard.device), _waiting_directly():
                 results.append(op(shard.resource_handle, *own, **arguments))
         return results
 
@@ -321,6 +322,16 @@ def _claim(name: str) -> None:
     if name in names:
         raise ValueError(f"This graph already has a table named '{name}'.")
     names.append(name)
+
+
+def _waiting_directly() -> AbstractContextManager[Any]:
+    """Has the next op wait for the enclosing control dependencies, whatever its inputs do.
+
+    TensorFlow leaves them off an op if one of its inputs has them, and Grappler drops those of a
+    Reshape's shape when it finds that the Reshape changes nothing.
+    """
+    gate = None if tf.executing_eagerly() else tf.no_op()
+    return tf.control_dependencies([gate] if gate is not None and gate.control_inputs else [])
 
 
 def _group(writes: list[Any]) -> Any:
