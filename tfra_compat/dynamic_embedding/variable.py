@@ -228,7 +228,8 @@ class Variable(BaseVariable):
     def _gather_saveables_for_checkpoint(self) -> dict[str, Any]:
         """For `Saver(var_list=[table])`. Object-based saving uses the next method instead."""
         tables = [self, self._status] if self._status else [self]
-        return {each.name: each._table.saveable for each in tables}
+        # Functions, since TensorFlow 2.12 also asks eagerly, only to see whether there are any.
+        return {each.name: lambda name=None, table=each._table: table.saveable for each in tables}
 
     def _serialize_to_tensors(self) -> dict[str, tf.Tensor]:
         return {}
