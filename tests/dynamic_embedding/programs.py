@@ -527,56 +527,12 @@ def write_to_redis(folder, port, store_mode):
     )
 
 
-def examples():
-    """An object of each class that gives its attributes only to objects."""
-    policies = [de.FrequencyRestrictPolicy, de.TimestampRestrictPolicy]
-    tables = [de.Variable(name=each.__name__, restrict_policy=each) for each in policies]
-    return {
-        "Variable": tables[0],
-        "FrequencyRestrictPolicy": tables[0].restrict_policy,
-        "TimestampRestrictPolicy": tables[1].restrict_policy,
-        "shadow_ops.ShadowVariable": de.shadow_ops.ShadowVariable(tables[0]),
-        "keras.layers.Embedding": de.keras.layers.Embedding(1, name="example"),
-    }
-
-
-def public_names():
-    """Each class and function under all its paths, and each class's members under its first."""
-    names, classes, objects = [], set(), examples()
-
-    def is_own(value):
-        home = value.__name__ if inspect.ismodule(value) else getattr(value, "__module__", "")
-        return str(home).startswith(de.__name__)
-
-    def visit(path, owner):
-        members = {**vars(objects.get(path[:-1], owner)), **vars(owner)}
-        for name, value in members.items():
-            if name.startswith("_") or value is de:
-                continue
-            if inspect.isclass(owner):
-                names.append(path + name)
-            elif inspect.ismodule(value):
-                if is_own(value) and path + name in _MODULES:
-                    visit(f"{path}{name}.", value)
-            elif is_own(value) and (
-                hasattr(owner, "__path__") or value.__module__ == owner.__name__
-            ):
-                names.append(path + name)
-                if inspect.isclass(value) and value not in classes:
-                    classes.add(value)
-                    visit(f"{path}{name}.", value)
-
-    visit("", de)
-    return names
-
-
-_MODULES = """data_flow keras keras.callbacks keras.layers keras.models math ragged_embedding_ops
-    shadow_ops train""".split()
-
 if __name__ == "__main__":
+    from public_names import public_names
+
     own, others = map(Path, sys.argv[1:3])
     results = {name: run(own) for name, run in PROGRAMS.items()}
-    results["public_names"] = public_names()
+    results["public_names"] = public_names(de)
     write_object_checkpoint(own)
     for store_mode in range(3):
         write_to_redis(own, int(sys.argv[3]), store_mode)

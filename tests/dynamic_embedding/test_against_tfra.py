@@ -13,6 +13,7 @@ import numpy as np
 import pytest
 import tensorflow as tf
 from dynamic_embedding.ported import SOURCE, programs
+from dynamic_embedding.public_names import examples
 from harness import assert_close, redis_servers
 
 from tfra_compat import dynamic_embedding as de
@@ -48,7 +49,7 @@ def test_gives_tfras_results(tfra, name, tmp_path):
 
 
 def test_the_manual_lists_the_names_that_are_missing(tfra):
-    objects, missing = programs.examples(), set()
+    objects, missing = examples(de), set()
     for name in tfra.results["public_names"]:
         owner, parts = de, name.split(".")
         for count, part in enumerate(parts, 1):
