@@ -34,7 +34,7 @@ class EmbeddingVariable(_de.TrainableWrapper, internals.SaveableObject):
       trainable: Whether lookups have a gradient.
       collections: Those that it also joins.
       caching_device: Refused.
-      name: Made unique in a v1 graph, as that of a variable is. The default is always unique.
+      name: Made unique in a v1 graph, as that of a variable is.
       ktype: The type of the keys, by default int32.
       vtype: The type of the rows, by default float32.
       variable_def: Refused.
@@ -79,12 +79,7 @@ class EmbeddingVariable(_de.TrainableWrapper, internals.SaveableObject):
             raise ValueError("distribute_strategy: make the variable in that strategy's scope")
         if isinstance(embedding_dim, tf.TensorShape):
             (embedding_dim,) = embedding_dim.with_rank(1).as_list()
-        is_eager = tf.executing_eagerly_outside_functions()
-        if is_eager and not name:
-            # Tables of one name draw the same random rows.
-            with tf.init_scope():
-                name = tf.get_default_graph().unique_name("EmbeddingVariable")
-        name = name or "EmbeddingVariable"
+        name, is_eager = name or "EmbeddingVariable", tf.executing_eagerly_outside_functions()
         if not is_eager and not name.endswith("/"):
             name = tf.get_default_graph().unique_name(name, mark_as_used=False)
         name = name.rstrip("/")

@@ -356,3 +356,18 @@ def test_a_step_of_several_ops_keeps_its_order_on_shards_in_a_graph(name):
 def test_embedding_variables_with_no_name_draw_their_own_rows():
     first, second = (ev.EmbeddingVariable(DIM, v1.random_normal_initializer()) for _ in "ab")
     assert (tf.gather(first, 1) != tf.gather(second, 1)).numpy().any()
+
+
+@pytest.mark.parametrize("seed", [None, 0, 5])
+def test_tables_with_no_name_draw_their_own_rows_and_a_seed_repeats_them(seed):
+    def first_rows():
+        tf.random.set_seed(seed)
+        tables = [de.Variable(dim=DIM, initializer=v1.random_normal_initializer()) for _ in "ab"]
+        return [table.lookup(1).numpy().tolist() for table in tables]
+
+    try:
+        (first, second), again = first_rows(), first_rows()
+    finally:
+        tf.random.set_seed(None)
+    assert first != second
+    assert ([first, second] == again) == (seed is not None)

@@ -27,6 +27,8 @@ from tfra_compat.dynamic_embedding.update_rules import innermost, kind_of
 from tfra_compat.explicit import Table
 from tfra_compat.patches import explicit_tables
 
+_DEFAULT_NAMES = ("DynamicEmbedding_Variable", "EmbeddingVariable")
+
 
 def default_partition_fn(keys: Any, shard_num: int) -> tf.Tensor:
     """The Horovod rank that owns each key, as TFRA has it."""
@@ -82,6 +84,7 @@ class Variable(BaseVariable):
         kv_creator = kv_creator or CuckooHashTableCreator()
         _check_arguments(devices, partitioner, kv_creator, restrict_policy)
         kept = {"checkpoint": checkpoint, **kv_creator._table_arguments(len(devices) or 1)}
+        kept["is_unnamed"] = name in _DEFAULT_NAMES
         table = Table(name, dim, key_dtype, value_dtype, initializer, devices or None, **kept)
         super().__init__(table, trainable, checkpoint, is_in_redis="storage" in kept)
         self.shared_name, self.partition_fn = shared_name or f"shared_name.{name}", partitioner

@@ -6,6 +6,7 @@ They are part of the handle, so a table needs no initializer op, and no late wor
 from __future__ import annotations
 
 import inspect
+import itertools
 import zlib
 from typing import Any, NamedTuple
 
@@ -17,6 +18,8 @@ from tfra_compat.explicit.inputs import check_fit
 
 POOL_SIZE = 1 << 14
 MAX_SHARDS = COPIES_OF_A_ROW
+
+_unnamed_tables = itertools.count()
 
 
 class Initial(NamedTuple):
@@ -30,7 +33,7 @@ class Initial(NamedTuple):
         return COPIES_OF_A_ROW if self.is_row else EXPLICIT_ROWS
 
 
-def initial_of(initializer: Any, name: str, dim: int, dtype: tf.DType) -> Initial:
+def initial_of(initializer: Any, name: str, dim: int, dtype: tf.DType, is_unnamed: bool) -> Initial:
     if initializer is None:
         initializer = b"" if dtype == tf.string else np.zeros((), dtype.as_numpy_dtype)
     if inspect.isclass(initializer):
@@ -39,7 +42,7 @@ def initial_of(initializer: Any, name: str, dim: int, dtype: tf.DType) -> Initia
         # Asked for many rows, it would raise, or fill all but the first with its last value.
         initializer = initializer.value
     if callable(initializer):
-        rows = _sample(initializer, name, dim, dtype)
+        rows = _sample(initializer, name, dim, dtype, is_unnamed)
     else:
         rows = _constant(initializer, name, dtype)
         check_fit(rows, dtype, "values", name)
@@ -90,11 +93,15 @@ def _constant(value: Any, name: str, dtype: tf.DType) -> np.ndarray:
     return np.array(value, object if dtype == tf.string else None)
 
 
-def _sample(initializer: Any, name: str, dim: int, dtype: tf.DType) -> np.ndarray:
+def _sample(initializer: Any, name: str, dim: int, dtype: tf.DType, is_unnamed: bool) -> np.ndarray:
     """Rows of the initializer, the same in every process that has the same graph seed."""
     with tf.init_scope():
         user_seed = tf.random.get_seed(0)[0] or 0
-    seed = zlib.crc32(f"{user_seed} {name}".encode()) % (2**31 - 2) + 1
+        source = f"{user_seed} {name}"
+        if is_unnamed and tf.executing_eagerly():
+            # The next op seed, which tf.random.set_seed starts again. Without one, the next number.
+            source += f" {tf.random.get_seed(None)[1] or next(_unnamed_tables)}"
+    seed = zlib.crc32(source.encode()) % (2**31 - 2) + 1
     shape = [max(-(-POOL_SIZE // dim), 2), dim]
     with tf.Graph().as_default():
         tf.set_random_seed(seed)

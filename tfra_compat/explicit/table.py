@@ -53,6 +53,8 @@ class Table(TrackedShards):
       max_rows: A limit on all shards together, for a table without strings. Beyond it, the rows
         that were updated least recently ("lru") or least often ("lfu") are evicted. A restore
         counts anew.
+      is_unnamed: The name is a default, which other eager tables may have too. Tables of one name
+        otherwise draw the same random rows.
     """
 
     def __init__(
@@ -68,6 +70,7 @@ class Table(TrackedShards):
         shared_as: str | None = None,
         max_rows: int | None = None,
         evict: str = "lru",
+        is_unnamed: bool = False,
     ) -> None:
         key_dtype, dtype = tf.as_dtype(key_dtype), tf.as_dtype(dtype)
         inputs.check_declaration(name, dim, key_dtype, dtype)
@@ -81,7 +84,7 @@ class Table(TrackedShards):
         self.name, self.dim, self.key_dtype, self.dtype = name, int(dim), key_dtype, dtype
         self._slots: dict[str, Column] = {}
         location, keeps_live_rows = location_of(storage)
-        initial = initial_of(initializer, name, self.dim, dtype)
+        initial = initial_of(initializer, name, self.dim, dtype, is_unnamed and storage == "memory")
         with tf.init_scope(), tf.name_scope(None):
             self.devices = devices_of(name, devices)
             in_graph = not tf.executing_eagerly()
