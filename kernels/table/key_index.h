@@ -18,6 +18,7 @@
 #include <atomic>
 #include <cmath>
 #include <cstdint>
+#include <optional>
 #include <utility>
 
 #include "kernels/table/chunked_array.h"
@@ -70,11 +71,12 @@ class KeyIndex {
     return bucket ? bucket->rows[slot] : kNoRow;
   }
 
-  // Makes room for `keys` in all. On failure nothing changes.
-  void Reserve(MemoryBudget* budget, size_t keys) {
+  // Makes room for `keys` in all. On failure nothing changes. `ladder` chooses the sizes. Without
+  // it they depend on how many indexes the process has filled before.
+  void Reserve(MemoryBudget* budget, size_t keys, std::optional<uint64_t> ladder = std::nullopt) {
     if (keys > array_.capacity()) {
       if (array_.count == 0) salt_ = NextSalt();
-      const size_t count = BucketsFor(keys);
+      const size_t count = BucketsFor(keys, ladder.value_or(salt_));
       Array larger{Block(budget, count * sizeof(Bucket)), count};
       MoveKeysBelow(kHashes);
       old_ = std::exchange(array_, std::move(larger));
@@ -167,8 +169,8 @@ class KeyIndex {
     return Mix(++indexes);
   }
 
-  size_t BucketsFor(size_t keys) const {
-    double count = std::pow(kGrowth, std::ldexp(salt_ >> 32, -32));
+  static size_t BucketsFor(size_t keys, uint64_t ladder) {
+    double count = std::pow(kGrowth, std::ldexp(ladder >> 32, -32));
     while (static_cast<size_t>(count) * kKeysPerBucket < keys) count *= kGrowth;
     return static_cast<size_t>(count);
   }

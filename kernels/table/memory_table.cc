@@ -26,7 +26,7 @@ const ShardSpec& Checked(const ShardSpec& spec) {
 
 }  // namespace
 
-MemoryTable::MemoryTable(const ShardSpec& spec, size_t max_bytes, std::string name)
+MemoryTable::MemoryTable(const ShardSpec& spec, size_t max_bytes, const std::string& name)
     : spec_(Checked(spec)),
       rows_(spec.rows()),
       row_bytes_(spec.row_bytes()),
@@ -34,7 +34,10 @@ MemoryTable::MemoryTable(const ShardSpec& spec, size_t max_bytes, std::string na
       budget_(max_bytes),
       free_rows_(&budget_, sizeof(Row)),
       enforcer_(spec.policy.IsOn() ? std::make_unique<PolicyEnforcer>(*this) : nullptr),
-      watch_(std::move(name)) {}
+      watch_(name) {
+  uint64_t ladder = std::hash<std::string>()(name) + spec.shard * kSegments;
+  for (Segment& segment : segments_) segment.ladder = Mix(ladder++);
+}
 
 MemoryTable::~MemoryTable() = default;
 
@@ -218,7 +221,8 @@ void MemoryTable::IndexBaseRows() {
   std::array<size_t, kSegments> counts{};
   for (int64_t row = 0; row < rows_; ++row) ++counts[SegmentOf(row)];
   std::array<KeyIndex, kSegments> indexes;
-  for (size_t s = 0; s < kSegments; ++s) indexes[s].Reserve(&budget_, counts[s]);
+  for (size_t s = 0; s < kSegments; ++s)
+    indexes[s].Reserve(&budget_, counts[s], segments_[s].ladder);
   for (int64_t row = 0; row < rows_; ++row)
     indexes[SegmentOf(row)].Insert(row, *dense_start_ + row);
   for (size_t s = 0; s < kSegments; ++s) segments_[s].base = std::move(indexes[s]);

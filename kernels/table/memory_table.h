@@ -69,7 +69,7 @@ class MemoryTable final : public Storage {
 
   // `name` is for the warning that memory is running out.
   explicit MemoryTable(const ShardSpec& spec, size_t max_bytes = PhysicalMemoryBytes(),
-                       std::string name = "");
+                       const std::string& name = "");
   ~MemoryTable() override;
 
   const ShardSpec& spec() const override { return spec_; }
@@ -117,6 +117,7 @@ class MemoryTable final : public Storage {
     mutable SharedMutex mutex;
     KeyIndex own;
     KeyIndex base;
+    uint64_t ladder = 0;  // Of both. The same in every run, and so is the table's size in bytes.
     size_t undeclared = 0;
     uint64_t new_keys = 0;
     size_t promised = 0;  // Room in `own` that updates in their first phase count on.

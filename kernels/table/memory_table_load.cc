@@ -147,8 +147,8 @@ class MemoryTable::Load final : public Loader {
     for (size_t s = 0; s < kSegments; ++s) {
       KeyIndex& own = keeps_own ? table_.segments_[s].own : fresh.own[s];
       KeyIndex& base = keeps_base ? table_.segments_[s].base : fresh.base[s];
-      own.Reserve(&table_.budget_, share(plan.own_rows));
-      base.Reserve(&table_.budget_, share(sparse_base_rows));
+      own.Reserve(&table_.budget_, share(plan.own_rows), table_.segments_[s].ladder);
+      base.Reserve(&table_.budget_, share(sparse_base_rows), table_.segments_[s].ladder);
     }
     const size_t rows =
         (keeps_base ? table_.rows_issued_ : 0) + plan.own_rows + (has_run ? 0 : sparse_base_rows);
@@ -255,8 +255,9 @@ class MemoryTable::Load final : public Loader {
   }
 
   // A row for a new key of `index`, which reads like `base` in the columns `rest`.
-  Row NewRow(KeyIndex& index, int64_t key, Row base, const std::vector<Column*>& rest) {
-    index.Reserve(&table_.budget_, index.size() + 1);
+  Row NewRow(const Segment& segment, KeyIndex& index, int64_t key, Row base,
+             const std::vector<Column*>& rest) {
+    index.Reserve(&table_.budget_, index.size() + 1, segment.ladder);
     if (table_.free_count_ == 0 && table_.rows_issued_ >= reserved_rows_) {
       prefaulter_.reset();
       table_.ReserveRows(table_.rows_issued_ + 1, loading_);
@@ -270,9 +271,9 @@ class MemoryTable::Load final : public Loader {
     Row row = table_.BaseRowOf(segment, key);
     if (row != kNoRow) return row;
     if (table_.run_start_ == kNoRow) {
-      row = NewRow(segment.base, key, kNoRow, rest);
+      row = NewRow(segment, segment.base, key, kNoRow, rest);
     } else {
-      segment.base.Reserve(&table_.budget_, segment.base.size() + 1);
+      segment.base.Reserve(&table_.budget_, segment.base.size() + 1, segment.ladder);
       row = table_.run_start_ + key;
       for (Column* column : rest) CopyCell(*column, key, kNoRow, row);
     }
@@ -283,7 +284,7 @@ class MemoryTable::Load final : public Loader {
   Row OwnRow(Segment& segment, int64_t key, const Usage* usage, const std::vector<Column*>& rest) {
     Row row = table_.WritableRowOf(segment, key);
     if (row == kNoRow) {
-      row = NewRow(segment.own, key, table_.BaseRowOf(segment, key), rest);
+      row = NewRow(segment, segment.own, key, table_.BaseRowOf(segment, key), rest);
       table_.InsertOwn(segment, key, row);
     }
     if (table_.enforcer_ && segment.own.Find(key) == row) table_.enforcer_->Adopt(key, row, usage);

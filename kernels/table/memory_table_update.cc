@@ -141,7 +141,8 @@ class MemoryTable::Updater {
     const size_t keys = segment.own.size() + segment.promised + missing;
     // While keys keep coming and going, they drift from their buckets unless there is room to
     // spare.
-    segment.own.Reserve(&table_.budget_, keys + (table_.spec_.policy.RanksRows() ? keys / 3 : 0));
+    segment.own.Reserve(&table_.budget_, keys + (table_.spec_.policy.RanksRows() ? keys / 3 : 0),
+                        segment.ladder);
     segment.promised += shares_[s].promised = missing;
     if (moving_) ReserveMovingRows(s, entries.size());
   }

@@ -62,4 +62,15 @@ TEST(IndexesThatFillTogetherGrowApart) {
   EXPECT(growths >= 2 * kSegments && growths <= 3 * kSegments && most_at_once <= 3);
 }
 
+TEST(TablesTakeTheSameBytesInWhicheverOrderTheyGrow) {
+  const auto bytes_of_another = [] {
+    MemoryTable table(Unsharded(10, 1));
+    Initialize(table, "w", {1});
+    Update(table, {Rule::kAdd}, {0}, Range(5000), Floats(5000, 1));
+    return table.Stats().bytes;
+  };
+  const size_t first = bytes_of_another();
+  for (int turn = 0; turn < 4; ++turn) EXPECT(bytes_of_another() == first);
+}
+
 }  // namespace tfra_compat::testing
