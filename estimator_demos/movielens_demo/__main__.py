@@ -6,12 +6,14 @@ import argparse
 import shutil
 import sys
 import tempfile
+import textwrap
 from pathlib import Path
 
 from estimator_demos.movielens_demo import ratings, rows
 from estimator_demos.movielens_demo.training import Job, Outcome, TrainingError
 
 BUCKETS = 500
+_SMALL_GAIN = 0.005  # Of AUC.
 
 
 def main() -> None:
@@ -57,6 +59,18 @@ def _compare(data: list[ratings.Rating], steps: int, folder: Path) -> None:
             "then stock": _figures(stock, static_rows),
             "then swapped": _figures(swapped, dynamic_rows),
         }
+    )
+    print(f"\n{textwrap.fill(conclusion(stock, swapped), 80)}")
+
+
+def conclusion(stock: Outcome, swapped: Outcome) -> str:
+    gain = swapped.auc - stock.auc
+    how = "about as good" if abs(gain) < _SMALL_GAIN else "better" if gain > 0 else "worse"
+    return (
+        f"Result: with tfra-compat, the same unedited program is {how} at predicting which movies "
+        f"a user will like. Its AUC is {swapped.auc:.3f}, against {stock.auc:.3f} on stock TensorFlow "
+        f"(0.5 is guessing, and 1 is perfect). On stock TensorFlow, all movies have to share "
+        f"{BUCKETS} embedding rows, and so do all users. With tfra-compat, each gets its own."
     )
 
 

@@ -27,6 +27,17 @@ def test_the_demo_shows_the_swap_pulling_ahead(python, tmp_path):
     assert figures("rows of movie_embeddings")[2] >= len(set(movies)) * 0.99
     assert min(figures("steps per second")) > 0
     assert "swapped user_embeddings" in output
+    ending = " ".join(output.split("\n\n")[-1].split())
+    assert "is better at" in ending and f"{swapped:.3f}, against {stock:.3f} on stock" in ending
+
+
+@pytest.mark.parametrize(("auc", "words"), [(0.6, "is worse at"), (0.701, "is about as good at")])
+def test_the_demo_claims_no_gain_that_it_did_not_see(python, auc, words):
+    program = (
+        "from estimator_demos.movielens_demo.__main__ import Outcome, conclusion\n"
+        f"print(conclusion(Outcome(1, 0.7, 1, None), Outcome(1, {auc}, 1, None)))"
+    )
+    assert words in python("-c", program)
 
 
 @pytest.mark.parametrize(
