@@ -6,7 +6,6 @@
 
 #include <cstddef>
 #include <cstdint>
-#include <string>
 
 namespace tfra_compat::gpu::backend {
 
@@ -19,8 +18,34 @@ struct [[nodiscard]] Result {
 // The type of the TensorFlow devices that can run these kernels.
 extern const char kDeviceType[];
 
-// Says what this machine lacks to run the kernels on that device. Empty if nothing.
-std::string WhatIsMissing(int device);
+// Values of cudaError_t, which backend_cuda.cu checks against CUDA's header.
+enum Status : int {
+  kSuccess = 0,
+  kMemoryAllocation = 2,
+  kStubLibrary = 34,
+  kInsufficientDriver = 35,
+  kCallRequiresNewerDriver = 36,
+  kDevicesUnavailable = 46,
+  kNoDevice = 100,
+  kInvalidDevice = 101,
+  kJitCompilerNotFound = 221,
+  kUnsupportedPtxVersion = 222,
+  kJitCompilationDisabled = 223,
+  kSystemDriverMismatch = 803,
+  kCompatNotSupportedOnDevice = 804,
+};
+
+// What opening a device and loading the kernels has shown. What was not reached stays 0.
+struct Opening {
+  Status status = kSuccess;  // Of the first call that failed.
+  const char* error = "";
+  int driver_cuda = 0, library_cuda = 0;     // 12.4 is 12040.
+  int capability = 0, least_capability = 0;  // 7.5 is 75.
+  int devices = 0;
+  bool shares_addresses = false;
+};
+
+Opening Open(int device);
 
 // For the calls that follow on this thread.
 Result UseDevice(int device);

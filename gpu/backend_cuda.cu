@@ -3,6 +3,7 @@
 
 #include <cuda_runtime.h>
 
+#include <algorithm>
 #include <cub/device/device_radix_sort.cuh>
 #include <type_traits>
 
@@ -39,9 +40,19 @@ Result ResultOf(cudaError_t error) {
 
 cudaStream_t StreamOf(Stream stream) { return static_cast<cudaStream_t>(stream); }
 
-std::string VersionName(int version) {
-  return std::to_string(version / 1000) + "." + std::to_string(version % 1000 / 10);
-}
+static_assert(kSuccess == int{cudaSuccess});
+static_assert(kMemoryAllocation == int{cudaErrorMemoryAllocation});
+static_assert(kStubLibrary == int{cudaErrorStubLibrary});
+static_assert(kInsufficientDriver == int{cudaErrorInsufficientDriver});
+static_assert(kCallRequiresNewerDriver == int{cudaErrorCallRequiresNewerDriver});
+static_assert(kDevicesUnavailable == int{cudaErrorDevicesUnavailable});
+static_assert(kNoDevice == int{cudaErrorNoDevice});
+static_assert(kInvalidDevice == int{cudaErrorInvalidDevice});
+static_assert(kJitCompilerNotFound == int{cudaErrorJitCompilerNotFound});
+static_assert(kUnsupportedPtxVersion == int{cudaErrorUnsupportedPtxVersion});
+static_assert(kJitCompilationDisabled == int{cudaErrorJitCompilationDisabled});
+static_assert(kSystemDriverMismatch == int{cudaErrorSystemDriverMismatch});
+static_assert(kCompatNotSupportedOnDevice == int{cudaErrorCompatNotSupportedOnDevice});
 
 Result SortPairs(Stream stream, const SortJob& job, void* scratch, size_t& scratch_bytes) {
   return ResultOf(cub::DeviceRadixSort::SortPairs(
@@ -53,29 +64,29 @@ Result SortPairs(Stream stream, const SortJob& job, void* scratch, size_t& scrat
 
 const char kDeviceType[] = "GPU";
 
-std::string WhatIsMissing(int device) {
-  int driver = 0, devices = 0;
-  if (ResultOf(cudaDriverGetVersion(&driver)).error || driver == 0) {
-    return "this machine has no NVIDIA driver (libcuda.so.1)";
+Opening Open(int device) {
+  Opening found;
+  found.library_cuda = CUDART_VERSION;
+  found.least_capability = std::min({__CUDA_ARCH_LIST__}) / 10;
+  const auto passes = [&](cudaError_t error) {
+    found.status = static_cast<Status>(error);
+    if (error != cudaSuccess) found.error = ResultOf(error).error;
+    return error == cudaSuccess;
+  };
+  int major = 0, minor = 0, unified = 0;
+  if (passes(cudaDriverGetVersion(&found.driver_cuda)) &&
+      passes(cudaGetDeviceCount(&found.devices)) &&
+      passes(device >= 0 && device < found.devices ? cudaSuccess : cudaErrorInvalidDevice) &&
+      passes(cudaDeviceGetAttribute(&major, cudaDevAttrComputeCapabilityMajor, device)) &&
+      passes(cudaDeviceGetAttribute(&minor, cudaDevAttrComputeCapabilityMinor, device)) &&
+      passes(cudaDeviceGetAttribute(&unified, cudaDevAttrUnifiedAddressing, device))) {
+    found.capability = 10 * major + minor;
+    found.shares_addresses = unified;
+    // The first makes a context, and the second makes the driver load or compile the kernels.
+    cudaFuncAttributes attributes;
+    if (passes(cudaSetDevice(device))) passes(cudaFuncGetAttributes(&attributes, Run<Iota>));
   }
-  if (const char* error = ResultOf(cudaGetDeviceCount(&devices)).error) {
-    return "no GPU is usable: " + std::string(error) + ". The driver supports CUDA " +
-           VersionName(driver) + ", and the package was built with CUDA " +
-           VersionName(CUDART_VERSION);
-  }
-  const std::string name = "GPU " + std::to_string(device);
-  if (device < 0 || device >= devices) {
-    return "there is no " + name + " among the " + std::to_string(devices) + " that CUDA sees";
-  }
-  int unified = 0;
-  cudaFuncAttributes attributes;
-  const char* error = UseDevice(device).error;
-  if (!error) error = ResultOf(cudaFuncGetAttributes(&attributes, Run<Iota>)).error;
-  if (!error)
-    error = ResultOf(cudaDeviceGetAttribute(&unified, cudaDevAttrUnifiedAddressing, device)).error;
-  if (error) return name + " cannot run the kernels, which need compute capability 7.5: " + error;
-  // Copy and pinned memory rely on it.
-  return unified ? "" : name + " does not share an address space with the host";
+  return found;
 }
 
 Result UseDevice(int device) { return ResultOf(cudaSetDevice(device)); }

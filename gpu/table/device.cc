@@ -1,5 +1,6 @@
 #include "gpu/table/device.h"
 
+#include "gpu/table/obstacles.h"
 #include "kernels/table/error.h"
 
 namespace tfra_compat::gpu {
@@ -13,8 +14,10 @@ bool IsCounted(Purpose purpose) { return purpose == Purpose::kCells || purpose =
 }  // namespace
 
 void Device::Require(int ordinal) {
-  const std::string missing = backend::WhatIsMissing(ordinal);
-  if (!missing.empty()) Fail(ErrorCode::kUnimplemented, "GPU storage cannot be used: ", missing);
+  if (const auto obstacle = FindObstacle(ordinal, backend::Open(ordinal))) {
+    Fail(ErrorCode::kUnimplemented, "GPU storage cannot be used: ", obstacle->cause, ". ",
+         obstacle->remedy);
+  }
 }
 
 Device::Device(const tfra_gpu_config& config)

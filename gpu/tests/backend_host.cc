@@ -28,6 +28,8 @@ struct Machine {
   size_t device_bytes = 0, pinned_bytes = 0, device_limit = SIZE_MAX;
   std::atomic<long> launches_before_failure{-1};
   std::atomic<size_t> waits{0};
+  std::optional<Opening> opening;
+  bool loses_updates = false;
 
   size_t& BytesIn(Place place) { return place == Place::kDevice ? device_bytes : pinned_bytes; }
 };
@@ -64,6 +66,9 @@ const char kDeviceType[] = "STAND_IN";
 
 void FailLaunchAfter(int launches) { machine.launches_before_failure = launches; }
 
+void PretendOpening(std::optional<Opening> opening) { machine.opening = opening; }
+void LoseUpdates(bool loses) { machine.loses_updates = loses; }
+
 void LimitDeviceMemory(size_t bytes) {
   const std::lock_guard lock(machine.mutex);
   machine.device_limit = bytes;
@@ -74,8 +79,9 @@ size_t BytesInUse() {
   return machine.device_bytes + machine.pinned_bytes;
 }
 
-std::string WhatIsMissing(int device) {
-  return device == 0 ? "" : "there is no GPU " + std::to_string(device);
+Opening Open(int device) {
+  const Status status = device == 0 ? kSuccess : kInvalidDevice;
+  return machine.opening.value_or(Opening{status, "", 13000, 13000, 90, 75, 1, true});
 }
 
 Result UseDevice(int device) { return {device == 0 ? nullptr : "invalid device ordinal"}; }
@@ -115,6 +121,7 @@ Result Launch(Stream stream, size_t items, const Kernel& kernel) {
   static_assert(std::is_trivially_copyable_v<Kernel> && sizeof(Kernel) < 4000, "CUDA's limits");
   if (items == 0) return {"invalid configuration argument"};
   if (machine.launches_before_failure-- == 0) return {"unspecified launch failure"};
+  if (std::is_same_v<Kernel, ApplyRule> && machine.loses_updates) return {};
   return Enqueue(stream, [=] { Run(items, kernel); });
 }
 

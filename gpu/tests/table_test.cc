@@ -5,6 +5,7 @@
 
 #include "gpu/kernels/index_view.h"
 #include "gpu/tests/on_device.h"
+#include "gpu/trial.h"
 #include "kernels/tests/float_table.h"
 #include "kernels/tests/testing.h"
 
@@ -217,6 +218,11 @@ TEST(GpuSpillsWhatAnAllocatorRefusesAndGivesAllBack) {
     EXPECT(!blocks.empty() && StatsOf(storage).spilled_bytes >= 4000);
   }
   EXPECT(blocks.empty());
+}
+
+TEST(GpuPassesTheDoctorsTrial) {
+  const std::string report = TfraCompatTryGpu(0);
+  Expect(report.empty(), __FILE__, __LINE__, report);
 }
 
 TEST(GpuRefusesByNameWhatItCannotDo) {

@@ -32,7 +32,7 @@ def test_checks_on_the_stand_in():
 
 def test_without_a_gpu_the_error_says_what_is_missing():
     is_built = native.LIBRARY.with_name("_gpu.so").exists()
-    missing = "no NVIDIA driver|no GPU is usable|TensorFlow has no device" if is_built else "nvcc"
+    missing = "GPU storage cannot be used: .*(driver|GPU)" if is_built else "nvcc"
     with fresh_graph({"tables": {"": TableOptions(storage="gpu")}}):
         train(tf.nn.embedding_lookup(make_table(), [1]))
         session = tf.Session(config=tf.ConfigProto(device_count={"GPU": 0}))

@@ -31,8 +31,9 @@ FILES = {
         #include <hiredis/hiredis.h>
         extern "C" int Answer() { return Hiredis(); }
     """,
+    "gpu/backend_cuda.cu": 'extern "C" int Answer() { return RELEASE; }',
     "gpu/nvcc_options.txt": "",
-    "gpu/exports.map": "",
+    "gpu/exports.map": "{ global: Answer; };",
 }
 
 # It logs, waits while there is a gate, and sees only the hiredis and OpenSSL that a test installs.
@@ -44,6 +45,17 @@ case "$*" in
   *ops_0.cc*) while [ -e "$0.gate" ]; do sleep 0.02; done ;;
 esac
 exec {} "$@"
+"""
+
+# It logs, and has the C++ compiler do its work.
+NVCC = """#!/bin/sh
+echo "$*" >> "$0.log"
+case "$1" in
+  --version) echo "Cuda compilation tools, release {release}.0, V{release}.0.1" ;;
+  --options-file) shift 2; exec {compiler} -fPIC -DRELEASE={release} -x c++ "$@" ;;
+  *) for each; do shift; [ "$each" = --no-device-link ] || set -- "$@" "$each"; done
+     exec {compiler} "$@" ;;
+esac
 """
 
 WORKER = """
@@ -67,6 +79,7 @@ class Package:
         self.compiler = folder / "c++"
         self.gate = folder / "c++.gate"
         self.prefix = folder / "hi, redis"
+        self.nvcc = folder / "cuda/nvcc"
         self.workers = []
         self._real_compiler = toolchain.compiler()
         self.compiler.write_text(COMPILER.format(shlex.join(self._real_compiler)))
@@ -87,15 +100,24 @@ class Package:
         os.utime(header, (0, 0))
         return Target(f"2.{minor}.0", build, [f"-I{header.parent}"], [])
 
-    def install_hiredis(self):
-        self._install("hiredis/hiredis.h", "int Hiredis();", hiredis="int Hiredis() { return 7; }")
+    def install_hiredis(self, major=7):
+        """The library's `answer` is the version of the header that it was compiled with."""
+        header = f"#define HIREDIS_MAJOR {major}\nint Same(int);\n#define Hiredis() Same({major})\n"
+        self._install("hiredis/hiredis.h", header, hiredis="int Same(int n) { return n; }")
         os.environ["HIREDIS_PREFIX"] = str(self.prefix)
+
+    def install_nvcc(self, release):
+        """Over any other. The library's `answer` is the release that compiled it."""
+        self.nvcc.parent.mkdir(exist_ok=True)
+        self.nvcc.write_text(NVCC.format(release=release, compiler=shlex.join(self._real_compiler)))
+        self.nvcc.chmod(0o755)
+        os.environ["NVCC"] = str(self.nvcc)
 
     def install_openssl(self):
         self._install("openssl/ssl.h", "", ssl="", crypto="")
 
     def _install(self, header, declarations, **libraries):
-        (self.prefix / "include" / header).parent.mkdir(parents=True)
+        (self.prefix / "include" / header).parent.mkdir(parents=True, exist_ok=True)
         (self.prefix / "include" / header).write_text(declarations)
         (self.prefix / "lib").mkdir(exist_ok=True)
         for name, source in libraries.items():

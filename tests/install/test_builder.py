@@ -44,7 +44,6 @@ def test_a_failure_shows_the_compilers_error_and_keeps_the_old_library(package):
 
 def test_a_storage_that_fails_does_not_stop_the_ops(package, monkeypatch):
     monkeypatch.setenv("NVCC", shutil.which("false"))
-    package.write("gpu/backend_cuda.cu", "")
     names, sources = ["_gpu.so", "_ops.so"], Sources(package.root)
     assert (
         list(builder.build(names, package.tensorflow(15), sources, package.packaged)) == names[:1]

@@ -244,18 +244,6 @@ def test_an_entry_from_another_environment_takes_nothing_away(package):
     assert package.libraries(tensorflow).provide().parent == package.packaged
 
 
-def test_no_storage_is_added_at_the_cost_of_one_that_came_with_the_package(package):
-    tensorflow = package.tensorflow(15)
-    package.install_hiredis()
-    package.build_in_place(tensorflow, "_redis.so")
-    # Any library with a storage's stamp will do for the GPU's.
-    (package.packaged / "_redis.so").rename(package.packaged / "_gpu.so")
-    libraries = package.libraries(tensorflow)
-    with pytest.raises(BuildError, match=r"_gpu\.so would have to be built again"):
-        libraries.add_storages(libraries.provide())
-    assert libraries.provide().parent == package.packaged
-
-
 def test_a_tensorflow_that_is_too_old_is_refused_before_the_compiler_starts(package):
     with pytest.raises(BuildError, match=r"^TensorFlow 2\.11\.0 is too old for tfra_compat"):
         package.libraries(package.tensorflow(11)).provide()

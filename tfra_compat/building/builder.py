@@ -22,6 +22,8 @@ from tfra_compat.building.sources import GPU_EXPORTS, NVCC_OPTIONS, Sources
 from tfra_compat.building.stamp import GPU, OPS, REDIS, Stamp
 from tfra_compat.building.target import Target, digest
 
+NAMED_BY = {REDIS: "HIREDIS_PREFIX", GPU: "NVCC"}
+
 _MOST_JOBS = 8
 _MOST_LINES_SHOWN = 40
 
@@ -34,6 +36,24 @@ def buildable(names: Sequence[str]) -> list[str]:
     except BuildError:
         return []
     return [name for name in names if finders[name]()]
+
+
+def asked_for(storage: str) -> str | None:
+    """The `built_with` of a new build, if the user has named its tools and they are here.
+
+    Tools that are merely on the PATH must not undo an earlier choice, such as a CUDA that is old
+    enough for the driver.
+    """
+    if not os.environ.get(NAMED_BY[storage]) or not buildable([storage]):
+        return None
+    if storage == GPU:
+        return _cuda(toolchain.nvcc_version(toolchain.nvcc() or "nvcc"))
+    flags = toolchain.redis_flags()
+    return flags.found[0] if flags else None
+
+
+def _cuda(version: str) -> str:
+    return f"CUDA {version}"
 
 
 def build(names: Sequence[str], target: Target, sources: Sources, into: Path) -> dict[str, str]:
@@ -62,6 +82,7 @@ class _Recipe(NamedTuple):
     objects: list[Future[Path]]
     linker: list[str]
     link_flags: list[str]
+    built_with: str = ""
     has_tls: bool = False
 
 
@@ -88,27 +109,31 @@ class _Build:
         return _Recipe(objects, self._compiler, [*self._target.link_flags, *late, "-ldl"])
 
     def start_redis(self) -> _Recipe:
-        flags = toolchain.redis_flags() or toolchain.Flags([], [])
-        objects = self._compile("REDIS", flags.compiling) + self._compile("TABLE")
-        return _Recipe(objects, self._compiler, [*flags.linking, "-ldl"], flags.has_tls)
+        flags = toolchain.redis_flags() or toolchain.Flags([], [], ("no hiredis",))
+        mark = self._mark("hiredis", digest(flags.found))
+        objects = self._compile("REDIS", flags.compiling, mark) + self._compile("TABLE")
+        linking = [*flags.linking, "-ldl"]
+        return _Recipe(objects, self._compiler, linking, flags.found[0], flags.has_tls)
 
     def start_gpu(self) -> _Recipe:
         nvcc = [toolchain.nvcc() or "nvcc"]
-        # gpu/gpu.mk makes the same objects.
+        version = toolchain.nvcc_version(nvcc[0])
+        # gpu/gpu.mk makes the same objects, and the same mark.
+        mark = self._mark("nvcc", version)
         command = [*nvcc, "--options-file", NVCC_OPTIONS]
         objects = [
-            self._start(command, file, Path("build", file).with_suffix(".o"), NVCC_OPTIONS)
+            self._start(command, file, Path("build", file).with_suffix(".o"), NVCC_OPTIONS, mark)
             for file in self._sources.files("GPU_DEVICE")
         ]
         objects += self._compile("GPU")
         # Its own CUDA runtime is linked in and hidden, so TensorFlow's may be another version.
         hiding = ["-Xlinker", f"--version-script={GPU_EXPORTS}"]
-        return _Recipe(objects, nvcc, ["--no-device-link", *hiding])
+        return _Recipe(objects, nvcc, ["--no-device-link", *hiding], _cuda(version))
 
     def link(self, name: str, recipe: _Recipe, into: Path) -> None:
         wanted = Stamp.wanted(name, self._target, self._sources)
-        stamp = dataclasses.replace(wanted, has_tls=recipe.has_tls).as_source()
-        jobs = [*recipe.objects, self._compile_text(f"stamp{Path(name).stem}", stamp)]
+        stamp = dataclasses.replace(wanted, has_tls=recipe.has_tls, built_with=recipe.built_with)
+        jobs = [*recipe.objects, self._compile_text(f"stamp{Path(name).stem}", stamp.as_source())]
         objects, linked = [str(job.result()) for job in jobs], self._folder / name
         self._run([*recipe.linker, "-shared", *objects, *recipe.link_flags, "-o", str(linked)])
         into.mkdir(parents=True, exist_ok=True)
@@ -116,24 +141,36 @@ class _Build:
         shutil.copy(self._sources.root / linked, into / f"partial{name}")
         os.replace(into / f"partial{name}", into / name)
 
-    def _compile(self, group: str, flags: Sequence[str] = ()) -> list[Future[Path]]:
+    def _mark(self, tool: str, version: str) -> str:
+        """A file that is as old as the last change of this tool, which a compiler does not list."""
+        mark = f"build/tools/{tool}/{version}"
+        path = self._sources.root / mark
+        if not path.exists():
+            shutil.rmtree(path.parent, ignore_errors=True)
+            path.parent.mkdir(parents=True, exist_ok=True)
+            path.touch()
+        return mark
+
+    def _compile(self, group: str, flags: Sequence[str] = (), *also: str) -> list[Future[Path]]:
         """The files of a pattern are compiled as one, because most of the time goes to headers."""
         texts = [
             "".join(f'#include "{file}"\n' for file in unit) for unit in self._sources.units(group)
         ]
         return [
-            self._compile_text(f"{group.lower()}_{number}", text, flags)
+            self._compile_text(f"{group.lower()}_{number}", text, flags, *also)
             for number, text in enumerate(texts)
         ]
 
-    def _compile_text(self, name: str, text: str, flags: Sequence[str] = ()) -> Future[Path]:
+    def _compile_text(
+        self, name: str, text: str, flags: Sequence[str] = (), *also: str
+    ) -> Future[Path]:
         source = f"build/ops/{name}.cc"
         path = self._sources.root / source
         if not path.exists() or path.read_text() != text:
             path.parent.mkdir(parents=True, exist_ok=True)
             path.write_text(text)
         output = self._folder / (digest(flags) if flags else "") / f"{name}.o"
-        return self._start([*self._command, *flags], source, output)
+        return self._start([*self._command, *flags], source, output, *also)
 
     def _start(self, command: list[str], source: str, output: Path, *also: str) -> Future[Path]:
         def compile_if_needed() -> Path:

@@ -15,7 +15,7 @@ from pathlib import Path
 from tfra_compat.building import builder, cache, releases, toolchain
 from tfra_compat.building.errors import BuildError, announce
 from tfra_compat.building.sources import Sources
-from tfra_compat.building.stamp import OPS, REDIS, STORAGES, Stamp, has_tls
+from tfra_compat.building.stamp import OPS, REDIS, STORAGES, Stamp, built_with, has_tls
 from tfra_compat.building.target import Target, digest
 
 PACKAGED = Path(__file__).resolve().parents[1] / "native"
@@ -78,23 +78,25 @@ class Libraries:
         return entry / OPS
 
     def add_storages(self, ops: Path) -> Path:
-        """Builds the storages that `ops`, which is known to load, lacks and could now have."""
+        """Builds the storages that `ops`, which is known to load, lacks and could now have.
+
+        Also those for which the user now names other tools than they were built with.
+        """
         if not self._addable(ops.parent):
             return ops
-        for name in STORAGES if ops.parent == self._packaged else ():
-            if self._works(ops.with_name(name)) and not builder.buildable([name]):
-                raise BuildError(
-                    f"The package's {name} would have to be built again, and its tools are missing."
-                )
         try:
             entry = cache.writable(self._entry_name)
             with cache.locked(entry):
-                self._fill(entry, "more storages are possible here")
+                self._fill(entry, "this machine's tools for the storages have changed")
         except OSError as error:
             raise BuildError(str(error)) from None
         return entry / OPS
 
     def _fill(self, entry: Path, reason: str) -> None:
+        # The entry will outrank the package, and the tools for its storages may not be here.
+        for name in STORAGES:
+            if not self._works(entry / name) and self._works(self._packaged / name):
+                cache.publish(self._packaged / name, entry)
         names = self._addable(entry)
         # Last, because a reader that finds the ops takes the entry as finished.
         names += [] if self._fits(entry / OPS) else [OPS]
@@ -113,14 +115,19 @@ class Libraries:
             failures = builder.build(names, self._target, sources, scratch)
             for name in names:
                 if name in failures:
-                    announce(f"warning: there will be no {name}, because {failures[name]}")
+                    announce(f"warning: {name} was not built, because {failures[name]}")
                 elif name != OPS or not self._fits(entry / OPS):
                     cache.publish(scratch / name, entry)
 
     def _addable(self, folder: Path) -> list[str]:
         lacking = [name for name in STORAGES if not self._works(folder / name)]
         names = builder.buildable(lacking)
-        if REDIS not in lacking and not has_tls(folder / REDIS) and toolchain.can_build_tls():
+        names += [name for name in STORAGES if name not in lacking and other_tools(folder / name)]
+        if (
+            REDIS not in lacking + names
+            and not has_tls(folder / REDIS)
+            and toolchain.can_build_tls()
+        ):
             names.append(REDIS)
         return names
 
@@ -148,6 +155,12 @@ class Libraries:
         if found.sources != wanted.sources:
             return "the package's ops are not from its sources"
         return f"the package's ops are for another build of TensorFlow {found.version}"
+
+
+def other_tools(storage: Path) -> str | None:
+    """What the user asks this library to be built with, unless it was."""
+    asked = builder.asked_for(storage.name)
+    return None if asked == built_with(storage) else asked
 
 
 def load_error(storage: Path) -> str | None:

@@ -23,7 +23,11 @@ _MARK = "tfra_compat stamp 1: "
 
 @dataclasses.dataclass(frozen=True)
 class Stamp:
-    """The storages include no header of TensorFlow's, so they have no `version` or `build`."""
+    """The storages include no header of TensorFlow's, so they have no `version` or `build`.
+
+    `built_with` is a storage's CUDA or hiredis. Like `has_tls`, it has no say in whether a library
+    fits: a machine that only runs one has neither, and an import does not look for them.
+    """
 
     platform: str
     sources: str
@@ -31,6 +35,7 @@ class Stamp:
     version: str = ""
     build: str = ""
     has_tls: bool = dataclasses.field(default=False, compare=False)
+    built_with: str = dataclasses.field(default="", compare=False)
 
     @classmethod
     def wanted(cls, library: str, target: Target, sources: Sources) -> Stamp:
@@ -54,3 +59,8 @@ class Stamp:
 def has_tls(library: Path) -> bool:
     found = Stamp.read(library)
     return found is not None and found.has_tls
+
+
+def built_with(library: Path) -> str:
+    found = Stamp.read(library)
+    return found.built_with if found else ""

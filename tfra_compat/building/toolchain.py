@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import os
+import re
 import shlex
 import shutil
 import subprocess
@@ -27,8 +28,11 @@ GET_NVCC = "Install the CUDA toolkit, and put nvcc on the PATH or name it with N
 
 @dataclasses.dataclass(frozen=True)
 class Flags:
+    """`found` has the name, version and place of each library."""
+
     compiling: list[str]
     linking: list[str]
+    found: tuple[str, ...] = ()
     has_tls: bool = False
 
 
@@ -52,6 +56,12 @@ def nvcc() -> str | None:
     return _program(os.environ.get("NVCC") or "nvcc")
 
 
+def nvcc_version(program: str) -> str:
+    """Such as 13.0.88. gpu/gpu.mk reads it in the same way."""
+    found = re.search(r", V([0-9.]+)", _output([program, "--version"]) or "")
+    return found[1] if found else "unknown"
+
+
 def redis_flags() -> Flags | None:
     """For hiredis, and for OpenSSL if that is there too."""
     if not (hiredis := _dependency("hiredis/hiredis.h", "hiredis")):
@@ -61,6 +71,7 @@ def redis_flags() -> Flags | None:
     return Flags(
         [*hiredis.compiling, *tls.compiling, "-DTFRA_COMPAT_HAS_OPENSSL"],
         [*hiredis.linking, *tls.linking],
+        hiredis.found + tls.found,
         has_tls=True,
     )
 
@@ -82,15 +93,34 @@ def _dependency(header: str, *names: str) -> Flags | None:
     prefixes = [os.environ.get("HIREDIS_PREFIX"), os.environ.get("CONDA_PREFIX"), sys.prefix]
     if sys.platform == "darwin":
         prefixes.append("/opt/homebrew")
-    candidates = [_under(os.path.abspath(prefix), names) for prefix in prefixes if prefix]
+    places = [os.path.abspath(prefix) for prefix in prefixes if prefix]
+    candidates = {place: _under(place, names) for place in places}
+    candidates["the system"] = Flags([], [f"-l{name}" for name in names])
     with tempfile.TemporaryDirectory() as folder:
-        for flags in [*candidates, Flags([], [f"-l{name}" for name in names])]:
-            source = ["-include", header, "-x", "c++", os.devnull, "-x", "none"]
-            probe = [*compiler(), "-shared", *flags.compiling, *source, *flags.linking]
-            with contextlib.suppress(OSError, subprocess.CalledProcessError):
-                subprocess.run([*probe, "-o", f"{folder}/probe"], capture_output=True, check=True)
-                return flags
+        for place, flags in candidates.items():
+            reading = [*compiler(), *flags.compiling, "-include", header, "-x", "c++", os.devnull]
+            linking = ["-shared", "-x", "none", *flags.linking, "-o", f"{folder}/probe"]
+            if _output([*reading, *linking]) is not None:
+                version = _version_in(_output([*reading, "-E", "-dM"]) or "")
+                name = header.partition("/")[0]
+                return dataclasses.replace(flags, found=(f"{name} {version} from {place}",))
     return None
+
+
+def _version_in(macros: str) -> str:
+    parts = dict(re.findall(r"#define (?:HIREDIS|OPENSSL_VERSION)_([A-Z]+) +(\d+)", macros))
+    return ".".join(parts.get(part, "?") for part in ("MAJOR", "MINOR", "PATCH"))
+
+
+def _output(command: list[str]) -> str | None:
+    """None if it fails."""
+    try:
+        result = subprocess.run(
+            command, stdin=subprocess.DEVNULL, capture_output=True, text=True, errors="replace"
+        )
+    except OSError:
+        return None
+    return None if result.returncode else result.stdout
 
 
 def _under(prefix: str, names: tuple[str, ...]) -> Flags:

@@ -8,8 +8,9 @@ from collections.abc import Callable
 from pathlib import Path
 
 from tfra_compat import versions
-from tfra_compat.building import libraries, releases, stamp, target, toolchain
+from tfra_compat.building import builder, libraries, releases, stamp, target, toolchain
 from tfra_compat.building.errors import BuildError, announce
+from tfra_compat.cli.checks import gpus
 from tfra_compat.cli.checks.finding import NOTE, OK, PROBLEM, Finding
 from tfra_compat.cli.checks.host import version_of
 
@@ -76,14 +77,10 @@ def redis_tls() -> Finding:
 def gpu() -> Finding:
     import tensorflow as tf
 
-    devices = tf.config.list_physical_devices("GPU")
     library = _storage("gpu", stamp.GPU, toolchain.GET_NVCC)
-    detail = f"{library.detail}. TensorFlow sees {len(devices) or 'no'} GPU"
-    detail += "s" if len(devices) > 1 else ""
-    if devices:
-        return Finding("gpu", library.status, detail, library.remedy, library.path)
-    needs = f"A GPU needs NVIDIA's driver, and 'tensorflow[and-cuda]=={tf.__version__}'."
-    return Finding("gpu", NOTE, detail, f"{needs}\n{library.remedy}".strip(), library.path)
+    # Each name ends in CUDA's number for that GPU.
+    seen = [int(each.name.rpartition(":")[2]) for each in tf.config.list_physical_devices("GPU")]
+    return gpus.examine(library, seen, tf.__version__)
 
 
 def self_test() -> Finding:
@@ -109,6 +106,8 @@ CHECKS: dict[str, Callable[[], Finding]] = {
     "gpu": gpu,
     "self-test": self_test,
 }
+# Seconds for those that call NVIDIA's driver, which can hang. The others may wait for a build.
+PATIENCE = {"gpu": gpus.PATIENCE + 60, "self-test": 600}
 
 
 def remedy(check: str) -> str:
@@ -119,7 +118,7 @@ def remedy(check: str) -> str:
             "do not fit it, and an illegal instruction means a CPU without AVX."
         )
     if check == "gpu":
-        return "Check NVIDIA's driver with nvidia-smi. CUDA_VISIBLE_DEVICES= hides the GPUs."
+        return f"{gpus.CHECK_DRIVER} CUDA_VISIBLE_DEVICES= hides the GPUs."
     return (
         "Do not train here until this passes. Use a tested TensorFlow, check that CXX suits it, "
         "and install tfra_compat again."
@@ -146,4 +145,9 @@ def _storage(check: str, name: str, get_tools: str) -> Finding:
         return Finding(check, NOTE, f"{name} is not built", mend)
     if error := libraries.load_error(path):
         return Finding(check, NOTE, f"{name} does not load: {error}", mend)
-    return Finding(check, OK, f"{name} loads", path=str(path))
+    detail = f"{name} loads, and was built with {stamp.built_with(path)}"
+    if asked := libraries.other_tools(path):
+        variable = builder.NAMED_BY[name]
+        mend = f"The build with {asked}, which {variable} names, failed. Mend it, or unset that."
+        return Finding(check, NOTE, detail, mend, str(path))
+    return Finding(check, OK, detail, path=str(path))
