@@ -1,4 +1,5 @@
 # Every target does its own set-up. It needs Python 3.9 to 3.11, g++ and make.
+# Each step prints one line, and keeps its output in build/logs. V=1 shows all commands and output.
 #
 #   make demo       MovieLens with and without the swap, side by side
 #   make demo-cluster  a chief, workers, parameter servers and an evaluator on this machine
@@ -24,6 +25,9 @@
 #   make install    only the environment in .venv, with the ops built
 #   make install-redis  the same, with hiredis and a redis-server in .venv-redis
 #   make clean      remove what was compiled
+
+include tests/steps/steps.mk
+ifndef STARTS_AGAIN
 
 PYTHON ?= python3 python3.11 python3.10 python3.9 python
 VENV ?= .venv
@@ -52,16 +56,18 @@ PROGRAM_TESTS := $(addprefix tests/,cli cluster demos dynamic_embedding gpu inst
                                     manual planning redis_storage stores tf1)
 
 test-python: install
-	$(PYTEST) $(addprefix --ignore=,$(PROGRAM_TESTS)) $(PYTEST_ARGS)
+	$(call step,Running the Python tests) \
+	  $(PYTEST) $(addprefix --ignore=,$(PROGRAM_TESTS)) $(PYTEST_ARGS)
 
 test-programs: install
-	$(PYTEST) $(PROGRAM_TESTS) $(PYTEST_ARGS)
+	$(call step,Running the tests of whole programs) $(PYTEST) $(PROGRAM_TESTS) $(PYTEST_ARGS)
 
 test-plans: install
-	$(BIN)/python -m pytest tests/demos/check_plans.py
+	$(call step,Planning every demo) $(BIN)/python -m pytest tests/demos/check_plans.py
 
 test-generated: install
-	PYTHONPATH=tests $(BIN)/python -m harness.programs 2000
+	$(call step,Comparing generated programs with stock TensorFlow) \
+	  PYTHONPATH=tests $(BIN)/python -m harness.programs 2000
 
 bench: install $(TFRA_VENV)/.has-tfra
 	$(BIN)/python -m benchmarks.speed --tfra-python $(TFRA_VENV)/bin/python $(BENCH_ARGS)
@@ -104,17 +110,22 @@ $(BIN)/pip $(TFRA_VENV)/bin/pip:
 
 # One stamp per extra. TensorFlow is named again, or an extra could bring a NumPy that breaks it.
 $(VENV)/.has-dev $(VENV)/.has-demo $(VENV)/.has-plots: $(VENV)/.has-%: pyproject.toml setup.py | $(BIN)/pip
-	$(BIN)/python -m pip install $(BUILD_REQUIRES)
-	$(BIN)/python -m pip install --no-build-isolation $(BUILD_REQUIRES) -e '.[$*]'
+	$(call step,Installing TensorFlow into $(VENV) for $*) $(BIN)/python -m pip install $(BUILD_REQUIRES)
+	$(call step,Installing tfra-compat[$*] and compiling its C++ (minutes at first)) \
+	  $(BIN)/python -m pip install --no-build-isolation $(BUILD_REQUIRES) -e '.[$*]'
 	touch $@
 
 # TFRA patches TensorFlow when imported, so it gets an environment of its own.
 $(TFRA_VENV)/.has-tfra: benchmarks/requirements-tfra.txt | $(TFRA_VENV)/bin/pip
-	$(TFRA_VENV)/bin/python -m pip install -r $<
+	$(call step,Installing TFRA into $(TFRA_VENV)) $(TFRA_VENV)/bin/python -m pip install -r $<
 	touch $@
 
-$(OPS): tfra_compat/building/builder.py | $(VENV)/.has-$(if $(filter demo,$(MAKECMDGOALS)),demo,dev)
-	$(BIN)/python setup.py --quiet build_ext --inplace
+# build/tools/TOOL/VERSION is as old as the last change of that tool. builder.py keeps these too.
+build/tools/%:
+	test -e $@ || { rm -rf $(@D) && mkdir -p $(@D) && touch $@; }
+
+$(OPS): $(wildcard tfra_compat/building/*.py) | $(VENV)/.has-$(if $(filter demo,$(MAKECMDGOALS)),demo,dev)
+	$(call step,Bringing the compiled ops up to date) $(BIN)/python setup.py --quiet build_ext --inplace
 	touch $@
 
 include kernels/kernels.mk
@@ -137,17 +148,19 @@ C_LIBRARY = $(abspath $(LIBTENSORFLOW))
 $(LIBTENSORFLOW)/lib/libtensorflow.so:
 	@command -v micromamba >/dev/null || { \
 	  echo "There is no $@. Install micromamba, or set LIBTENSORFLOW." >&2; exit 1; }
-	micromamba create --yes --quiet --prefix $(C_LIBRARY) --override-channels --channel conda-forge \
+	$(call step,Installing TensorFlow's C library) \
+	  micromamba create --yes --quiet --prefix $(C_LIBRARY) --override-channels --channel conda-forge \
 	  'libtensorflow=2.15.*=cpu*'
 
 # The library brings its own C++ runtime, which may be newer than the linker's.
 build/serve: tests/serving/c_api/serve.c | $(LIBTENSORFLOW)/lib/libtensorflow.so
 	@mkdir -p $(@D)
-	$(CC) -std=c11 -Wall -Wextra -isystem $(C_LIBRARY)/include $< -o $@ -L$(C_LIBRARY)/lib \
+	$(call step,Compiling $<) \
+	  $(CC) -std=c11 -Wall -Wextra -isystem $(C_LIBRARY)/include $< -o $@ -L$(C_LIBRARY)/lib \
 	  -Wl,-rpath,$(C_LIBRARY)/lib,--allow-shlib-undefined -ltensorflow -ltensorflow_framework
 
 test-c-api: install build/serve
-	$(BIN)/python -m pytest tests/serving/c_api/check_answers.py
+	$(call step,Serving exports from C) $(BIN)/python -m pytest tests/serving/c_api/check_answers.py
 
 # Static checks
 
@@ -156,14 +169,16 @@ LINKS := build/typecheck/tfra_compat
 
 # patches/ is installed as tfra_compat.patches, so mypy is shown a tree of links in that shape.
 lint: $(VENV)/.has-dev
-	$(BIN)/ruff check .
-	$(BIN)/ruff format --check .
+	$(call step,Checking Python with ruff) $(BIN)/ruff check .
+	$(call step,Checking the layout of Python) $(BIN)/ruff format --check .
 	rm -rf $(LINKS) && mkdir -p $(dir $(LINKS))
 	cp -rs "$$PWD/tfra_compat" $(LINKS) && cp -rs "$$PWD/patches" $(LINKS)/patches
-	$(BIN)/mypy $(LINKS) benchmarks estimator_demos/*_demo
-	$(BIN)/clang-format --dry-run --Werror $(CXX_FILES)
+	$(call step,Checking types with mypy) $(BIN)/mypy $(LINKS) benchmarks estimator_demos/*_demo
+	$(call step,Checking the layout of C++) $(BIN)/clang-format --dry-run --Werror $(CXX_FILES)
 
 format: $(VENV)/.has-dev
-	$(BIN)/ruff check --select I --fix .
-	$(BIN)/ruff format .
-	$(BIN)/clang-format -i $(CXX_FILES)
+	$(call step,Sorting imports) $(BIN)/ruff check --select I --fix .
+	$(call step,Laying out Python) $(BIN)/ruff format .
+	$(call step,Laying out C++) $(BIN)/clang-format -i $(CXX_FILES)
+
+endif

@@ -35,7 +35,8 @@ build/units/%.cc: %/.
 TABLE_TESTS := $(SOURCES_TABLE) $(SOURCES_CHECKPOINT) $(wildcard $(SOURCES_TESTS))
 
 define TABLE_VARIANT
-COMPILE_$(1) = $$(call compiler,$(1)) $$(TABLE_FLAGS) $$($(1)_FLAGS) -MMD -MP -c $$< -o $$@
+COMPILE_$(1) = $$(call step,Compiling $$* for the $(1) build) \
+  $$(call compiler,$(1)) $$(TABLE_FLAGS) $$($(1)_FLAGS) -MMD -MP -c $$< -o $$@
 
 build/table/$(1)/%/unit.o: build/units/%.cc kernels/sources.bzl kernels/kernels.mk | $$($(1)_TOOLS)
 	@mkdir -p $$(@D)
@@ -47,7 +48,7 @@ build/table/$(1)/%.o: %.cc kernels/sources.bzl kernels/kernels.mk | $$($(1)_TOOL
 	$$(COMPILE_$(1)) $$(if $$(filter %_test.cc,$$<),-O1)
 
 build/table/$(1)/tests: $$(call objects,$(1),$$(TABLE_TESTS))
-	$$(call compiler,$(1)) -pthread $$($(1)_FLAGS) $$^ -ldl -o $$@
+	$$(call step,Linking $$@) $$(call compiler,$(1)) -pthread $$($(1)_FLAGS) $$^ -ldl -o $$@
 endef
 $(foreach variant,plain address thread,$(eval $(call TABLE_VARIANT,$(variant))))
 -include $(shell find build/table -name '*.d' 2>/dev/null)
@@ -55,7 +56,7 @@ $(foreach variant,plain address thread,$(eval $(call TABLE_VARIANT,$(variant))))
 .PHONY: test-table sanitize sanitize-table sanitize-thread sanitize-address
 
 test-table: build/table/plain/tests
-	$<
+	$(call step,Running the hash table's C++ tests) $<
 
 # Sanitizer runtimes crash at random under the wide address randomisation of recent kernels.
 # Containers may forbid turning it off.
@@ -64,4 +65,4 @@ FIXED_ADDRESSES = $(shell setarch -R true 2>/dev/null && echo setarch -R)
 sanitize: sanitize-table
 sanitize-table: sanitize-thread sanitize-address
 sanitize-thread sanitize-address: sanitize-%: build/table/%/tests
-	$(FIXED_ADDRESSES) $<
+	$(call step,Running the hash table's tests under the $* sanitizer) $(FIXED_ADDRESSES) $<

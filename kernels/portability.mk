@@ -17,7 +17,8 @@ endif
 $(AARCH64)/.has-tools:
 	@command -v micromamba >/dev/null || { \
 	  echo "Install g++-aarch64-linux-gnu and qemu-user, or install micromamba." >&2; exit 1; }
-	micromamba create --yes --quiet --prefix '$(abspath $(@D))' --override-channels \
+	$(call step,Installing a compiler for Arm and QEMU) \
+	  micromamba create --yes --quiet --prefix '$(abspath $(@D))' --override-channels \
 	  --channel conda-forge gxx_impl_linux-aarch64 qemu-execve-aarch64
 	touch $@
 
@@ -29,7 +30,8 @@ $(eval $(call TABLE_VARIANT,aarch64))
 arm_folder_of = $(dir $(abspath $(shell $(aarch64_CXX) -print-file-name=$(1))))
 
 test-aarch64: build/table/aarch64/tests
-	$(QEMU) -L '$(call arm_folder_of,ld-linux-aarch64.so.1)..' \
+	$(call step,Running the hash table's tests under QEMU) \
+	  $(QEMU) -L '$(call arm_folder_of,ld-linux-aarch64.so.1)..' \
 	  -E LD_LIBRARY_PATH='$(call arm_folder_of,libstdc++.so.6)' $<
 
 # Zig's compiler is Clang with libc++ and the system headers of macOS.
@@ -42,7 +44,7 @@ macos_TOOLS := $(ZIG)/.has-zig $(REDIS)/.has-redis
 $(eval $(call TABLE_VARIANT,macos))
 
 $(ZIG)/.has-zig: | $(VENV)/.has-dev
-	$(BIN)/python -m pip install --upgrade --target $(ZIG) 'ziglang==0.17.*'
+	$(call step,Installing Zig) $(BIN)/python -m pip install --upgrade --target $(ZIG) 'ziglang==0.17.*'
 	touch $@
 
 check-macos: $(call objects,macos,$(TABLE_TESTS) $(SOURCES_OPS) $(SOURCES_REDIS))

@@ -11,7 +11,8 @@ BAZEL ?= JAVA_HOME='$(BAZEL_PREFIX)/lib/jvm' LD_LIBRARY_PATH='$(BAZEL_PREFIX)/li
 $(BAZEL_ENV)/.has-bazel:
 	@command -v micromamba >/dev/null || { \
 	  echo "Install micromamba, or name your own Bazel with BAZEL=bazel." >&2; exit 1; }
-	micromamba create --yes --quiet --prefix '$(BAZEL_PREFIX)' --override-channels \
+	$(call step,Installing Bazel) \
+	  micromamba create --yes --quiet --prefix '$(BAZEL_PREFIX)' --override-channels \
 	  --channel conda-forge 'bazel=6.5.0'
 	touch $@
 
@@ -23,8 +24,9 @@ BAZEL_OFFLINE ?= $(foreach name,rules_cc rules_java,\
 # With --batch, no server stays behind.
 test-bazel: $(VENV)/.has-dev $(REDIS)/.has-redis \
             $(if $(filter file,$(origin BAZEL)),$(BAZEL_ENV)/.has-bazel)
-	PYTHON_BIN_PATH='$(abspath $(BIN))/python' HIREDIS_PREFIX='$(abspath $(REDIS))' \
+	$(call step,Building and testing with Bazel) \
+	  PYTHON_BIN_PATH='$(abspath $(BIN))/python' HIREDIS_PREFIX='$(abspath $(REDIS))' \
 	  $(BAZEL) --batch --output_user_root='$(CURDIR)/build/bazel' test $(BAZEL_OFFLINE) \
 	  --symlink_prefix=build/bazel- --test_output=errors //:all
-	PYTHONPATH=tests/bazel $(BIN)/python -m pytest -p with_bazel_ops \
+	$(call step,Using what Bazel built) PYTHONPATH=tests/bazel $(BIN)/python -m pytest -p with_bazel_ops \
 	  tests/bazel/check_bazel.py $(PYTEST_ARGS)

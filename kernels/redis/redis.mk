@@ -8,15 +8,17 @@ REDIS_TESTS_SOURCES := $(SOURCES_REDIS) $(SOURCES_TABLE) $(wildcard kernels/redi
 # By its path: a conda folder also has a C++ runtime that must not be linked.
 HIREDIS = $(or $(wildcard $(REDIS)/lib/libhiredis.so),-lhiredis) -Wl,-rpath,$(abspath $(REDIS))/lib
 
-.PHONY: install-redis bench-redis sanitize-redis
+.PHONY: install-redis bench-redis sanitize-redis sanitize-redis-address sanitize-redis-thread
 
 $(REDIS)/.has-redis:
-	kernels/redis/obtain.sh $(REDIS) $(REDIS_FROM)
+	$(call step,Installing Redis and hiredis into $(REDIS)) kernels/redis/obtain.sh $(REDIS) $(REDIS_FROM)
 	touch $@
 
 $(REDIS_LIBRARY): $(wildcard $(SOURCES_REDIS)) $(REDIS)/.has-redis $(OPS)
-	$(BIN)/python setup.py --quiet build_ext --inplace
+	$(call step,Compiling Redis storage) $(BIN)/python setup.py --quiet build_ext --inplace
 	touch $@
+
+$(OPS): build/tools/HIREDIS_PREFIX/$(firstword $(shell echo '$(HIREDIS_PREFIX)' | cksum))
 
 install-redis: install $(REDIS_LIBRARY)
 test-python: install-redis
@@ -31,13 +33,13 @@ $$(call objects,$(1),$$(SOURCES_REDIS)): TABLE_FLAGS += -isystem $(REDIS)/includ
 $$(call objects,$(1),$$(SOURCES_REDIS)): $(REDIS)/.has-redis
 
 build/table/$(1)/redis_tests: $$(call objects,$(1),$$(REDIS_TESTS_SOURCES))
-	$$(CXX) -pthread $$($(1)_FLAGS) $$^ $$(HIREDIS) -ldl -o $$@
+	$(call step,Linking $$@) $$(CXX) -pthread $$($(1)_FLAGS) $$^ $$(HIREDIS) -ldl -o $$@
 endef
 $(foreach variant,plain address thread,$(eval $(call REDIS_VARIANT,$(variant))))
 
 sanitize: sanitize-redis
-sanitize-redis: build/table/address/redis_tests build/table/thread/redis_tests | install
-	for program in $^; do \
-	  REDIS_TESTS=$$program $(FIXED_ADDRESSES) $(BIN)/python -m pytest -q \
-	    tests/redis_storage/test_storage_suite.py -k standalone || exit 1; \
-	done
+sanitize-redis: sanitize-redis-address sanitize-redis-thread
+sanitize-redis-address sanitize-redis-thread: sanitize-redis-%: build/table/%/redis_tests | install
+	$(call step,Running Redis storage's tests under the $* sanitizer) \
+	  REDIS_TESTS=$< $(FIXED_ADDRESSES) $(BIN)/python -m pytest -q \
+	  tests/redis_storage/test_storage_suite.py -k standalone

@@ -5,7 +5,8 @@ TFRA_ALONE := .venv-tfra-alone
 
 $(TFRA_ALONE)/.has-tfra: benchmarks/requirements-tfra.txt | $(VENV)/.has-dev
 	rm -rf $(TFRA_ALONE)
-	$(BIN)/python -m pip install --no-deps --target $(TFRA_ALONE) --constraint $< \
+	$(call step,Installing TFRA into $(TFRA_ALONE)) \
+	  $(BIN)/python -m pip install --no-deps --target $(TFRA_ALONE) --constraint $< \
 	  setuptools tensorflow-recommenders-addons
 	touch $@
 

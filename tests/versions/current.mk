@@ -26,7 +26,9 @@ test-current-all: CURRENT_TESTS = $(CROSSING_TESTS) $(addprefix tests/,demos tf1
 test-current test-current-all: install $(CURRENT_VENV)/.has-wheel
 	rm -rf $(CURRENT_CHECKOUT) && mkdir -p $(CURRENT_CHECKOUT)
 	cp -R benchmarks estimator_demos tests pyproject.toml $(CURRENT_CHECKOUT)
-	cd $(CURRENT_CHECKOUT) && $(CURRENT_ENV) OTHER_PYTHON='$(abspath $(BIN))/python' \
-	  PYTHONPATH="$$PWD/tests" PYTEST_PLUGINS=with_estimator \
+	$(call step,Running the tests on the current TensorFlow) \
+	  sh -c 'cd $(CURRENT_CHECKOUT) && exec env "$$@"' - \
+	  $(CURRENT_ENV) OTHER_PYTHON='$(abspath $(BIN))/python' \
+	  PYTHONPATH='$(abspath $(CURRENT_CHECKOUT))/tests' PYTEST_PLUGINS=with_estimator \
 	  $(CURRENT_VENV)/bin/python -m pytest --numprocesses=auto --maxprocesses=4 --dist=loadfile \
 	  $(CURRENT_TESTS) $(PYTEST_ARGS)

@@ -8,5 +8,6 @@ RELEASE_TESTS ?= @tests/versions/core_tests.txt
 .PHONY: test-release
 
 test-release: | $(BIN)/pip
-	$(CLEAN_INSTALL) source --release $(TF) --installer $(INSTALLER) \
+	$(call step,Installing and testing beside TensorFlow $(TF)) \
+	  $(CLEAN_INSTALL) source --release $(TF) --installer $(INSTALLER) \
 	  --extras $(EXTRAS) --pytest $(RELEASE_TESTS) $(PYTEST_ARGS)
