@@ -111,7 +111,7 @@ $(BIN)/pip $(TFRA_VENV)/bin/pip:
 # One stamp per extra. TensorFlow is named again, or an extra could bring a NumPy that breaks it.
 $(VENV)/.has-dev $(VENV)/.has-demo $(VENV)/.has-plots: $(VENV)/.has-%: pyproject.toml setup.py | $(BIN)/pip
 	$(call step,Installing TensorFlow into $(VENV) for $*) $(BIN)/python -m pip install $(BUILD_REQUIRES)
-	$(call step,Installing tfra-compat[$*] and compiling its C++ (minutes at first)) \
+	$(call step,Installing tfra-compat[$*] and compiling its C++) \
 	  $(BIN)/python -m pip install --no-build-isolation $(BUILD_REQUIRES) -e '.[$*]'
 	touch $@
 

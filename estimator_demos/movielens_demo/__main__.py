@@ -68,9 +68,9 @@ def conclusion(stock: Outcome, swapped: Outcome) -> str:
     how = "about as good" if abs(gain) < _SMALL_GAIN else "better" if gain > 0 else "worse"
     return (
         f"Result: with tfra-compat, the same unedited program is {how} at predicting which movies "
-        f"a user will like. Its AUC is {swapped.auc:.3f}, against {stock.auc:.3f} on stock TensorFlow "
-        f"(0.5 is guessing, and 1 is perfect). On stock TensorFlow, all movies have to share "
-        f"{BUCKETS} embedding rows, and so do all users. With tfra-compat, each gets its own."
+        f"a user will like. Its AUC is {swapped.auc:.3f}, against {stock.auc:.3f} on stock "
+        "TensorFlow (0.5 is guessing, and 1 is perfect). Without the swap, all movies share "
+        f"{BUCKETS} embedding rows, and so do all users. With it, each gets its own."
     )
 
 

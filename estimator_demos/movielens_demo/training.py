@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import json
 import os
 import re
@@ -12,7 +13,8 @@ import sys
 from collections.abc import Iterable
 from pathlib import Path
 
-from tfra_compat import versions
+from tfra_compat.building import releases, user_environment
+from tfra_compat.building.errors import BuildError
 
 TABLES = ("user_embeddings", "movie_embeddings")
 _SCRIPT = Path(__file__).parent.with_name("movielens.py")
@@ -74,9 +76,15 @@ class Job:
         )
 
 
+@functools.cache
 def _static_launcher() -> list[str]:
     """A TensorFlow without Estimator cannot run the program by itself."""
-    return [] if versions.has_estimator() else [*_RUN, "--exclude=."]
+    try:
+        # Another process asks. Here TensorFlow would log, and add to each child's peak memory.
+        release = releases.release_of(user_environment.tensorflow().version)
+    except BuildError as error:
+        raise TrainingError(str(error)) from None
+    return [] if release <= releases.LAST_WITH_ESTIMATOR else [*_RUN, "--exclude=."]
 
 
 def _follow(lines: Iterable[str]) -> str:

@@ -85,6 +85,8 @@ std::optional<Obstacle> FindObstacle(int device, const backend::Opening& opening
     case kDevicesUnavailable:
       return Obstacle{gpu + " is busy or unavailable",
                       "nvidia-smi shows its compute mode, and the processes that hold it"};
+    default:
+      break;
   }
   return Malfunction(
       device, "does not open: " + error + " (CUDA error " + std::to_string(opening.status) + ")");

@@ -9,11 +9,10 @@ import pytest
 def python(pytestconfig, quick_children):
     """Runs Python in the repository's root, and returns what it printed."""
 
-    def python(*arguments):
-        result = subprocess.run(
-            [sys.executable, *arguments], cwd=pytestconfig.rootpath, capture_output=True, text=True
-        )
-        assert result.returncode == 0, result.stderr
+    def python(*arguments, stderr=subprocess.PIPE):
+        command, root = [sys.executable, *arguments], pytestconfig.rootpath
+        result = subprocess.run(command, cwd=root, stdout=subprocess.PIPE, stderr=stderr, text=True)
+        assert result.returncode == 0, result.stderr or result.stdout
         return result.stdout
 
     return python

@@ -15,7 +15,9 @@ def test_the_demo_shows_the_swap_pulling_ahead(python, tmp_path):
     ratings.write_text("\n".join(["userId,movieId,rating", *lines]))
 
     # The driver itself fails unless the launcher's report says that both tables were swapped.
-    output = python("-m", "estimator_demos.movielens_demo", f"--ratings={ratings}", "--steps=1001")
+    flags = [f"--ratings={ratings}", "--steps=1001"]
+    output = python("-m", "estimator_demos.movielens_demo", *flags, stderr=subprocess.STDOUT)
+    assert ".cc:" not in output.partition("Counting the rows")[0], "TensorFlow's log is shown"
 
     def figures(label):
         row = re.search(f"^{label}(.*)", output, re.MULTILINE)[1]
@@ -27,7 +29,7 @@ def test_the_demo_shows_the_swap_pulling_ahead(python, tmp_path):
     assert figures("rows of movie_embeddings")[2] >= len(set(movies)) * 0.99
     assert min(figures("steps per second")) > 0
     assert "swapped user_embeddings" in output
-    ending = " ".join(output.split("\n\n")[-1].split())
+    ending = " ".join(output.partition("\nResult:")[2].split())
     assert "is better at" in ending and f"{swapped:.3f}, against {stock:.3f} on stock" in ending
 
 

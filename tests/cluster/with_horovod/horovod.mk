@@ -15,7 +15,7 @@ $(HOROVOD)/.has-horovod: pyproject.toml | $(VENV)/.has-dev
 	rm -rf '$(HOROVOD)'
 	$(call step,Installing Horovod's build tools) \
 	  $(BIN)/python -m pip install --quiet --target '$(HOROVOD)/tools' 'setuptools<80' wheel 'cmake<4'
-	$(call step,Compiling Horovod (several minutes)) \
+	$(call step,Compiling Horovod) \
 	  PYTHONPATH='$(HOROVOD)/tools' PATH="$(HOROVOD)/tools/bin:$$PATH" MAKEFLAGS= \
 	  HOROVOD_CMAKE='$(abspath tests/cluster/with_horovod/quick_cmake)' \
 	  HOROVOD_WITH_TENSORFLOW=1 HOROVOD_WITH_GLOO=1 HOROVOD_WITHOUT_MPI=1 \

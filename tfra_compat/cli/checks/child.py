@@ -34,7 +34,7 @@ class Child:
             errors="replace",
         )
         self._lines: queue.SimpleQueue[str | None] = queue.SimpleQueue()
-        # Only this thread waits without a limit: a process that is stuck in a driver survives a kill.
+        # Only this thread waits without a limit: a process stuck in a driver survives a kill.
         self._listener = threading.Thread(target=self._listen, daemon=True)
         self._listener.start()
 
