@@ -8,32 +8,34 @@
 #include <set>
 #include <thread>
 
+#include "kernels/redis/deadline.h"
+#include "kernels/redis/scripts.h"
+
 namespace tfra_compat::redis {
 
 class Client::Call {
  public:
-  Call(Client& client, const std::vector<Command>& commands, int replicas, Milliseconds timeout)
-      : url_(client.url_),
-        interruptions_(client.interruptions_),
+  Call(Client& client, const std::vector<Command>& commands, int replicas, Milliseconds timeout,
+       Clock::time_point began = Clock::now())
+      : client_(client),
+        url_(client.url_),
         servers_(client.servers_),
         commands_(commands),
         replicas_(replicas),
         timeout_(timeout),
+        deadline_(servers_, timeout, began),
         replies_(commands.size()) {
     for (size_t i = 0; i < commands.size(); ++i) pending_.push_back({i});
   }
 
-  std::vector<Reply> Run(Clock::time_point began = Clock::now()) {
-    deadline_ = began + timeout_;
+  std::vector<Reply> Run() {
     for (Backoff backoff; !pending_.empty();) {
       Attempt();
       if (pending_.empty()) break;
       backoff.Wait();
-      if (Clock::now() >= deadline_) {
-        Fail(ErrorCode::kUnreachable, "Redis at ", url_.servers, " gave no answer within ",
-             timeout_.count(), " ms (", cause_, ")");
-      }
+      CheckDeadline();
     }
+    VoidEarlierCopies();
     return std::move(replies_);
   }
 
@@ -50,17 +52,26 @@ class Client::Call {
     std::unique_ptr<Connection> connection;
   };
 
-  // Where another server may take over, a silent one must leave time to ask that other.
-  Milliseconds Patience() const {
-    const auto left = std::chrono::ceil<Milliseconds>(deadline_ - Clock::now());
-    const Milliseconds most = timeout_ / (url_.topology == Topology::kStandalone ? 1 : 3);
-    return std::max(std::min(left, most), Milliseconds(1));
+  void CheckDeadline() const {
+    if (!deadline_.HasPassed()) return;
+    Fail(ErrorCode::kUnreachable, "Redis at ", url_.servers, " gave no answer within ",
+         timeout_.count(), " ms (", cause_, ")");
+  }
+
+  void VoidEarlierCopies() {
+    std::vector<Command> notes;
+    for (size_t i = 0; i < commands_.size(); ++i) {
+      const Command& command = commands_[i];
+      if (!replies_[i].resent || command.fence().empty()) continue;
+      notes.emplace_back(scripts::kSetIfPresent, command.key()).Add(command.fence()).Add(1);
+    }
+    if (!notes.empty()) Call(client_, notes, replicas_, timeout_).Run();
   }
 
   void Attempt() {
     std::map<Address, Share> shares;
     Surviving(nullptr, [&] {
-      const std::shared_ptr<const Servers::Map> map = servers_.CurrentMap(Patience());
+      const std::shared_ptr<const Servers::Map> map = servers_.CurrentMap(deadline_.Quarter());
       for (Item& item : pending_) {
         const Command& command = commands_[item.index];
         const int slot = map->size() == 1 ? 0 : command.slot().value_or(SlotOf(command.key()));
@@ -82,19 +93,20 @@ class Client::Call {
       work();
     } catch (Interruption& interruption) {
       cause_ = std::move(interruption.cause);
-      ++interruptions_;
-      servers_.ForgetMap();
+      ++client_.interruptions_;
       if (!share) return;
-      servers_.CloseIdle(share->first);
+      servers_.NoteFailure(share->first, interruption.was_silent);
+      // Now, before the answers of other servers renew it.
+      CheckDeadline();
       const bool was_connected = std::exchange(share->second.connection, nullptr) != nullptr;
       for (Item* item : share->second.items) item->resent |= was_connected, item->asked.reset();
     }
   }
 
   void Send(const Address& address, Share& share) {
-    share.connection = servers_.Borrow(address, Patience());
+    share.connection = deadline_.Borrow(address);
     const Command asking("ASKING");
-    const Command wait = Command("WAIT").Add(replicas_).Add(Patience().count() / 2 + 1);
+    const Command wait = Command("WAIT").Add(replicas_).Add(deadline_.Left().count() / 2 + 1);
     std::vector<const Command*> commands;
     for (const Item* item : share.items) {
       if (item->asked) commands.push_back(&asking);
@@ -106,13 +118,13 @@ class Client::Call {
 
   void Receive(Share& share) {
     Connection& connection = *share.connection;
-    connection.set_patience(Patience());
     const auto next = [&] {
       Reply reply = connection.Receive();
       ThrowIfError(reply, connection.address());
       return reply;
     };
-    const uint64_t server = std::hash<std::string>()(connection.address().Text()) + interruptions_;
+    const uint64_t server =
+        std::hash<std::string>()(connection.address().Text()) + client_.interruptions_;
     std::vector<Item*> unconfirmed;
     for (Item* item : share.items) {
       if (std::exchange(item->asked, std::nullopt)) next();
@@ -133,7 +145,7 @@ class Client::Call {
 
   void Finish(Item& item) {
     item.done = true;
-    deadline_ = Clock::now() + timeout_;
+    deadline_.Renew();
   }
 
   // The error reads `MOVED <slot> <host>:<port>`, or the same with ASK.
@@ -152,15 +164,15 @@ class Client::Call {
     return true;
   }
 
+  Client& client_;
   const Url& url_;
-  std::atomic<uint64_t>& interruptions_;
   Servers& servers_;
   const std::vector<Command>& commands_;
   const int replicas_;
   const Milliseconds timeout_;
+  Deadline deadline_;
   std::vector<Reply> replies_;
   std::vector<Item> pending_;
-  Clock::time_point deadline_;
   std::string cause_;
 };
 
@@ -178,20 +190,24 @@ std::vector<Reply> Client::Read(const std::vector<Command>& commands) {
 }
 
 std::vector<Reply> Client::Write(const std::vector<Command>& commands, Clock::time_point began) {
-  return Call(*this, commands, url_.replicas, url_.timeout).Run(began);
+  return Call(*this, commands, url_.replicas, url_.timeout, began).Run();
 }
 
 std::vector<int> Client::OneSlotOfEachServer() {
-  try {
-    const std::shared_ptr<const Servers::Map> map = servers_.CurrentMap(url_.timeout);
-    std::set<Address> seen;
-    std::vector<int> slots;
-    for (const auto& [slot, address] : *map) {
-      if (seen.insert(address).second) slots.push_back(slot);
+  const Deadline deadline(servers_, url_.timeout, Clock::now());
+  for (Backoff backoff;; backoff.Wait()) {
+    try {
+      const std::shared_ptr<const Servers::Map> map = servers_.CurrentMap(deadline.Quarter());
+      std::set<Address> seen;
+      std::vector<int> slots;
+      for (const auto& [slot, address] : *map) {
+        if (seen.insert(address).second) slots.push_back(slot);
+      }
+      return slots;
+    } catch (const Interruption& interruption) {
+      if (!deadline.HasPassed()) continue;
+      Fail(ErrorCode::kUnreachable, "Redis gave no answer (", interruption.cause, ")");
     }
-    return slots;
-  } catch (const Interruption& interruption) {
-    Fail(ErrorCode::kUnreachable, "Redis gave no answer (", interruption.cause, ")");
   }
 }
 
@@ -200,9 +216,11 @@ Client::Outcome Client::TryTransaction(const std::vector<Command>& reads,
                                        const std::vector<const Command*>& writes) {
   Outcome outcome = Outcome::kNotDone;
   if (url_.topology == Topology::kCluster || url_.replicas > 0) return outcome;
-  const Milliseconds patience = url_.timeout / 3 + Milliseconds(1);
+  const Milliseconds patience = url_.timeout / 4 + Milliseconds(1);
+  Address master;
   try {
-    auto connection = servers_.Borrow(servers_.CurrentMap(patience)->begin()->second, patience);
+    master = servers_.CurrentMap(patience)->begin()->second;
+    auto connection = servers_.Borrow(master, {patience});
     Command watch("WATCH");
     std::vector<const Command*> commands = {&watch};
     for (const Command& read : reads) watch.Add(read.key()), commands.push_back(&read);
@@ -229,8 +247,9 @@ Client::Outcome Client::TryTransaction(const std::vector<Command>& reads,
       connection->Ask(Command(has_begun ? "DISCARD" : "UNWATCH"));
     }
     servers_.GiveBack(std::move(connection));
-  } catch (const Interruption&) {
+  } catch (const Interruption& interruption) {
     ++interruptions_;
+    servers_.NoteFailure(master, interruption.was_silent);
   }
   return outcome;
 }

@@ -16,8 +16,10 @@
 namespace tfra_compat::redis {
 
 // Commands are pipelined, to all their servers at once, and run in no set order. One whose reply
-// does not arrive is sent again, so each must be safe to repeat. A call throws TableError when
-// Redis refuses a command, or has answered none for the URL's timeout. No reply is an error.
+// does not arrive is sent again, so each must be safe to repeat. Its first copy may still arrive
+// after later commands: a write that would then do harm needs a receipt, or a Fenced script. A call
+// throws TableError when Redis refuses a command, or has answered none for the URL's timeout. No
+// reply is an error.
 class Client {
  public:
   // Tables with the same URL share their connections and their cache. Nothing is sent until the
@@ -63,9 +65,6 @@ class Backoff {
  private:
   int calls_ = 0;
 };
-
-// Unrelated to those of any other thread or process.
-uint64_t RandomBits();
 
 }  // namespace tfra_compat::redis
 

@@ -16,11 +16,27 @@
 
 namespace tfra_compat::redis {
 
+// Unrelated to those of any other thread or process.
+uint64_t RandomBits();
+
 // Lua, on the one key KEYS[1]. Connections know a script by its address, so make it a constant.
 struct Script {
+  std::string Source() const {
+    constexpr char kFence[] =
+        "if redis.call('HEXISTS', KEYS[1], table.remove(ARGV, 1)) == 1 then return end\n";
+    return std::string(is_fenced ? kFence : "").append(parts[0]).append(parts[1]).append(parts[2]);
+  }
+
   std::string_view parts[3];
-  std::string Source() const { return std::string(parts[0]).append(parts[1]).append(parts[2]); }
+  bool is_fenced = false;
 };
+
+// A script that does nothing if it arrives after the call that sent it has returned. Each command
+// names a field of its key, which the client sets if it had to send that command again.
+constexpr Script Fenced(Script script) {
+  script.is_fenced = true;
+  return script;
+}
 
 // Arguments are counted bytes, so no text can become part of another.
 class Command {
@@ -31,6 +47,8 @@ class Command {
   }
   Command(const Script& script, std::string key) : script_(&script), key_(std::move(key)) {
     Add(1).Add(key_);
+    // Its top bit keeps the name long: the fields of eight bytes are rows.
+    if (script.is_fenced) Add(fence_ = "void:" + std::to_string(RandomBits() | uint64_t{1} << 63));
   }
 
   Command& Add(std::string_view argument) {
@@ -66,6 +84,7 @@ class Command {
   std::optional<int> slot() const { return slot_; }
   const Script* script() const { return script_; }
   const std::string& key() const { return key_; }
+  const std::string& fence() const { return fence_; }
 
   // `digest` is what the server calls the script.
   void AppendTo(std::string& out, std::string_view digest) const {
@@ -81,7 +100,7 @@ class Command {
   }
 
   const Script* script_ = nullptr;
-  std::string key_;
+  std::string key_, fence_;
   std::optional<int> slot_;
   std::string arguments_;
   size_t count_ = 0, operands_from_ = 0;

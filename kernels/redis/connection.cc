@@ -93,14 +93,14 @@ void ThrowIfError(const Reply& reply, const Address& from) {
   Fail(is_any({"NOPERM"}) ? ErrorCode::kPermissionDenied : ErrorCode::kInternal, "Redis at ", said);
 }
 
-Connection::Connection(const Url& url, Address address, Milliseconds patience)
+Connection::Connection(const Url& url, Address address, Patience patience)
     : address_(std::move(address)),
-      patience_(patience),
+      patience_(std::move(patience)),
       context_(nullptr, redisFree),
       reader_(NewReader(), redisReaderFree),
       tls_(url.tls ? Tls::Start(url, address_.host) : nullptr),
       buffer_(1 << 16) {
-  context_.reset(Connect(address_, patience));
+  context_.reset(Connect(address_, patience_.at_first));
   if (!context_ || !reader_) throw std::bad_alloc();
   if (context_->err) Interrupt(context_->errstr);
   reader_->privdata = &reply_;
@@ -110,6 +110,7 @@ Connection::Connection(const Url& url, Address address, Milliseconds patience)
   const int on = 1;
   setsockopt(context_->fd, SOL_SOCKET, SO_NOSIGPIPE, &on, sizeof(on));
 #endif
+  last_active_ = Clock::now();
   while (tls_ && !tls_->Handshake()) {
     WriteSocket(tls_->TakeBytesToSend());
     tls_->Received(ReadSocket());
@@ -117,6 +118,7 @@ Connection::Connection(const Url& url, Address address, Milliseconds patience)
 }
 
 void Connection::Send(const std::vector<const Command*>& commands) {
+  last_active_ = Clock::now();
   // First, while no other reply is due.
   for (const Command* command : commands) {
     if (command->script()) DigestOf(*command->script());
@@ -154,8 +156,11 @@ const std::string& Connection::DigestOf(const Script& script) {
   return digests_.at(&script);
 }
 
-void Connection::Interrupt(const std::string& cause) const {
-  throw Interruption{address_.Text() + ": " + cause};
+void Connection::Interrupt(const std::string& cause, bool was_silent) const {
+  // Otherwise the system goes on sending what the closed socket holds, for minutes.
+  const linger discard{1, 0};
+  if (was_silent) setsockopt(context_->fd, SOL_SOCKET, SO_LINGER, &discard, sizeof(discard));
+  throw Interruption{address_.Text() + ": " + cause, was_silent};
 }
 
 // After a call on the socket that failed.
@@ -163,12 +168,21 @@ void Connection::WaitFor(short event) const {
   if (errno != EAGAIN && errno != EWOULDBLOCK && errno != EINTR) {
     Interrupt(std::generic_category().message(errno));
   }
-  const Clock::time_point deadline = Clock::now() + patience_;
-  pollfd socket{context_->fd, event, 0};
-  for (Milliseconds left = patience_; poll(&socket, 1, left.count()) <= 0;) {
-    left = std::chrono::ceil<Milliseconds>(deadline - Clock::now());
-    if (left.count() <= 0) Interrupt("it did not answer");
+  std::optional<Clock::time_point> until = last_active_ + patience_.at_first;
+  // It looks once more after `extend`, which takes time.
+  while (!IsReadyBy(until.value_or(Clock::now()), event)) {
+    if (!until) Interrupt("it did not answer", /*was_silent=*/true);
+    until = patience_.extend ? patience_.extend() : std::nullopt;
   }
+}
+
+bool Connection::IsReadyBy(Clock::time_point time, short event) const {
+  pollfd socket{context_->fd, event, 0};
+  do {
+    const int64_t left = std::chrono::ceil<Milliseconds>(time - Clock::now()).count();
+    if (poll(&socket, 1, std::max<int64_t>(left, 0)) > 0) return true;
+  } while (Clock::now() < time);
+  return false;
 }
 
 void Connection::Write(std::string_view plain) {
@@ -181,6 +195,7 @@ void Connection::WriteSocket(std::string_view bytes) {
   while (!bytes.empty()) {
     const ssize_t sent = send(context_->fd, bytes.data(), bytes.size(), kSendFlags | MSG_DONTWAIT);
     sent < 0 ? WaitFor(POLLOUT) : bytes.remove_prefix(sent);
+    last_active_ = Clock::now();
   }
 }
 
@@ -197,6 +212,7 @@ std::string_view Connection::ReadSocket() {
     WaitFor(POLLIN);
   }
   if (count == 0) Interrupt("it closed the connection");
+  last_active_ = Clock::now();
   return {buffer_.data(), static_cast<size_t>(count)};
 }
 

@@ -5,8 +5,10 @@
 #define KERNELS_REDIS_CONNECTION_H_
 
 #include <chrono>
+#include <functional>
 #include <map>
 #include <memory>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -25,6 +27,14 @@ using Milliseconds = std::chrono::milliseconds;
 // A failure that another attempt may not meet. The connection is of no further use.
 struct Interruption {
   std::string cause;
+  bool was_silent = false;
+};
+
+// How long a server may stay silent.
+struct Patience {
+  Milliseconds at_first;
+  // Asked each time that it runs out: until when to go on waiting, if at all.
+  std::function<std::optional<Clock::time_point>()> extend = nullptr;
 };
 
 // Throws for a reply that is an error: Interruption if the server says that it will pass.
@@ -32,11 +42,10 @@ void ThrowIfError(const Reply& reply, const Address& from);
 
 class Connection {
  public:
-  // Patience is how long the server may stay silent.
-  Connection(const Url& url, Address address, Milliseconds patience);
+  Connection(const Url& url, Address address, Patience patience);
 
   const Address& address() const { return address_; }
-  void set_patience(Milliseconds patience) { patience_ = patience; }
+  void set_patience(Patience patience) { patience_ = std::move(patience); }
 
   void Send(const std::vector<const Command*>& commands);
   // The next reply, which may be an error.
@@ -45,15 +54,17 @@ class Connection {
 
  private:
   const std::string& DigestOf(const Script& script);
-  [[noreturn]] void Interrupt(const std::string& cause) const;
+  [[noreturn]] void Interrupt(const std::string& cause, bool was_silent = false) const;
   void WaitFor(short event) const;
+  bool IsReadyBy(Clock::time_point time, short event) const;
   void Write(std::string_view plain);
   void WriteSocket(std::string_view bytes);
   std::string_view Read();
   std::string_view ReadSocket();
 
   const Address address_;
-  Milliseconds patience_;
+  Patience patience_;
+  Clock::time_point last_active_;  // So that servers that were asked together time out together.
   std::unique_ptr<redisContext, void (*)(redisContext*)> context_;
   std::unique_ptr<redisReader, void (*)(redisReader*)> reader_;
   std::unique_ptr<Tls> tls_;

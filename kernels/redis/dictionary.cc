@@ -46,21 +46,21 @@ end
 return answers
 )"};
 
-constexpr Script kErase{R"(
+constexpr Script kErase = Fenced({R"(
 for _, text in ipairs(ARGV) do
   local index = redis.call('HGET', KEYS[1], 't' .. text)
   if index then redis.call('HDEL', KEYS[1], 't' .. text, 'i' .. index) end
 end
 return 1
-)"};
+)"});
 
 // ARGV: if the page is to be emptied, a new value for `ready`.
-constexpr Script kStartAnew{scripts::kNow, R"(
+constexpr Script kStartAnew = Fenced({scripts::kNow, R"(
 local claims = math.max(tonumber(redis.call('HGET', KEYS[1], 'claims') or 0), now() * 1000)
 if ARGV[1] then redis.call('UNLINK', KEYS[1]) end
 redis.call('HSETNX', KEYS[1], 'ready', ARGV[1] or 1)
 return redis.call('HSET', KEYS[1], 'claims', string.format('%.0f', claims))
-)"};
+)"});
 
 std::string_view BytesOf(const int64_t& index) {
   return {reinterpret_cast<const char*>(&index), sizeof(index)};

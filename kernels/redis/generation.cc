@@ -121,7 +121,7 @@ void Generation::CreatePages() const {
 }
 
 void Generation::SaveLayout(size_t first_column) const {
-  Command command("HSET", name.Key());
+  Command command(scripts::kSetFields, name.Key());
   command.Add("contract").Add(ContractOf(spec)).Add("legacy").Add(static_cast<int>(base_rows));
   command.Add("shards").Add(spec.geometry.shards());
   command.Add("strategy").Add(static_cast<int>(spec.geometry.strategy()));

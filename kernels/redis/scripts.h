@@ -82,22 +82,26 @@ if version then redis.call('HSET', KEYS[1], 'frozen', now() + ARGV[1]) end
 return version
 )"};
 
+inline constexpr Script kSetFields = Fenced({R"(
+return redis.call('HSET', KEYS[1], unpack(ARGV))
+)"});
+
 inline constexpr Script kSetIfPresent{R"(
 return redis.call('EXISTS', KEYS[1]) == 1 and redis.call('HSET', KEYS[1], unpack(ARGV))
 )"};
 
 // Takes or renews the lock of a head. ARGV: the Session, a token for this hold, milliseconds.
 // It begins by deleting, so a full Redis still runs it: drafts are freed under this lock.
-inline constexpr Script kLock{kNow, R"(
+inline constexpr Script kLock = Fenced({kNow, R"(
 local holder, ends = unpack(redis.call('HMGET', KEYS[1], 'lock', 'lock_ends'))
 if holder and holder ~= ARGV[1] and tonumber(ends) > now() then return 0 end
 redis.call('HDEL', KEYS[1], 'lock_token')
 redis.call('HSET', KEYS[1], 'lock', ARGV[1], 'lock_token', ARGV[2], 'lock_ends', now() + ARGV[3])
 return 1
-)"};
+)"});
 
 // Edits a head under its lock. ARGV: the token, then fields and values. An empty value deletes.
-inline constexpr Script kEditLocked{R"(
+inline constexpr Script kEditLocked = Fenced({R"(
 if redis.call('HGET', KEYS[1], 'lock_token') ~= ARGV[1] then return 0 end
 for i = 2, #ARGV, 2 do
   if ARGV[i + 1] == '' then
@@ -107,7 +111,7 @@ for i = 2, #ARGV, 2 do
   end
 end
 return 1
-)"};
+)"});
 
 }  // namespace tfra_compat::redis::scripts
 

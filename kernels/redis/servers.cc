@@ -33,17 +33,14 @@ std::shared_ptr<const Servers::Map> Servers::CurrentMap(Milliseconds patience) {
       if (url_.topology == Topology::kCluster && !is_known) sources_.push_back(node);
     }
     return map_ = map;
-  } catch (const Interruption&) {
-    lock.lock();
-    idle_.erase(source);
-    if (sources_.front() == source)
-      std::rotate(sources_.begin(), sources_.begin() + 1, sources_.end());
+  } catch (const Interruption& interruption) {
+    NoteFailure(source, interruption.was_silent);
     throw;
   }
 }
 
 Servers::Map Servers::AskSentinel(const Address& sentinel, Milliseconds patience) const {
-  Connection connection(url_, sentinel, patience);
+  Connection connection(url_, sentinel, {patience});
   const Command question = Command("SENTINEL").Add("get-master-addr-by-name").Add(url_.master);
   Reply reply = connection.Ask(question);
   if (reply.IsError() && reply.Text().rfind("NOAUTH", 0) == 0) {
@@ -57,7 +54,7 @@ Servers::Map Servers::AskSentinel(const Address& sentinel, Milliseconds patience
 }
 
 Servers::Map Servers::AskCluster(const Address& node, Milliseconds patience) {
-  std::unique_ptr<Connection> connection = Borrow(node, patience);
+  std::unique_ptr<Connection> connection = Borrow(node, {patience});
   const Reply reply = connection->Ask(Command("CLUSTER").Add("SLOTS"));
   ThrowIfError(reply, node);
   GiveBack(std::move(connection));
@@ -87,17 +84,21 @@ void Servers::Authenticate(Connection& connection) const {
        " does not accept the user and password");
 }
 
-std::unique_ptr<Connection> Servers::Borrow(const Address& address, Milliseconds patience) {
+std::unique_ptr<Connection> Servers::Borrow(const Address& address, Patience patience) {
   {
     const std::lock_guard lock(mutex_);
     // After a fork, these are the parent's.
     if (process_ != getpid()) idle_.clear(), process_ = getpid();
     if (auto idle = idle_.extract(address)) {
-      idle.mapped()->set_patience(patience);
+      idle.mapped()->set_patience(std::move(patience));
       return std::move(idle.mapped());
     }
   }
-  auto connection = std::make_unique<Connection>(url_, address, patience);
+  return Connect(address, std::move(patience));
+}
+
+std::unique_ptr<Connection> Servers::Connect(const Address& address, Patience patience) const {
+  auto connection = std::make_unique<Connection>(url_, address, std::move(patience));
   Authenticate(*connection);
   if (url_.database != 0) {
     ThrowIfError(connection->Ask(Command("SELECT").Add(url_.database)), address);
@@ -121,9 +122,12 @@ void Servers::ForgetMap() {
   map_.reset();
 }
 
-void Servers::CloseIdle(const Address& address) {
+void Servers::NoteFailure(const Address& address, bool was_silent) {
   const std::lock_guard lock(mutex_);
-  idle_.erase(address);
+  map_.reset();
+  was_silent ? idle_.clear() : void(idle_.erase(address));
+  std::stable_partition(sources_.begin(), sources_.end(),
+                        [&](const Address& source) { return !(source == address); });
 }
 
 }  // namespace tfra_compat::redis

@@ -25,14 +25,17 @@ class Servers {
 
   explicit Servers(const Url& url) : url_(url), sources_(url.addresses) {}
 
-  // These two may throw Interruption.
+  // These three may throw Interruption.
   std::shared_ptr<const Map> CurrentMap(Milliseconds patience);
-  std::unique_ptr<Connection> Borrow(const Address& address, Milliseconds patience);
+  std::unique_ptr<Connection> Borrow(const Address& address, Patience patience);
+  std::unique_ptr<Connection> Connect(const Address& address, Patience patience) const;
 
   void GiveBack(std::unique_ptr<Connection> connection);
-  // After a failure or a redirection: the next CurrentMap asks again.
+  // After a redirection: the next CurrentMap asks again.
   void ForgetMap();
-  void CloseIdle(const Address& address);
+  // Also forgets the map. What silenced one connection may have silenced all, and each would take
+  // long to show it, so then none of the idle ones is kept.
+  void NoteFailure(const Address& address, bool was_silent);
 
  private:
   void Authenticate(Connection& connection) const;

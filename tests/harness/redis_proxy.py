@@ -6,18 +6,22 @@ import threading
 
 from harness.redis_servers import HOST
 
+LOSE = object()
+
 
 @contextlib.contextmanager
 def proxy(server, watch):
     """Gives its port. For each connection, `watch()` gives a function for its requests and one for
-    its replies. They see the bytes before those go on, and hang up by returning False.
+    its replies. They see the bytes before those go on, and hang up by returning False, or drop
+    them in silence by returning LOSE.
     """
     listener = socket.create_server((HOST, 0))
 
     def relay(source, target, inspect):
         with source, target, contextlib.suppress(OSError):
-            while (data := source.recv(1 << 16)) and inspect(data):
-                target.sendall(data)
+            while (data := source.recv(1 << 16)) and (verdict := inspect(data)):
+                if verdict is not LOSE:
+                    target.sendall(data)
             source.shutdown(socket.SHUT_RDWR)
             target.shutdown(socket.SHUT_RDWR)
 
@@ -62,3 +66,21 @@ class Gate:
             self._held.append(data)
             self._opened.wait()
         return True
+
+
+class Nat:
+    """A `watch` that can forget its connections. They stay open, and pass nothing on."""
+
+    def __init__(self):
+        self._epoch = 0
+
+    def __call__(self):
+        born = self._epoch
+
+        def passes(_):
+            return born == self._epoch or LOSE
+
+        return passes, passes
+
+    def forget(self):
+        self._epoch += 1

@@ -34,8 +34,18 @@ def wait_until(condition, what):
     raise TimeoutError(f"waited in vain until {what}")
 
 
-def url(scheme, ports, login="", database=0, **settings):
-    hosts = ",".join(f"{HOST}:{port}" for port in ports)
+def certificate(folder, name, subject):
+    """The paths of a self-signed certificate and its key."""
+    cert, key = folder / f"{name}.crt", folder / f"{name}.key"
+    command = "req -x509 -newkey ec -pkeyopt ec_paramgen_curve:prime256v1 -nodes -days 2"
+    names = ["-subj", f"/CN={name}", "-addext", f"subjectAltName={subject}"]
+    program = shutil.which("openssl", path=PROGRAM.parent) or "openssl"
+    subprocess.run([program, *command.split(), *names, "-out", cert, "-keyout", key], check=True)
+    return str(cert), str(key)
+
+
+def url(scheme, ports, login="", database=0, host=HOST, **settings):
+    hosts = ",".join(f"{host}:{port}" for port in ports)
     query = urlencode({"timeout_ms": TIMEOUT_MS, **settings}, quote_via=quote)
     return f"{scheme}://{login}{login and '@'}{hosts}/{database}?{query}"
 
@@ -144,12 +154,12 @@ class Cluster:
 
 
 @contextlib.contextmanager
-def cluster(size=3):
+def cluster(size=3, config_of=lambda node: []):
     with contextlib.ExitStack() as stack:
         nodes = [stack.enter_context(Server("cluster-enabled yes")) for _ in range(size)]
         buses = [node.reserve_port() for node in nodes]
         for number, (node, bus) in enumerate(zip(nodes, buses)):
-            node.config += [f"cluster-port {bus}", "cluster-node-timeout 60000"]
+            node.config += [f"cluster-port {bus}", "cluster-node-timeout 60000", *config_of(node)]
             send = node.start().client.execute_command
             slots = (16384 * number // size, 16384 * (number + 1) // size - 1)
             send("CLUSTER ADDSLOTSRANGE", *slots)
@@ -172,6 +182,16 @@ class Watched:
         return self.sentinel.client.sentinel_master("rows")["port"]
 
 
+def sentinel_of(port):
+    """Not started yet. It takes the master for dead only once the test lowers the time for that."""
+    config = [
+        f"sentinel monitor rows {HOST} {port} 1",
+        "sentinel down-after-milliseconds rows 60000",
+        "sentinel failover-timeout rows 10000",
+    ]
+    return Server(*config, sentinel=True)
+
+
 @contextlib.contextmanager
 def watched(replica_count=2):
     with contextlib.ExitStack() as stack:
@@ -183,13 +203,7 @@ def watched(replica_count=2):
             lambda: all(each.client.info()["master_link_status"] == "up" for each in replicas),
             "the replicas are in step",
         )
-        # It takes the master for dead only once the test lowers this.
-        config = [
-            f"sentinel monitor rows {HOST} {master.port} 1",
-            "sentinel down-after-milliseconds rows 60000",
-            "sentinel failover-timeout rows 10000",
-        ]
-        sentinel = stack.enter_context(Server(*config, sentinel=True)).start()
+        sentinel = stack.enter_context(sentinel_of(master.port)).start()
 
         def knows_replicas():
             known = sentinel.client.sentinel_slaves("rows")

@@ -2,14 +2,13 @@
 
 import dataclasses
 import pickle
-import shutil
-import subprocess
 from urllib.parse import quote
 
 import pytest
 import tensorflow.compat.v1 as tf
 from harness import redis_servers, tracing
 from harness.redis_jobs import Job
+from harness.redis_servers import certificate
 
 import tfra_compat
 from tfra_compat import TableOptions
@@ -142,15 +141,6 @@ def test_a_password_from_the_environment(guarded, monkeypatch):
             job.initialize()
         monkeypatch.setenv("ROWS_PASSWORD", PASSWORD)
         job.initialize().train()
-
-
-def certificate(folder, name, subject):
-    cert, key = folder / f"{name}.crt", folder / f"{name}.key"
-    command = "req -x509 -newkey ec -pkeyopt ec_paramgen_curve:prime256v1 -nodes -days 2"
-    names = ["-subj", f"/CN={name}", "-addext", f"subjectAltName={subject}"]
-    program = shutil.which("openssl", path=redis_servers.PROGRAM.parent) or "openssl"
-    subprocess.run([program, *command.split(), *names, "-out", cert, "-keyout", key], check=True)
-    return str(cert), str(key)
 
 
 def test_tls_checks_both_ends(tmp_path):
