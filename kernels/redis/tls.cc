@@ -8,18 +8,45 @@
 #include <openssl/ssl.h>
 #include <openssl/x509v3.h>
 
+#include <algorithm>
+#include <vector>
+
 namespace tfra_compat::redis {
 namespace {
 
+bool IsAddress(const std::string& name) {
+  ASN1_OCTET_STRING* address = a2i_IPADDRESS(name.c_str());
+  const bool is_address = address != nullptr;
+  ASN1_OCTET_STRING_free(address);
+  return is_address;
+}
+
+// OpenSSL calls this for each certificate of the chain. By itself it can require an address and a
+// host name, but not one or the other.
+int CheckName(int is_valid, X509_STORE_CTX* store) {
+  if (!is_valid || X509_STORE_CTX_get_error_depth(store) > 0) return is_valid;
+  const auto* ssl =
+      static_cast<SSL*>(X509_STORE_CTX_get_ex_data(store, SSL_get_ex_data_X509_STORE_CTX_idx()));
+  X509* certificate = X509_STORE_CTX_get_current_cert(store);
+  for (const std::string& name : *static_cast<std::vector<std::string>*>(SSL_get_app_data(ssl))) {
+    const int found = IsAddress(name)
+                          ? X509_check_ip_asc(certificate, name.c_str(), 0)
+                          : X509_check_host(certificate, name.data(), name.size(), 0, nullptr);
+    if (found == 1) return 1;
+  }
+  X509_STORE_CTX_set_error(store, X509_V_ERR_HOSTNAME_MISMATCH);
+  return 0;
+}
+
 class OpenSsl final : public Tls {
  public:
-  OpenSsl(const Url& url, const std::string& host) : host_(host) {
+  OpenSsl(const Url& url, const std::string& host) : names_(url.NamesOf(host)) {
     ERR_clear_error();
     const std::unique_ptr<SSL_CTX, void (*)(SSL_CTX*)> owner(SSL_CTX_new(TLS_client_method()),
                                                              SSL_CTX_free);
     SSL_CTX* context = owner.get();
     Require(context && SSL_CTX_set_min_proto_version(context, TLS1_2_VERSION), "starting");
-    SSL_CTX_set_verify(context, SSL_VERIFY_PEER, nullptr);
+    SSL_CTX_set_verify(context, SSL_VERIFY_PEER, CheckName);
     // OpenSSL would otherwise ask the terminal for the passphrase of a key.
     SSL_CTX_set_default_passwd_cb(context, [](char*, int, int, void*) { return 0; });
     Require(url.ca_file.empty()
@@ -36,8 +63,9 @@ class OpenSsl final : public Tls {
     SSL* ssl = ssl_.get();
     SSL_set_bio(ssl, BIO_new(BIO_s_mem()), BIO_new(BIO_s_mem()));
     Require(SSL_get_rbio(ssl) && SSL_get_wbio(ssl), "starting");
-    Require(X509_VERIFY_PARAM_set1_ip_asc(SSL_get0_param(ssl), host.c_str()) ||
-                (SSL_set1_host(ssl, host.c_str()) && SSL_set_tlsext_host_name(ssl, host.c_str())),
+    const auto name = std::find_if_not(names_.begin(), names_.end(), IsAddress);
+    Require(SSL_set_app_data(ssl, &names_) &&
+                (name == names_.end() || SSL_set_tlsext_host_name(ssl, name->c_str())),
             "naming the server");
     SSL_set_connect_state(ssl);
   }
@@ -85,11 +113,16 @@ class OpenSsl final : public Tls {
     const long verdict = ssl_ ? SSL_get_verify_result(ssl_.get()) : X509_V_OK;
     const char* cause = verdict != X509_V_OK ? X509_verify_cert_error_string(verdict)
                                              : ERR_reason_error_string(ERR_peek_last_error());
-    Fail(ErrorCode::kPermissionDenied, "TLS to ", host_, " failed while ", doing, ": ",
-         cause ? cause : "unknown cause");
+    std::string wanted;
+    for (const std::string& name : names_) {
+      if (verdict != X509_V_ERR_HOSTNAME_MISMATCH) break;
+      wanted += (wanted.empty() ? ". Its certificate must name " : " or ") + name;
+    }
+    Fail(ErrorCode::kPermissionDenied, "TLS to ", names_[0], " failed while ", doing, ": ",
+         cause ? cause : "unknown cause", wanted);
   }
 
-  const std::string host_;
+  std::vector<std::string> names_;
   std::unique_ptr<SSL, void (*)(SSL*)> ssl_{nullptr, SSL_free};
 };
 

@@ -15,7 +15,8 @@ namespace tfra_compat::redis {
 
 class Tls {
  public:
-  // The server must show a certificate for `host`. Throws if the build has no OpenSSL.
+  // The server must show a certificate for one of url.NamesOf(host). Throws if the build has no
+  // OpenSSL.
   static std::unique_ptr<Tls> Start(const Url& url, const std::string& host);
   virtual ~Tls() = default;
 

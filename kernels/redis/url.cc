@@ -144,6 +144,15 @@ void Url::SetPassword(std::string password) const {
   given.by_servers[servers] = std::move(password);
 }
 
+std::vector<std::string> Url::NamesOf(const std::string& host) const {
+  std::vector<std::string> names = {host};
+  for (const Address& address : addresses) {
+    if (address.host == host) return {host};
+    if (!std::count(names.begin(), names.end(), address.host)) names.push_back(address.host);
+  }
+  return names;
+}
+
 std::string Escape(const std::string& text) {
   constexpr char kDigits[] = "0123456789ABCDEF";
   std::string escaped;

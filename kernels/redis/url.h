@@ -34,6 +34,9 @@ struct Url {
   // The one given for these servers and this user in this process, or else the environment's.
   std::optional<std::string> Password() const;
   void SetPassword(std::string password) const;
+  // What the certificate of a server may name, `host` first. A managed cluster announces addresses,
+  // and has a certificate for the name in its URL.
+  std::vector<std::string> NamesOf(const std::string& host) const;
 
   std::string text;
   std::string servers;  // The text up to the database.

@@ -5,13 +5,12 @@ from __future__ import annotations
 import collections
 import contextlib
 import dataclasses
-import os
 import re
 from collections.abc import Iterator
-from typing import Any
 from urllib.parse import quote, unquote
 
 from tfra_compat.cli.errors import CommandError
+from tfra_compat.cli.redis_link import Link
 from tfra_compat.storage_location import StorageLocation
 
 
@@ -33,67 +32,21 @@ def summarize(location: StorageLocation) -> list[LiveTable]:
 
 
 def ping(location: StorageLocation) -> None:
-    """Raises CommandError unless the server answers, and accepts the login."""
+    """Raises CommandError unless every master answers, and accepts the login."""
     with _connected(location) as client:
-        import redis
-
-        # A user that may only read tables is refused this command, but has logged in by then.
-        with contextlib.suppress(redis.exceptions.NoPermissionError):
-            client.ping()
+        client.ping()
 
 
 @contextlib.contextmanager
-def _connected(location: StorageLocation) -> Iterator[Any]:
+def _connected(location: StorageLocation) -> Iterator[Link]:
     try:
-        import redis
-    except ImportError:
-        raise CommandError("reading Redis needs its Python client: pip install redis") from None
-    try:
-        yield _connect(location)
-    except (redis.RedisError, redis.exceptions.RedisClusterException, OSError) as error:
-        cause, password = str(error), _password(location)
-        # A server that does not know the AUTH command quotes the start of its arguments.
-        if isinstance(error, redis.AuthenticationError) or (password and "AUTH" in cause.upper()):
-            cause = "it does not accept the user and password"
-        raise CommandError(f"cannot read {location}: {cause}") from None
+        with contextlib.ExitStack() as closing:
+            yield Link(location, closing)
+    except OSError as error:
+        raise CommandError(f"cannot read {location}: {error}") from None
 
 
-def _password(location: StorageLocation) -> str | None:
-    variable = location.settings.get("password_env", "TFRA_COMPAT_REDIS_PASSWORD")
-    return location.password or os.environ.get(variable)
-
-
-def _connect(location: StorageLocation) -> Any:
-    import redis
-    from redis.backoff import NoBackoff
-    from redis.retry import Retry
-
-    settings = location.settings
-    kind, addresses, database, user, uses_tls = location.servers
-    login: dict[str, Any] = {"username": user or None, "password": _password(location)}
-    link: dict[str, Any] = {"retry": Retry(NoBackoff(), 0), "protocol": 2}
-    for name in ("socket_timeout", "socket_connect_timeout"):
-        link[name] = int(settings.get("timeout_ms", 10_000)) / 1000
-    if uses_tls:
-        link.update(ssl=True, ssl_check_hostname=True, ssl_ca_certs=settings.get("ca"))
-        link.update(ssl_certfile=settings.get("cert"), ssl_keyfile=settings.get("key"))
-    if kind == "cluster":
-        nodes = [redis.cluster.ClusterNode(*address) for address in addresses]
-        return redis.RedisCluster(startup_nodes=nodes, **login, **link)
-    if kind == "sentinel":
-        for extra in ({}, login):
-            try:
-                sentinels = redis.Sentinel(addresses, sentinel_kwargs={**link, **extra})
-                addresses = [sentinels.discover_master(settings["master"])]
-                break
-            except redis.ConnectionError:
-                if extra:
-                    raise
-    host, port = addresses[0]
-    return redis.Redis(host, port, database, **login, **link)
-
-
-def _tables(client: Any, namespace: str) -> list[LiveTable]:
+def _tables(client: Link, namespace: str) -> list[LiveTable]:
     prefix = f"tfra_compat:{quote(namespace).replace('~', '%7E')}:"
     heads = collections.defaultdict(set)
     for key in client.scan_iter(f"{prefix}*", count=1000):
@@ -106,7 +59,7 @@ def _tables(client: Any, namespace: str) -> list[LiveTable]:
     return [table for table in tables if table.shards or table.drafts]
 
 
-def _add_shard(client: Any, head: str, table: LiveTable) -> None:
+def _add_shard(client: Link, head: str, table: LiveTable) -> None:
     fields = client.hgetall(head)
     table.drafts += sum(field.startswith(b"draft:") for field in fields)
     if b"live" not in fields:

@@ -1,0 +1,196 @@
+"""Reads from the Redis of a URL, for the commands.
+
+It checks certificates as kernels/redis/ does, and sends no command that a read-only user lacks.
+redis-py does neither in a cluster.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import ipaddress
+import os
+import socket
+import ssl
+from collections.abc import Iterator
+from typing import Any
+
+from tfra_compat.storage_location import StorageLocation
+
+_Address = tuple[str, int]
+_MOST_REDIRECTIONS = 16
+
+
+class Refused(OSError):
+    """Redis answered with an error."""
+
+
+class _Connection:
+    def __init__(self, link: socket.socket) -> None:
+        self._socket, self._replies = link, link.makefile("rb")
+
+    def close(self) -> None:
+        self._replies.close()
+        self._socket.close()
+
+    def ask(self, *command: object) -> Any:
+        words = [each if isinstance(each, bytes) else str(each).encode() for each in command]
+        counted = (b"$%d\r\n%s\r\n" % (len(word), word) for word in words)
+        self._socket.sendall(b"*%d\r\n%s" % (len(words), b"".join(counted)))
+        return self._reply()
+
+    def _reply(self) -> Any:
+        line = self._replies.readline(1 << 16)
+        kind, text = line[:1], line[1:-2]
+        if not line.endswith(b"\r\n"):
+            raise ConnectionError("it closed the connection")
+        if kind == b"-":
+            raise Refused(text.decode(errors="replace"))
+        if kind == b"+":
+            return text
+        if kind not in b":$*" or not text.removeprefix(b"-").isdigit():
+            raise ConnectionError("it does not answer as Redis does")
+        number = int(text)
+        if kind == b":":
+            return number
+        if number < 0:
+            return None
+        if kind == b"*":
+            return [self._reply() for _ in range(number)]
+        if len(value := self._replies.read(number + 2)) < number + 2:
+            raise ConnectionError("it closed the connection")
+        return value[:number]
+
+
+class Link:
+    """Its methods raise OSError, which never quotes the password."""
+
+    def __init__(self, location: StorageLocation, closing: contextlib.ExitStack) -> None:
+        self._location, self._servers, self._closing = location, location.servers, closing
+        self._connections: dict[_Address, _Connection] = {}
+        self._masters = self._find_masters()
+
+    def ping(self) -> None:
+        for connection in map(self._to, self._masters):
+            try:
+                connection.ask("PING")
+            except Refused as error:
+                # A user that may only read tables has logged in by then.
+                if not str(error).startswith("NOPERM"):
+                    raise
+
+    def scan_iter(self, pattern: str, count: int) -> Iterator[bytes]:
+        for master in self._masters:
+            cursor = None
+            while cursor != b"0":
+                question = "SCAN", cursor or 0, "MATCH", pattern, "COUNT", count
+                cursor, keys = self._to(master).ask(*question)
+                yield from keys
+
+    def hgetall(self, key: str) -> dict[bytes, bytes]:
+        words = self._ask("HGETALL", key)
+        return dict(zip(words[::2], words[1::2]))
+
+    def hmget(self, key: str, *fields: object) -> Any:
+        return self._ask("HMGET", key, *fields)
+
+    def _ask(self, *command: object) -> Any:
+        """A node of a cluster names the one that has the key: `MOVED <slot> <host>:<port>`."""
+        address, said = self._masters[0], ""
+        for _ in range(_MOST_REDIRECTIONS):
+            try:
+                if said.startswith("ASK "):
+                    self._to(address).ask("ASKING")
+                return self._to(address).ask(*command)
+            except Refused as error:
+                said = str(error)
+                if self._servers.kind != "cluster" or not said.startswith(("MOVED ", "ASK ")):
+                    raise
+                host, _, port = said.split()[-1].rpartition(":")
+                address = host or address[0], int(port)
+        raise Refused(said)
+
+    def _find_masters(self) -> list[_Address]:
+        kind, addresses = self._servers[:2]
+        if not kind:
+            return list(addresses)
+        ask = self._ask_node if kind == "cluster" else self._ask_sentinel
+        for address in addresses[:-1]:
+            with contextlib.suppress(OSError):
+                return ask(address)
+        return ask(addresses[-1])
+
+    def _ask_node(self, node: _Address) -> list[_Address]:
+        ranges = self._to(node).ask("CLUSTER", "SLOTS")
+        if not ranges:
+            raise Refused("the cluster serves no slots")
+        masters = (each[2] for each in ranges)
+        return sorted({(host.decode() if host else node[0], port) for host, port, *_ in masters})
+
+    def _ask_sentinel(self, sentinel: _Address) -> list[_Address]:
+        connection, name = self._open(sentinel), self._location.settings["master"]
+        question = "SENTINEL", "get-master-addr-by-name", name
+        try:
+            master = connection.ask(*question)
+        except Refused as error:
+            if not str(error).startswith("NOAUTH"):
+                raise
+            self._log_in(connection)
+            master = connection.ask(*question)
+        if not master:
+            raise Refused(f"the sentinel knows no master '{name}'")
+        return [(master[0].decode(), int(master[1]))]
+
+    def _to(self, address: _Address) -> _Connection:
+        if address not in self._connections:
+            self._log_in(connection := self._open(address))
+            if self._servers.database:
+                connection.ask("SELECT", self._servers.database)
+            self._connections[address] = connection
+        return self._connections[address]
+
+    def _log_in(self, connection: _Connection) -> None:
+        variable = self._location.settings.get("password_env", "TFRA_COMPAT_REDIS_PASSWORD")
+        user, password = self._servers.user, self._location.password or os.environ.get(variable)
+        try:
+            if user or password:
+                connection.ask("AUTH", *([user] if user else []), password or "")
+        except Refused:
+            # Not in the server's words, which may quote the arguments.
+            raise Refused("it does not accept the user and password") from None
+
+    def _open(self, address: _Address) -> _Connection:
+        """As Url::NamesOf says, a node that the URL does not name may show a name that it does."""
+        given = [host for host, _ in self._servers.addresses]
+        names = [address[0], *([] if address[0] in given else given)]
+        # Python checks one name, and sends that as SNI unless it is an address.
+        *others, last = sorted(dict.fromkeys(names), key=_is_address)
+        for name in others:
+            with contextlib.suppress(ssl.SSLCertVerificationError):
+                return self._open_as(address, name)
+        return self._open_as(address, last)
+
+    def _open_as(self, address: _Address, name: str) -> _Connection:
+        connection = _Connection(self._socket_to(address, name))
+        self._closing.callback(connection.close)
+        return connection
+
+    def _socket_to(self, address: _Address, name: str) -> socket.socket:
+        settings = self._location.settings
+        timeout = int(settings.get("timeout_ms", 10_000)) / 1000
+        if not self._servers.uses_tls:
+            return socket.create_connection(address, timeout)
+        context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+        if "ca" in settings:
+            context.load_verify_locations(settings["ca"])
+        else:
+            context.load_default_certs()
+        if "cert" in settings:
+            # OpenSSL would otherwise ask the terminal for the passphrase of a key.
+            context.load_cert_chain(settings["cert"], settings["key"], password="")
+        return context.wrap_socket(socket.create_connection(address, timeout), server_hostname=name)
+
+
+def _is_address(name: str) -> bool:
+    with contextlib.suppress(ValueError):
+        return bool(ipaddress.ip_address(name))
+    return False
