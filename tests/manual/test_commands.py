@@ -186,7 +186,8 @@ print(tf.__version__, [record.dynamic for record in tfra_compat.explain()])
 
 
 def test_redis(terminal):
-    install, urls, serve, inspect, delete = examples("redis.md")
+    # tests/redis_storage/test_reader.py runs the block that makes a user.
+    install, urls, _, serve, inspect, delete = examples("redis.md")
     for url in urls.text.split():
         assert tfra_compat.TableOptions(storage=url).storage.is_redis
 
