@@ -157,10 +157,10 @@ class ProbeKernel : public TermsKernel {
 };
 
 // A packed column is a series of blocks, each a count of bytes and those bytes padded to a word.
-// The pool comes first, then whether ids out of range read zeros, and then the state of the policy
-// in three blocks: its clocks, and each generation of waiting keys. Then each chunk of rows has
-// four: its level, keys, values and usage. Both ends run this build, so the layout is free to
-// change.
+// The pool comes first, then the storage's position, whether ids out of range read zeros, and the
+// state of the policy in three blocks: its clocks, and each generation of waiting keys. Then each
+// chunk of rows has four: its level, keys, values and usage. Both ends run this build, so the
+// layout is free to change.
 constexpr size_t kWord = sizeof(int64_t);
 
 using Words = std::vector<int64_t>;
@@ -203,6 +203,8 @@ class PackKernel : public Kernel {
       };
       const Pool pool = column.storage().Scan({column.id}, RowsPerChunk(row_bytes), append)[0];
       AppendBlock(blocks[0], pool.samples().data(), pool.samples().size());
+      const std::string position = column.storage().Position();
+      AppendBlock(blocks[0], position.data(), position.size());
       const char reads_zeros = true;
       AppendBlock(blocks[0], &reads_zeros, column.range().mode() == OutOfRange::kZeros);
       AppendPolicy(blocks[0], column.is_slot ? std::nullopt : column.storage().GetPolicyState());
@@ -283,6 +285,8 @@ class UnpackKernel : public Kernel {
     const ShardSpec& spec = column.spec();
     BlockReader reader(context->input(2));
     LoadPlan plan{{{column.id, Pool(spec.type, std::string(reader.Next()))}}};
+    // With no folder, this tells a shared storage whose copy it is.
+    plan.checkpoint_position = std::string(reader.Next());
     const OutOfRange mode = reader.Next().empty() ? OutOfRange::kKey : OutOfRange::kZeros;
     const std::optional<PolicyState> policy = reader.NextPolicy();
     std::vector<RowChunk> chunks;

@@ -10,19 +10,10 @@ namespace tfra_compat::redis {
 namespace {
 
 constexpr char kFormat[] = "1";
-constexpr std::string_view kDraft = "draft:", kSaved = "saved:";
+constexpr std::string_view kDraft = "draft:";
 
 std::string Field(std::string_view kind, const std::string& name) {
   return std::string(kind) + name;
-}
-
-// What follows `kind` in the fields that begin with it.
-std::vector<std::string> Listed(const Head::State& state, std::string_view kind) {
-  std::vector<std::string> names;
-  for (const auto& [field, value] : state.fields) {
-    if (field.rfind(kind, 0) == 0) names.push_back(field.substr(kind.size()));
-  }
-  return names;
 }
 
 int64_t MillisecondsNow() {
@@ -34,7 +25,7 @@ int64_t SecondsNow() { return MillisecondsNow() / 1000; }
 
 std::vector<std::string> Leftovers(const Head::State& state) {
   std::vector<std::string> ids;
-  for (const std::string& id : Listed(state, kDraft)) {
+  for (const std::string& id : state.Listed(kDraft)) {
     const std::chrono::seconds idle(SecondsNow() -
                                     std::atoll(state.Get(Field(kDraft, id)).c_str()));
     if (idle > Head::kDraftLife) ids.push_back(id);
@@ -51,16 +42,12 @@ std::string Head::State::Get(const std::string& field) const {
 
 int64_t Head::State::loaded() const { return std::atoll(Get("loaded").c_str()); }
 
-bool Head::State::BelongsWith(const std::string& folder) const {
-  // Many models warm-start from one folder, so that counts only until the first save.
-  if (Listed(*this, kSaved).empty()) return !folder.empty() && Get("origin") == folder;
-  return fields.count(Field(kSaved, folder));
-}
-
-Head::Fields Head::NewHome(const State& state, const std::string& folder) {
-  Fields edits = {{"origin", folder}};
-  for (const std::string& saved : Listed(state, kSaved)) edits[Field(kSaved, saved)] = "";
-  return edits;
+std::vector<std::string> Head::State::Listed(std::string_view kind) const {
+  std::vector<std::string> names;
+  for (const auto& [field, value] : fields) {
+    if (field.rfind(kind, 0) == 0) names.push_back(field.substr(kind.size()));
+  }
+  return names;
 }
 
 Head::Head(std::shared_ptr<Client> client, const std::string& table, int shard)
@@ -200,7 +187,7 @@ void Head::Lock::Publish(const Generation& draft, Fields edits) {
     } else {
       edits[Field(kDraft, state.live())] = "0";
     }
-    for (const std::string& id : Listed(state, GenerationName::kLoss)) {
+    for (const std::string& id : state.Listed(GenerationName::kLoss)) {
       edits[Field(GenerationName::kLoss, id)] = "";
     }
     edits.insert({kHalfRestored, ""});

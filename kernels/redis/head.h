@@ -8,6 +8,7 @@
 #include <memory>
 #include <mutex>
 #include <string>
+#include <vector>
 
 #include "kernels/redis/generation.h"
 
@@ -22,6 +23,7 @@ class Head {
   static constexpr std::chrono::seconds kTouchEvery{5};
 
   static constexpr char kHalfRestored[] = "half_restored", kRestored[] = "restored";
+  static constexpr char kSaved[] = "saved:";
 
   struct State {
     std::string Get(const std::string& field) const;
@@ -31,8 +33,8 @@ class Head {
     // The last generation that came from a checkpoint, if any has.
     std::string restored() const { return Get(kRestored); }
     bool IsHalfRestored() const { return fields.count(kHalfRestored); }
-    // Whether the table is that of the job that keeps its checkpoints in `folder`.
-    bool BelongsWith(const std::string& folder) const;
+    // What follows `kind` in the fields that begin with it.
+    std::vector<std::string> Listed(std::string_view kind) const;
 
     Fields fields;
   };
@@ -86,9 +88,6 @@ class Head {
   // Only for a draft that was never offered to Publish: one that was may be live.
   void DiscardDraft(const std::string& id) const noexcept;
   void CollectLeftovers() const;
-
-  // The fields of a table that belongs to a new job, which has restored from `folder` if any.
-  static Fields NewHome(const State& state, const std::string& folder);
 
  private:
   void DeleteShardsFrom(int first, int end) const;

@@ -100,7 +100,8 @@ RedisTable::GenerationRef RedisTable::Follow(bool reopen) const {
     if (!only_looks) CheckNotTakenBack(state, known);
     if (!only_looks && !Joins() && state.Get("owner") != head_.session()) {
       Fail(ErrorCode::kFailedPrecondition, "another Session has taken it over in Redis. Sessions ",
-           "that train one table together need mode=share in the URL");
+           "that train one table together need mode=share in the URL, and the ranks of an ",
+           "all-reduce job a namespace each");
     }
     Adopt(live, state);
     return live;
@@ -277,7 +278,10 @@ std::vector<Pool> RedisTable::Scan(const std::vector<ColumnId>& columns, size_t 
 }
 
 std::string RedisTable::Position() const {
-  return Reading([&](const GenerationRef& current) { return PositionOf(*current, !!draft_); });
+  return Reading([&](const GenerationRef& current) {
+    const std::string position = PositionOf(*current, !!draft_);
+    return draft_ ? Ownership::JobWord(OwnershipOf(head_.Read()).job()) : position;
+  });
 }
 
 void RedisTable::RefuseToWrite() const {

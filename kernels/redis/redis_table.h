@@ -3,7 +3,7 @@
 // Nothing in a graph tells a trainer from an evaluator: both initialise and restore, and both may
 // hold a train op. So a load goes to a draft, a generation that only this Session reads, and the
 // draft replaces the live table when the Session first writes, which only a trainer does. Even then
-// it must have the right to: see Publish. From then on this Session's loads apply at once.
+// it must have the right to: see ownership.h. From then on this Session's loads apply at once.
 //
 // The layers below: head.h finds the live generation, generation.h lays it out, snapshot.h reads
 // it, row_cache.h spares it some rows, row_edit.h and page_writer.h write it, history.h notices
@@ -22,6 +22,7 @@
 #include <vector>
 
 #include "kernels/redis/head.h"
+#include "kernels/redis/ownership.h"
 #include "kernels/redis/snapshot.h"
 #include "kernels/table/open_storage.h"
 #include "kernels/table/shared_mutex.h"
@@ -73,7 +74,8 @@ class RedisTable final : public Storage {
     // one that this Session was meant to read, so it may read neither until it restores.
     bool is_ambiguous = false;
     bool was_offered = false;
-    std::string restored_from = {}, saved_to = {};
+    Provenance provenance = {};
+    std::vector<std::string> live_versions = {};  // When it was restored.
   };
 
   // What this Session has seen of the head.
@@ -111,9 +113,12 @@ class RedisTable final : public Storage {
                       const std::string& position) const;
   std::string PositionOf(const Generation& generation, bool is_draft) const;
 
+  // redis_table_owner.cc. The result of OwnershipOf refers to `state` and to the draft.
+  Ownership OwnershipOf(const Head::State& state) const;
+  std::vector<std::string> LiveVersions(const Head::State& state) const;
+  void CheckMayReplace(const Head::State& state, const Ownership& ownership) const;
   // These need structure_ exclusively.
   void MakeLive(Head::Lock& lock, const GenerationRef& generation, Head::Fields edits);
-  bool Resumes(const Head::State& state) const;
   void Publish(bool only_if_absent);
   void DropDraft() noexcept;
 

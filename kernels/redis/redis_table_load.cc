@@ -1,4 +1,4 @@
-// Who may replace what, and when. The design is in redis_table.h.
+// Loads columns into a draft or into the live table. The design is in redis_table.h.
 
 #include <algorithm>
 
@@ -25,7 +25,7 @@ class RedisTable::Load final : public Loader {
     }
     // As opposed to what every job does at its start.
     is_assignment_ = clears || (has_data_ && !is_first_ && plan_.checkpoint_folder.empty());
-    has_data_ |= !plan_.checkpoint_folder.empty();
+    has_data_ |= !plan_.checkpoint_folder.empty() || IsBroadcast();
     if (table.mode_ == Mode::kRead && is_assignment_) table.RefuseToWrite();
   }
 
@@ -66,6 +66,15 @@ class RedisTable::Load final : public Loader {
   }
 
  private:
+  bool IsBroadcast() const {
+    return plan_.checkpoint_folder.empty() && !plan_.checkpoint_position.empty();
+  }
+
+  Provenance Source() const {
+    return {plan_.checkpoint_folder, "", Ownership::JobIn(plan_.checkpoint_position),
+            IsBroadcast()};
+  }
+
   bool IsLoaded(const std::string& name) const {
     return std::any_of(loaded_.begin(), loaded_.end(), [&](auto& c) { return c.name == name; });
   }
@@ -155,7 +164,9 @@ class RedisTable::Load final : public Loader {
   // What a load keeps must not pass for mended.
   void CheckBase() const {
     if (table_.draft_) return void(base_->CheckHistory());
-    if (table_.Joins()) table_.CheckResumable(*base_, state_, plan_.checkpoint_position);
+    if (table_.Joins() && !IsBroadcast()) {
+      table_.CheckResumable(*base_, state_, plan_.checkpoint_position);
+    }
     table_.CheckNotTakenBack(state_, table_.known());
     table_.CheckNothingLost(*base_, state_);
   }
@@ -197,9 +208,8 @@ class RedisTable::Load final : public Loader {
            "other jobs wrote to it while a column was being loaded, which ",
            "took longer than timeout_ms=. Nothing was replaced");
     }
-    const bool is_new = state_.live().empty();
-    Head::Fields edits = is_new ? Head::NewHome(state_, plan_.checkpoint_folder) : Head::Fields();
-    if (is_new) edits["owner"] = head_.session();
+    Head::Fields edits;
+    if (state_.live().empty()) edits = Ownership(state_, head_.session(), Source()).AsOwner();
     if (!plan_.checkpoint_folder.empty() && IsLoaded(Generation::kWeights)) {
       edits[Head::kRestored] = built->name.id;
     }
@@ -212,16 +222,26 @@ class RedisTable::Load final : public Loader {
     const std::optional<Draft>& last = table_.draft_;
     const bool had_data = last ? last->has_data : base_ != nullptr;
     next.has_data = has_data_ || (had_data && next.generation->columns.size() > loaded_.size());
+    const bool is_mine = state_.Get("owner") == head_.session();
+    // A rank that waits for its rows may save first, and nobody means to read a rank's copy.
     next.is_ambiguous = !next.has_data && table_.mode_ == Mode::kOwn && !state_.live().empty() &&
-                        state_.Get("owner") != head_.session();
-    next.restored_from = plan_.checkpoint_folder;
-    if (next.restored_from.empty() && next.has_data && last)
-      next.restored_from = last->restored_from;
+                        !is_mine && !Ownership::IsCopy(state_);
+    next.provenance = Source();
+    if (!plan_.checkpoint_folder.empty()) {
+      next.live_versions = table_.LiveVersions(state_);
+    } else if (next.has_data && last) {
+      next.live_versions = last->live_versions;
+      if (!IsBroadcast()) next.provenance = last->provenance;
+      next.provenance.restored_from = last->provenance.restored_from;
+      next.provenance.saved_to.clear();
+    }
     table_.DropDraft();
     table_.draft_ = std::move(next);
     table_.has_written_ = false;
     // With nothing to overwrite, this is how a checkpoint moves into Redis.
     if (has_data_ && state_.live().empty()) table_.Publish(true);
+    // At once, so that a rank that dies before its first step leaves a copy too.
+    if (IsBroadcast() && is_mine && table_.draft_) table_.Publish(false);
   }
 
   RedisTable& table_;
@@ -255,68 +275,9 @@ void RedisTable::Clear() {
   load.Commit();
 }
 
-bool RedisTable::Resumes(const Head::State& state) const {
-  return state.Get("owner") == head_.session() || state.BelongsWith(draft_->restored_from);
-}
-
-void RedisTable::Publish(bool only_if_absent) {
-  Head::Lock lock(head_);
-  const Head::State state = head_.Read();
-  const bool is_absent = state.live().empty();
-  if (only_if_absent && !is_absent) return;
-  const bool resumes =
-      Resumes(state) && (state.Get("owner") == head_.session() || draft_->saved_to.empty() ||
-                         state.BelongsWith(draft_->saved_to));
-  if (!is_absent && !resumes && mode_ != Mode::kReplace) RefuseOthersTable();
-
-  Head::Fields edits;
-  if (is_absent || !resumes) edits = Head::NewHome(state, draft_->restored_from);
-  edits["owner"] = head_.session();
-  if (!draft_->restored_from.empty()) edits[Head::kRestored] = draft_->generation->name.id;
-  draft_->was_offered = true;
-  MakeLive(lock, draft_->generation, std::move(edits));
-  if (!draft_->saved_to.empty()) head_.NoteSavedTo(draft_->saved_to);
-  draft_.reset();
-}
-
-void RedisTable::MakeLive(Head::Lock& lock, const GenerationRef& generation, Head::Fields edits) {
-  FailingIfLost(head_, [&] { lock.Publish(*generation, std::move(edits)); });
-  const Head::State state = head_.Read();
-  Adopt(generation, state);
-  // A load that Redis has lost may have had a later time, by another machine's clock.
-  const std::lock_guard guard(mutex_);
-  known_.loaded = state.loaded();
-}
-
-void RedisTable::WillSaveTo(const std::string& folder) {
-  if (mode_ == Mode::kRead) return;
-  std::unique_lock structure(structure_);
-  if (draft_) {
-    if (draft_->is_ambiguous) RefuseOthersTable();
-    if (draft_->saved_to.empty()) draft_->saved_to = folder;
-    const Head::State state = head_.Read();
-    if (state.live().empty()) return Publish(true);
-    if (folder.empty() && !Resumes(state)) {
-      Fail(ErrorCode::kFailedPrecondition, "an export would serve the table ", head_.key(),
-           " in Redis, but this Session's rows did not come from that table's checkpoints. Add to "
-           "the URL: namespace=NAME for a different model, or mode=read to export it anyway");
-    }
-    return;
-  }
-  structure.unlock();
-  if (!folder.empty() && head_.Read().Get("owner") == head_.session()) head_.NoteSavedTo(folder);
-}
-
 void RedisTable::DropDraft() noexcept {
   if (draft_ && !draft_->was_offered) head_.DiscardDraft(draft_->generation->name.id);
   draft_.reset();
-}
-
-void RedisTable::RefuseOthersTable() const {
-  Fail(ErrorCode::kFailedPrecondition, "Redis already has the table ", head_.key(),
-       ", and this job did not resume from its checkpoints. Nothing was changed. Add to the URL: ",
-       "namespace=NAME for a different model, mode=read to read those rows, mode=share to train ",
-       "them too, or mode=replace to discard them");
 }
 
 }  // namespace tfra_compat::redis

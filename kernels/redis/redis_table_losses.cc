@@ -72,7 +72,7 @@ std::string RedisTable::PositionOf(const Generation& generation, bool is_draft) 
   std::string position = head_.key() + " " + state.Get("table") + " " +
                          std::to_string(state.loaded()) + " " + generation.name.id;
   for (const std::string& version : versions) position += " " + version;
-  return position;
+  return position + " " + Ownership::JobWord(state.Get("job"));
 }
 
 }  // namespace tfra_compat::redis

@@ -150,13 +150,11 @@ TEST(RedisRestoreRollsBackOnlyOnceTheSessionWrites) {
 TEST(RedisKeepsAnotherModelOffTheTable) {
   const std::string name = RandomId();
   const auto trainer = Trainer(name), fresh = OpenInRedis(name, kSpec);
-  const auto resumed = OpenInRedis(name, kSpec), warm = OpenInRedis(name, kSpec);
+  const auto resumed = OpenInRedis(name, kSpec);
   Initialize(*fresh, "weights", {9});
   EXPECT_ERROR("already has the table", fresh->WillSaveTo("/b"));
   Restore(*resumed, "/b", {1}, {2});
-  Restore(*warm, "/a", {1}, {2});
-  warm->WillSaveTo("/b");
-  for (Storage* other : {fresh.get(), resumed.get(), warm.get()}) {
+  for (Storage* other : {fresh.get(), resumed.get()}) {
     EXPECT_ERROR("already has the table", Add(*other, {1}, 1));
     EXPECT_ERROR("already has the table", other->Clear());
   }
@@ -167,6 +165,32 @@ TEST(RedisKeepsAnotherModelOffTheTable) {
   EXPECT(Find(*successor, 0, {1}) == Floats{9} && Serve(name, {1}) == Floats{5});
   Add(*successor, {1}, 1);
   EXPECT(Serve(name, {1, 2}) == Floats{10, 9});
+}
+
+TEST(RedisRanksReplaceOnlyTheCopiesOfTheirOwnJob) {
+  const auto broadcast = [](Storage& root, const std::string& name) {
+    auto rank = OpenInRedis(name, kSpec);
+    LoadPlan plan{{{Initialize(*rank, "weights", {9}), PoolOf({0})}}};
+    plan.checkpoint_position = root.Position();
+    rank->BeginLoad(plan)->Commit();
+    return rank;
+  };
+  const std::string name = RandomId(), copy = RandomId(), other_name = RandomId();
+  Add(*broadcast(*Trainer(name), copy), {1}, 1);
+
+  const auto tomorrow = OpenInRedis(name, kSpec), other = Trainer(other_name);
+  Restore(*tomorrow, "/a", {1}, {2});
+  tomorrow->WillSaveTo("/b");
+  EXPECT_ERROR("for each rank", Add(*broadcast(*other, copy), {1}, 7));
+  EXPECT_ERROR("for each rank", Add(*broadcast(*tomorrow, name), {1}, 7));
+  EXPECT_ERROR("for each rank", Add(*broadcast(*tomorrow, other_name), {1}, 7));
+  EXPECT(Serve(copy, {1}) == Floats{1});
+
+  // Two ranks with one namespace.
+  const auto second = broadcast(*tomorrow, copy), third = broadcast(*tomorrow, copy);
+  Add(*second, {1}, 2), Add(*third, {1}, 2);
+  EXPECT_ERROR("taken it over", Add(*second, {1}, 2));
+  EXPECT(Serve(copy, {1}) == Floats{2});
 }
 
 TEST(RedisModelsThatWarmStartFromOneFolderStayApart) {

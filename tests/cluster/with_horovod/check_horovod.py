@@ -15,6 +15,7 @@ from cluster.oracle import BUCKETS, WIDE, assert_copies_are_equal, assert_matche
 from cluster.tasks import TaskFailed, free_cluster
 from cluster.with_horovod.jobs import RANKS, Settings, count, environments, train
 from dynamic_embedding import ranks as all_to_all
+from harness import redis_servers
 
 from tfra_compat import TableOptions
 
@@ -95,6 +96,26 @@ def test_ranks_with_different_options_all_fail(launch, tmp_path, options):
     for rank in launch(train, Settings(str(tmp_path)), installs=[{}, options]):
         with pytest.raises(TaskFailed, match=r"same tfra_compat options\. This one has table \(a"):
             rank.result()
+
+
+def in_redis(server, *namespaces):
+    return [{"tables": {"": TableOptions(storage=server.url(namespace=n))}} for n in namespaces]
+
+
+def test_ranks_with_a_namespace_each_stay_equal_and_resume(launch, tmp_path):
+    settings = Settings(str(tmp_path), saves_on_all_ranks=True)
+    with redis_servers.standalone() as server:
+        installs = in_redis(server, "first", "second")
+        runs = [
+            [rank.result() for rank in launch(train, settings, installs=installs)] for _ in "12"
+        ]
+        assert_equal_and_resumed(*runs)
+        assert server.client.keys("tfra_compat:first:*") and server.client.keys("*:second:*")
+
+        # The first rank resumes, and the other is told that it cannot have the same table.
+        _, second = launch(train, settings, installs=in_redis(server, "first", "first"))
+        with pytest.raises(TaskFailed, match="namespace=NAME .* for each rank"):
+            second.result()
 
 
 @pytest.mark.parametrize("tf1", [False, True])

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import tempfile
 
 import tensorflow.compat.v1 as tf
 from cluster import model, tasks
@@ -41,6 +42,8 @@ class Settings:
     groups: int = None
     clips: bool = False
     cluster: dict = None
+    # As under Estimator, where the other ranks save to a temporary folder before the broadcast.
+    saves_on_all_ranks: bool = False
 
 
 def train(settings):
@@ -63,7 +66,8 @@ def train(settings):
         if settings.clips:
             gradients, _ = tf.clip_by_global_norm(gradients, 1)
         train_op = optimizer.apply_gradients(zip(gradients, variables), step)
-        with _session(hvd, target, settings.folder, [recorder]) as session:
+        scratch = tempfile.mkdtemp(dir=settings.folder) if settings.saves_on_all_ranks else None
+        with _session(hvd, target, settings.folder, [recorder], scratch) as session:
             for number in range(6):
                 session.run(train_op, {words: model.batch(number, rank)})
     return recorder.result
@@ -105,10 +109,10 @@ def _on_servers(cluster):
     return tf.device(cluster and tf.train.replica_device_setter(cluster=cluster, worker_device=""))
 
 
-def _session(hvd, target, folder, hooks):
+def _session(hvd, target, folder, hooks, scratch=None):
     return tf.train.MonitoredTrainingSession(
         target,
-        checkpoint_dir=folder if hvd.rank() == 0 else None,
+        checkpoint_dir=folder if hvd.rank() == 0 else scratch,
         hooks=[hvd.BroadcastGlobalVariablesHook(0), *hooks],
         config=tf.ConfigProto(device_filters=["/job:ps", f"/job:worker/task:{hvd.rank()}"]),
     )

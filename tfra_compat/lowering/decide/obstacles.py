@@ -58,7 +58,8 @@ def of_sharing(graph: Graph, table: Table) -> Iterator[Obstacle]:
         for node in graph.of_type(*families.COLLECTIVE_GATHERS)[:1]:
             yield Obstacle(
                 f"{graph.describe(node.name)} has every rank apply all gradients, so with "
-                "mode=share they would count once for each rank. Give each rank a namespace"
+                "mode=share they would count once for each rank. Leave that out, and give each "
+                "rank a namespace of its own"
             )
 
 

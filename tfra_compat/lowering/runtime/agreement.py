@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import collections
 import hashlib
+from collections.abc import Mapping
 
 from tfra_compat.graph.devices import host_of, task_of
 from tfra_compat.graph.graph import Graph, derived_name, is_in_body
@@ -21,13 +22,12 @@ _PROBES = ("IsVariableInitialized", "VarIsInitializedOp")
 
 
 def enforce(context: Context) -> None:
-    terms = {table: _terms_of(context, table) for table in context.all_tables}
-    for table in terms:
-        _claim_on_servers(context, table, terms[table])
-    _compare_copies(context, terms)
+    for table in context.all_tables:
+        _claim_on_servers(context, table, _terms_of(context, table, vars(table.options)))
+    _compare_copies(context)
 
 
-def _terms_of(context: Context, table: Table) -> list[str]:
+def _terms_of(context: Context, table: Table, options: Mapping[str, object]) -> list[str]:
     """What tasks must agree on, in the words that an error shows."""
     partitions = f"{len(table.shards)} partitions"
     if table.name not in context.swapped:
@@ -36,8 +36,20 @@ def _terms_of(context: Context, table: Table) -> list[str]:
         "a hash table",
         partitions,
         "whole hashes as keys" if table.name in context.wide else "ids as keys",
-        *(f"{name}={value!r}" for name, value in sorted(vars(table.options).items())),
+        *(f"{name}={value!r}" for name, value in sorted(options.items())),
     ]
+
+
+def _terms_of_copy(context: Context, table: Table) -> list[str]:
+    """Each copy in Redis has a URL of its own.
+
+    URLs do not show whether two copies are one: `localhost` is another server on each host. So that
+    is left to Redis, where a table has one owner.
+    """
+    options, storage = vars(table.options), table.options.storage
+    if storage.is_redis and storage.settings.get("mode") not in ("share", "read"):
+        options = {**options, "storage": "redis"}
+    return _terms_of(context, table, options)
 
 
 def _claim_on_servers(context: Context, table: Table, terms: list[str]) -> None:
@@ -84,15 +96,16 @@ def _probe_unclaimed(graph: Graph, variable: Variable, probe: Node) -> Tensor:
     return graph.put(static.with_input(0, graph.put(twin)))
 
 
-def _compare_copies(context: Context, terms: dict[Table, list[str]]) -> None:
+def _compare_copies(context: Context) -> None:
     """Tasks that each hold a copy of the tables compare a digest of all their terms."""
     graph = context.graph
     groups = collections.defaultdict(list)
-    for table in terms:
+    for table in context.all_tables:
         for _, assign, node in broadcasts.find(context, table):
             groups[node.op, node.attr("process_set_id").i].append((table, assign, node))
     for group in groups.values():
-        own = sorted({f"{table.name} ({', '.join(terms[table])})" for table, _, _ in group})
+        terms = {table.name: _terms_of_copy(context, table) for table, _, _ in group}
+        own = sorted(f"{name} ({', '.join(terms[name])})" for name in terms)
         first = group[0][2]
         check = _assert_same(graph, first, "; ".join(own))
         guarded = []
