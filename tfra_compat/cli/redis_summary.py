@@ -54,8 +54,8 @@ def _tables(client: Link, namespace: str) -> list[LiveTable]:
             heads[unquote(head[1])].add(key.decode())
     tables = [LiveTable(name) for name in sorted(heads)]
     for table in tables:
-        for key in heads[table.name]:
-            _add_shard(client, key, table)
+        for head_key in heads[table.name]:
+            _add_shard(client, head_key, table)
     return [table for table in tables if table.shards or table.drafts]
 
 

@@ -114,7 +114,7 @@ def test_ranks_with_a_namespace_each_stay_equal_and_resume(launch, tmp_path):
 
         # The first rank resumes, and the other is told that it cannot have the same table.
         _, second = launch(train, settings, installs=in_redis(server, "first", "first"))
-        with pytest.raises(TaskFailed, match="namespace=NAME .* for each rank"):
+        with pytest.raises(TaskFailed, match=r"namespace=NAME .* for each rank"):
             second.result()
 
 
