@@ -7,14 +7,29 @@
 #include "kernels/redis/row_edit.h"
 
 namespace tfra_compat::redis {
+namespace {
+
+// Enough that the rows fit into the roots, where one round trip finds them, with some room to grow.
+int64_t BucketsFor(const ShardSpec& spec, const Builder::Kept& kept, size_t columns, size_t rows) {
+  if (!kept.columns.empty() && kept.at_most == Content::kData) {
+    const ShardStats stats = kept.from->Stats();
+    rows = std::max({rows, stats.base_rows, stats.own_rows});
+  }
+  return (rows + rows / 8) / Generation::RowsPerPage(spec, kept.columns.size() + columns) + 1;
+}
+
+}  // namespace
 
 Builder::Builder(const Head& head, const ShardSpec& spec, Kept kept,
-                 std::vector<Generation::Column> loaded, bool has_base_data)
+                 std::vector<Generation::Column> loaded, bool has_base_data, size_t rows)
     : head_(head),
       kept_(std::move(kept)),
       has_base_data_(has_base_data),
       generation_(std::make_shared<Generation>(
-          head.client(), GenerationName::New(*head.client(), head.key()), spec)) {
+          head.client(),
+          GenerationName::New(*head.client(), head.key(),
+                              BucketsFor(spec, kept_, loaded.size(), rows)),
+          spec)) {
   head.ShareHistory(*generation_);
   std::vector<Generation::Column>& columns = generation_->columns;
   if (!kept_.columns.empty()) {

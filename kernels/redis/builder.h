@@ -21,8 +21,9 @@ class Builder {
     Content at_most = Content::kData;  // Less than that drops rows.
   };
 
+  // `rows` is how many a level is expected to be given, if that is known.
   Builder(const Head& head, const ShardSpec& spec, Kept kept,
-          std::vector<Generation::Column> loaded, bool has_base_data);
+          std::vector<Generation::Column> loaded, bool has_base_data, size_t rows = 0);
   ~Builder();
 
   const Generation& generation() const { return *generation_; }

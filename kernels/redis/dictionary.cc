@@ -1,72 +1,40 @@
-// The string keys of a shard in Redis.
-//
-// They are spread over hashes by their base row, which a string and its index both give. So one
-// hash has both directions, `t<text>` to index and `i<index>` to text, and one script changes both.
-// Every hash also has the field `ready`. Without it, Redis has lost the hash. And it counts its
-// `claims`, so that a writer notices when Redis goes back to before one of its own. Whatever
-// replaces all rows moves that count beyond any that a writer may remember.
+// The string keys of a shard in Redis. text_pages.h says how they are stored.
 
 #include "kernels/table/dictionary.h"
 
 #include <algorithm>
-#include <array>
-#include <cstdlib>
 #include <map>
 #include <mutex>
 #include <numeric>
+#include <utility>
 
 #include "kernels/redis/head.h"
-#include "kernels/redis/scripts.h"
+#include "kernels/redis/text_pages.h"
 
 namespace tfra_compat::redis {
 namespace {
 
-constexpr int kPages = 16;
+constexpr int kTextRoots = 16;
 constexpr size_t kKeysPerCommand = 512;
-constexpr char kReady[] = "ready", kClaims[] = "claims";
-
-// ARGV: the least that `claims` may be, whether to do without `ready`, and then pairs of a text and
-// the index that it asks for. Answers as HMGET of `ready`, `claims` and the texts would afterwards,
-// so a text whose index is taken gets nil.
-constexpr Script kClaim{R"(
-local answers = redis.call('HMGET', KEYS[1], 'ready', 'claims')
-local is_ready = answers[1] or ARGV[2] == '1'
-if not is_ready or tonumber(answers[2] or 0) < tonumber(ARGV[1]) then return answers end
-redis.call('HINCRBY', KEYS[1], 'claims', 1)
-answers[2] = redis.call('HGET', KEYS[1], 'claims')
-for at = 3, #ARGV, 2 do
-  local text, wanted = ARGV[at], ARGV[at + 1]
-  local index = redis.call('HGET', KEYS[1], 't' .. text)
-  if not index and redis.call('HEXISTS', KEYS[1], 'i' .. wanted) == 0 then
-    redis.call('HSET', KEYS[1], 'i' .. wanted, text, 't' .. text, wanted)
-    index = wanted
-  end
-  answers[#answers + 1] = index
-end
-return answers
-)"};
-
-constexpr Script kErase = Fenced({R"(
-for _, text in ipairs(ARGV) do
-  local index = redis.call('HGET', KEYS[1], 't' .. text)
-  if index then redis.call('HDEL', KEYS[1], 't' .. text, 'i' .. index) end
-end
-return 1
-)"});
-
-// ARGV: if the page is to be emptied, a new value for `ready`.
-constexpr Script kStartAnew = Fenced({scripts::kNow, R"(
-local claims = math.max(tonumber(redis.call('HGET', KEYS[1], 'claims') or 0), now() * 1000)
-if ARGV[1] then redis.call('UNLINK', KEYS[1]) end
-redis.call('HSETNX', KEYS[1], 'ready', ARGV[1] or 1)
-return redis.call('HSET', KEYS[1], 'claims', string.format('%.0f', claims))
-)"});
+// The indices that one string may get have one base row, and lie in one run of so many laps.
+constexpr int64_t kLapsPerRun = 1 << 20;
 
 std::string_view BytesOf(const int64_t& index) {
   return {reinterpret_cast<const char*>(&index), sizeof(index)};
 }
 
+int64_t IndexIn(std::string_view bytes) {
+  int64_t index;
+  if (bytes.size() != sizeof(index)) Fail(ErrorCode::kDataLoss, "a key in Redis is damaged");
+  std::memcpy(&index, bytes.data(), sizeof(index));
+  return index;
+}
+
 std::string Field(char kind, std::string_view bytes) { return kind + std::string(bytes); }
+
+std::string PathBelow(const std::string& path, int branch) {
+  return path + "." + std::to_string(branch);
+}
 
 std::vector<size_t> Positions(size_t count) {
   std::vector<size_t> positions(count);
@@ -84,8 +52,12 @@ class RedisDictionary final : public Dictionary {
         head_(Client::For(Url::Parse(request.location)), request.table_name, request.spec.shard) {
     // The table is made afterwards, so whoever finds it can count on the pages.
     if (mends || client().url().mode == Mode::kRead || !head_.Read().live().empty()) return;
-    client().Write(
-        OnEveryPage([](std::string page) { return Command("HSETNX", page).Add(kReady).Add(1); }));
+    std::vector<Command> commands;
+    for (int root = 0; root < kTextRoots; ++root) {
+      commands.emplace_back("HSETNX", KeyOf(std::to_string(root)));
+      commands.back().Add("ready").Add(TextFields::kNeverCleared);
+    }
+    client().Write(commands);
   }
 
   void Find(const std::string_view* texts, std::vector<int64_t>& indices) const override {
@@ -96,89 +68,111 @@ class RedisDictionary final : public Dictionary {
     if (client().url().mode == Mode::kRead) {
       Fail(ErrorCode::kPermissionDenied, "it cannot be written, because its URL has mode=read");
     }
+    const int64_t most_bytes = MostPageBytes();
     for (std::vector<size_t> unknown = Resolve(texts, indices); !unknown.empty();) {
-      const Batches batches = Split(
-          indices.data(), unknown,
-          [&](std::string page, int64_t claims) {
-            return Command(kClaim, page).Add(claims).Add(mends_);
+      const Groups without_room = Descend(
+          indices.data(), std::exchange(unknown, {}), Access::kClaim,
+          [&](std::string key, int64_t claims) {
+            return Command(scripts::kClaimTexts, key).Add(claims).Add(mends_).Add(most_bytes);
           },
-          [&](Command& command, size_t i) { command.Add(texts[i]).Add(BytesOf(indices[i])); });
-      const std::vector<Reply> replies = client().Write(batches.commands);
-      unknown = TakeIndices(batches, replies, indices);
-      NoteClaims(batches, replies);
-      for (const size_t i : unknown) indices[i] += stride_;
+          [&](Command& command, size_t i) { command.Add(texts[i]).Add(BytesOf(indices[i])); },
+          [&](size_t i, std::string_view index) {
+            indices[i] = index.empty() ? IndexAfter(indices[i]) : IndexIn(index);
+            if (index.empty()) unknown.push_back(i);
+          });
+      for (const auto& [path, positions] : without_room) {
+        GiveBranches(path);
+        unknown.insert(unknown.end(), positions.begin(), positions.end());
+      }
     }
   }
 
   void Erase(const std::string_view* texts, const std::vector<int64_t>& homes) override {
-    const Batches batches = Split(
-        homes.data(), Positions(homes.size()),
-        [](std::string page, int64_t) { return Command(kErase, page); },
-        [&](Command& command, size_t i) { command.Add(texts[i]); });
-    client().Write(batches.commands);
+    Descend(
+        homes.data(), Positions(homes.size()), Access::kErase,
+        [](std::string key, int64_t) { return Command(scripts::kEraseTexts, key); },
+        [&](Command& command, size_t i) { command.Add(texts[i]); },
+        [](size_t, std::string_view) {});
   }
 
   std::vector<std::optional<std::string>> TextsOf(Keys indices) const override {
-    const Batches batches = Split(
-        indices.data, Positions(indices.size), Getter,
-        [&](Command& command, size_t i) { command.Add(Field('i', BytesOf(indices.data[i]))); });
     std::vector<std::optional<std::string>> texts(indices.size);
-    ForEachAnswer(batches, client().Read(batches.commands),
-                  [&](size_t i, std::optional<std::string_view> text) { texts[i] = text; });
+    Descend(
+        indices.data, Positions(indices.size), Access::kRead, Getter,
+        [&](Command& command, size_t i) { command.Add(Field('i', BytesOf(indices.data[i]))); },
+        [&](size_t i, std::string_view text) { texts[i] = text; });
     return texts;
   }
 
   void Clear() override {
-    client().Write(
-        OnEveryPage([](std::string page) { return Command(kStartAnew, page).Add(RandomId()); }));
+    OnEveryPage(Access::kErase, [](std::string key) {
+      return Command(scripts::kStartTextsAnew, key).Add(RandomId());
+    });
   }
 
   std::unique_ptr<Additions> BeginAdditions() override;
 
  private:
   class Restore;
-  using Claims = std::array<int64_t, kPages>;
+  enum class Access { kRead, kClaim, kErase };
+  using Groups = std::map<std::string, std::vector<size_t>>;  // Positions, by the path of a page.
 
-  struct Batches {
-    std::vector<Command> commands;
-    std::vector<int> pages;
-    std::vector<std::vector<size_t>> positions;  // That each command is about.
-    Claims claims;                               // Confirmed before any command was sent.
-  };
-
-  static Command Getter(std::string page, int64_t = 0) {
-    return Command("HMGET", page).Add(kReady).Add(kClaims);
-  }
-  static int64_t ClaimsIn(const Reply& reply) {
-    return std::atoll(std::string(reply.Text(2)).c_str());
-  }
+  static Command Getter(std::string key, int64_t) { return TextFields::Ask(std::move(key)); }
 
   Client& client() const { return *head_.client(); }
-  std::string PageKey(int page) const { return head_.key() + ":texts:" + std::to_string(page); }
+  std::string KeyOf(const std::string& path) const { return head_.key() + ":texts:" + path; }
+  std::vector<Reply> Send(Access access, const std::vector<Command>& commands) const {
+    return access == Access::kRead ? client().Read(commands) : client().Write(commands);
+  }
+
+  int64_t IndexAfter(int64_t index) const {
+    const int64_t lap = index / stride_, next = lap - lap % kLapsPerRun + (lap + 1) % kLapsPerRun;
+    return index + (std::max<int64_t>(next, 1) - lap) * stride_;
+  }
+
+  // A table may have few base rows, so they alone would not fill the branches evenly.
+  int BranchFor(int64_t index, int depth) const {
+    return BranchOf(index / stride_ / kLapsPerRun * stride_ + index % stride_, depth);
+  }
+
+  void GiveBranches(const std::string& path) const {
+    client().Write(Command(scripts::kRaiseFormat, head_.key()).Add(""));
+    std::vector<Command> commands;
+    for (int branch = 0; branch < kBranches; ++branch) {
+      commands.emplace_back(scripts::kStartTextsAnew, KeyOf(PathBelow(path, branch)));
+    }
+    client().Write(commands);
+    client().Write(Command(scripts::kMakeTextsFull, KeyOf(path)));
+  }
 
   template <typename Make>
-  std::vector<Command> OnEveryPage(Make&& make) const {
-    std::vector<Command> commands;
-    for (int page = 0; page < kPages; ++page) commands.push_back(make(PageKey(page)));
-    return commands;
-  }
-
-  Claims confirmed() const {
-    const std::lock_guard lock(mutex_);
-    return confirmed_;
-  }
-
-  void NoteClaims(const Batches& batches, const std::vector<Reply>& replies) {
-    const std::lock_guard lock(mutex_);
-    for (size_t c = 0; c < replies.size(); ++c) {
-      int64_t& claims = confirmed_[batches.pages[c]];
-      claims = std::max(claims, ClaimsIn(replies[c]));
+  std::map<std::string, TextFields> OnEveryPage(Access access, Make&& make) const {
+    std::map<std::string, TextFields> pages;
+    std::vector<std::string> next;
+    for (int root = 0; root < kTextRoots; ++root) next.push_back(std::to_string(root));
+    while (!next.empty()) {
+      const std::vector<std::string> paths = std::exchange(next, {});
+      std::vector<Command> commands;
+      for (const std::string& path : paths) commands.push_back(make(KeyOf(path)));
+      const std::vector<Reply> replies = Send(access, commands);
+      for (size_t i = 0; i < paths.size(); ++i) {
+        const bool is_full = pages.emplace(paths[i], replies[i]).first->second.is_full;
+        for (int b = 0; is_full && b < kBranches; ++b) next.push_back(PathBelow(paths[i], b));
+      }
     }
+    return pages;
   }
 
-  void CheckPage(const Reply& reply, int64_t claims) const {
-    if (reply.IsNil(1) && !mends_) FailLost(head_);
-    if (ClaimsIn(reply) >= claims) return;
+  // Raises the claims that Redis has confirmed to this Session to `least`, and returns them.
+  int64_t Confirmed(const std::string& path, int64_t least = 0) const {
+    const std::lock_guard lock(mutex_);
+    int64_t& claims = confirmed_[path];
+    return claims = std::max(claims, least);
+  }
+
+  void CheckPage(const TextFields& page, int64_t claims) const {
+    if (page.is_lost && !mends_) FailLost(head_);
+    if (page.claims >= claims) return;
     const Head::State state = head_.Read();
     if (state.live().empty()) FailLost(head_);
     const GenerationName live{head_.key(), state.live()};
@@ -187,58 +181,65 @@ class RedisDictionary final : public Dictionary {
     live.FailLostWrites();
   }
 
-  // Deals the positions out to commands that `start(page, claims)` makes and `add(command, i)`
-  // extends.
-  template <typename Start, typename Add>
-  Batches Split(const int64_t* indices, const std::vector<size_t>& positions, Start&& start,
-                Add&& add) const {
-    Batches batches{{}, {}, {}, confirmed()};
-    std::map<int, size_t> open;
-    for (const size_t i : positions) {
-      const int page = FloorMod(indices[i], stride_) % kPages;
-      if (!open.count(page) || batches.positions[open[page]].size() == kKeysPerCommand) {
-        open[page] = batches.commands.size();
-        batches.commands.push_back(start(PageKey(page), batches.claims[page]));
-        batches.pages.push_back(page);
-        batches.positions.emplace_back();
+  // Takes each position down its path, with commands that `start(key, claims)` makes and
+  // `add(command, i)` extends, until a page has something for `take(i, answer)`. Returns the
+  // others, by their last page.
+  template <typename Start, typename Add, typename Take>
+  Groups Descend(const int64_t* indices, const std::vector<size_t>& positions, Access access,
+                 Start&& start, Add&& add, Take&& take) const {
+    struct Batch {
+      const std::string& path;
+      int64_t claims;  // Confirmed before it was sent.
+      const size_t *first, *end;
+    };
+    Groups next, unanswered;
+    std::vector<size_t> by_root[kTextRoots];
+    for (const size_t i : positions)
+      by_root[FloorMod(indices[i], stride_) % kTextRoots].push_back(i);
+    for (int root = 0; root < kTextRoots; ++root) next[std::to_string(root)].swap(by_root[root]);
+    for (int depth = 0; !next.empty(); ++depth) {
+      const Groups groups = std::exchange(next, {});
+      std::vector<Batch> batches;
+      std::vector<Command> commands;
+      for (const auto& [path, group] : groups) {
+        for (size_t at = 0; at < group.size(); at += kKeysPerCommand) {
+          const size_t* end = group.data() + std::min(at + kKeysPerCommand, group.size());
+          batches.push_back({path, Confirmed(path), &group[at], end});
+          commands.push_back(start(KeyOf(path), batches.back().claims));
+          std::for_each(&group[at], end, [&](size_t i) { add(commands.back(), i); });
+        }
       }
-      add(batches.commands[open[page]], i);
-      batches.positions[open[page]].push_back(i);
-    }
-    return batches;
-  }
-
-  // A reply is an array: `ready`, `claims`, and then a text or nil for each position.
-  template <typename Visit>
-  void ForEachAnswer(const Batches& batches, const std::vector<Reply>& replies,
-                     Visit&& visit) const {
-    for (size_t c = 0; c < replies.size(); ++c) {
-      CheckPage(replies[c], batches.claims[batches.pages[c]]);
-      size_t at = 3;
-      for (const size_t i : batches.positions[c]) {
-        visit(i, replies[c].IsNil(at) ? std::nullopt : std::optional(replies[c].Text(at)));
-        ++at;
+      const std::vector<Reply> replies = Send(access, commands);
+      for (size_t b = 0; b < batches.size(); ++b) {
+        const Batch& batch = batches[b];
+        const TextFields page(replies[b]);
+        CheckPage(page, batch.claims);
+        if (access == Access::kClaim) Confirmed(batch.path, page.claims);
+        size_t at = TextFields::kEnd;
+        for (const size_t* i = batch.first; i != batch.end; ++i, ++at) {
+          if (!replies[b].IsNil(at)) {
+            take(*i, replies[b].Text(at));
+          } else if (page.is_full) {
+            next[PathBelow(batch.path, BranchFor(indices[*i], depth))].push_back(*i);
+          } else {
+            unanswered[batch.path].push_back(*i);
+          }
+        }
       }
     }
+    return unanswered;
   }
 
-  // These two return the positions that got no index.
-  std::vector<size_t> TakeIndices(const Batches& batches, const std::vector<Reply>& replies,
-                                  std::vector<int64_t>& indices) const {
-    std::vector<size_t> unknown;
-    ForEachAnswer(batches, replies, [&](size_t i, std::optional<std::string_view> bytes) {
-      if (!bytes) return unknown.push_back(i);
-      if (bytes->size() != sizeof(int64_t)) Fail(ErrorCode::kDataLoss, "a key in Redis is damaged");
-      std::memcpy(&indices[i], bytes->data(), sizeof(int64_t));
-    });
-    return unknown;
-  }
-
+  // Returns the positions that got no index.
   std::vector<size_t> Resolve(const std::string_view* texts, std::vector<int64_t>& indices) const {
-    const Batches batches =
-        Split(indices.data(), Positions(indices.size()), Getter,
-              [&](Command& command, size_t i) { command.Add(Field('t', texts[i])); });
-    return TakeIndices(batches, client().Read(batches.commands), indices);
+    const Groups groups = Descend(
+        indices.data(), Positions(indices.size()), Access::kRead, Getter,
+        [&](Command& command, size_t i) { command.Add(Field('t', texts[i])); },
+        [&](size_t i, std::string_view index) { indices[i] = IndexIn(index); });
+    std::vector<size_t> unknown;
+    for (const auto& [path, group] : groups)
+      unknown.insert(unknown.end(), group.begin(), group.end());
+    return unknown;
   }
 
   const StorageRequest request_;
@@ -246,7 +247,7 @@ class RedisDictionary final : public Dictionary {
   const int64_t stride_;
   const Head head_;
   mutable std::mutex mutex_;
-  Claims confirmed_{};
+  mutable std::map<std::string, int64_t> confirmed_;  // By path.
 };
 
 class RedisDictionary::Restore final : public Additions {
@@ -258,31 +259,26 @@ class RedisDictionary::Restore final : public Additions {
   }
 
   void Check() const override {
-    const Claims claims = texts_.confirmed();
-    const std::vector<Reply> pages = ReadPages();
-    for (int page = 0; page < kPages; ++page) {
-      texts_.CheckPage(pages[page], claims[page]);
-      if (LastClear(pages[page]) == LastClear(before_[page])) continue;
+    for (const auto& [path, page] : ReadPages()) {
+      texts_.CheckPage(page, texts_.Confirmed(path));
+      const auto was = before_.find(path);
+      if (was == before_.end() || was->second.last_clear == page.last_clear) continue;
       Fail(ErrorCode::kFailedPrecondition, "another job cleared it while it was being restored");
     }
   }
 
   void Finish() override {
-    texts_.client().Write(
-        texts_.OnEveryPage([](std::string page) { return Command(kStartAnew, page); }));
+    texts_.OnEveryPage(Access::kClaim,
+                       [](std::string key) { return Command(scripts::kStartTextsAnew, key); });
   }
 
  private:
-  static std::string_view LastClear(const Reply& page) {
-    return page.IsNil(1) ? "1" : page.Text(1);
-  }
-
-  std::vector<Reply> ReadPages() const {
-    return texts_.client().Read(texts_.OnEveryPage([](std::string page) { return Getter(page); }));
+  std::map<std::string, TextFields> ReadPages() const {
+    return texts_.OnEveryPage(Access::kRead, TextFields::Ask);
   }
 
   RedisDictionary texts_;
-  const std::vector<Reply> before_;
+  const std::map<std::string, TextFields> before_;
 };
 
 std::unique_ptr<Dictionary::Additions> RedisDictionary::BeginAdditions() {

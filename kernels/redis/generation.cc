@@ -1,9 +1,7 @@
 #include "kernels/redis/generation.h"
 
 #include <algorithm>
-#include <cstdio>
-#include <cstdlib>
-#include <cstring>
+#include <utility>
 
 #include "kernels/redis/scripts.h"
 
@@ -24,71 +22,19 @@ std::string PartitionsOf(const Geometry& geometry) {
          (geometry.strategy() == Strategy::kMod ? " 'mod'" : " 'div'") + " partitions";
 }
 
-int64_t NumberIn(std::string_view text) { return std::atoll(std::string(text).c_str()); }
-
-// A page's other fields are never eight bytes long.
-void AppendKeys(const Reply& scan, std::vector<int64_t>& keys) {
-  for (size_t i = 3; i < scan.values.size(); i += 2) {
-    const std::string_view field = scan.Text(i);
-    if (field.size() == sizeof(int64_t))
-      std::memcpy(&keys.emplace_back(), field.data(), field.size());
-  }
-}
-
-template <typename Make>
-std::vector<Command> ForEachPage(const GenerationName& name, Make&& make) {
-  std::vector<Command> commands;
-  for (int page = 0; page < name.pages(); ++page) commands.push_back(make(name.PageKey(page)));
-  return commands;
-}
+// Slots that join later make the rows of a full page larger. So a page leaves room for two slots
+// from the start, and may go on to twice its size before the table is rebuilt.
+constexpr size_t kLeastColumnsPlanned = 3, kMostSwelling = 2;
 
 }  // namespace
-
-std::string RandomId() {
-  char digits[17];
-  std::snprintf(digits, sizeof(digits), "%016llx", static_cast<unsigned long long>(RandomBits()));
-  return digits;
-}
-
-GenerationName GenerationName::New(const Client& client, const std::string& head) {
-  // A batch costs a command per page, so only a cluster, which spreads them, has many.
-  return {head, RandomId() + (client.url().topology == Topology::kCluster ? "x32" : "x4")};
-}
-
-int GenerationName::buckets() const {
-  const int64_t buckets = NumberIn(id.substr(id.find('x') + 1));
-  if (buckets < 1 || buckets > 1 << 14) Fail(ErrorCode::kDataLoss, head, " is damaged in Redis");
-  return buckets;
-}
-
-std::vector<Command> GenerationName::Deletion() const {
-  auto commands = ForEachPage(*this, [](auto key) { return Command("UNLINK", key); });
-  commands.emplace_back("UNLINK", Key());
-  return commands;
-}
-
-void GenerationName::NoteLoss(Client& client) const noexcept {
-  client.Try(
-      [&] { return std::vector{Command(scripts::kSetIfPresent, head).Add(LossField()).Add(1)}; });
-}
-
-void GenerationName::FailLostWrites() const {
-  Fail(
-      ErrorCode::kDataLoss, "Redis has lost updates that it had confirmed, in a failover or a ",
-      "restart. Restore a checkpoint. Where a restore leaves the live rows alone, do it once with ",
-      "mode=replace in the URL, or clear() the table first. To keep the rows as they are instead, ",
-      "stop the jobs and send Redis `HDEL ", head, " ", LossField(),
-      "`. replicas= in the URL guards against failovers");
-}
 
 Generation::Generation(std::shared_ptr<Client> client, GenerationName name, const ShardSpec& spec)
     : name(std::move(name)),
       spec(spec),
-      history(std::make_shared<History>(this->name.pages())),
+      history(std::make_shared<History>()),
       client_(std::move(client)),
       rows_(spec.rows()),
-      buckets_(this->name.buckets()),
-      cached_(this->name.pages()) {}
+      buckets_(this->name.buckets()) {}
 
 std::shared_ptr<Generation> Generation::Open(std::shared_ptr<Client> client, GenerationName name,
                                              ShardSpec spec, bool any_partitions) {
@@ -115,9 +61,26 @@ std::shared_ptr<Generation> Generation::Open(std::shared_ptr<Client> client, Gen
   return generation;
 }
 
+int64_t Generation::RowsPerPage(const ShardSpec& spec, size_t columns) {
+  constexpr size_t kOtherBytes =
+      48;  // At most: the key, the rest of the record, and their lengths.
+  const size_t cell_bytes = spec.row_bytes() + sizeof(double);
+  const size_t bytes = kOtherBytes + std::max(columns, kLeastColumnsPlanned) * cell_bytes;
+  return std::max<size_t>(MostPageBytes() / bytes, 1);
+}
+
+bool Generation::HasRoomFor(size_t wanted) const {
+  if (wanted <= kMostSwelling * kLeastColumnsPlanned) return true;
+  const int64_t most = kMostSwelling * RowsPerPage(spec, wanted);
+  const std::map<int, PageCount> pages = Census(0, name.roots());
+  return std::all_of(pages.begin(), pages.end(), [&](auto& at) { return at.second.rows <= most; });
+}
+
 void Generation::CreatePages() const {
-  client_->Write(
-      ForEachPage(name, [](auto key) { return Command("HSETNX", key).Add("version").Add("new"); }));
+  std::vector<Command> commands = name.ForPages(
+      0, name.roots(), [](auto key) { return Command("HSETNX", key).Add("version").Add("new"); });
+  commands.emplace_back("HSETNX", name.Key()).Add("pages").Add(name.roots());
+  client_->Write(commands);
 }
 
 void Generation::SaveLayout(size_t first_column) const {
@@ -152,14 +115,47 @@ std::optional<int> Generation::ColumnNamed(const std::string& wanted) const {
   return std::nullopt;
 }
 
-ShardStats Generation::Stats() const {
-  const std::vector<Reply> replies = client_->Read(
-      ForEachPage(name, [](auto key) { return Command("HMGET", key).Add("version").Add("rows"); }));
-  size_t rows[3] = {};
-  for (size_t page = 0; page < replies.size(); ++page) {
-    if (replies[page].IsNil(1)) throw Stale::kGone;
-    rows[page / buckets_] += NumberIn(replies[page].Text(2));
+RowCache::Page& Generation::cached(int page) const {
+  const std::lock_guard lock(mutex_);
+  return cached_[page];
+}
+
+template <typename Ask, typename Visit>
+void Generation::Walk(int first, int end, bool writes, Ask&& ask, Visit&& visit) const {
+  struct Place {
+    int page, root;
+  };
+  std::vector<Place> next;
+  for (int root = first; root < end; ++root) next.push_back({root, root});
+  while (!next.empty()) {
+    const std::vector<Place> places = std::exchange(next, {});
+    std::vector<Command> commands;
+    for (const Place& place : places) commands.push_back(ask(place.page));
+    const std::vector<Reply> replies = writes ? client_->Write(commands) : client_->Read(commands);
+    for (size_t i = 0; i < places.size(); ++i) {
+      const PageFields fields(replies[i]);
+      visit(places[i].page, places[i].root, fields, replies[i]);
+      for (int branch = 0; fields.branches && branch < kBranches; ++branch) {
+        next.push_back({fields.branches.first + branch, places[i].root});
+      }
+    }
   }
+}
+
+std::map<int, Generation::PageCount> Generation::Census(int first, int end) const {
+  std::map<int, PageCount> pages;
+  Walk(
+      first, end, false, [&](int page) { return PageFields::Ask(name.PageKey(page)); },
+      [&](int page, int root, const PageFields& fields, const Reply&) {
+        pages[page] = {root, std::string(fields.version), fields.rows};
+      });
+  return pages;
+}
+
+ShardStats Generation::Stats() const {
+  size_t rows[3] = {};
+  for (const auto& [page, count] : Census(0, name.roots()))
+    rows[count.root / buckets_] += count.rows;
   ShardStats stats;
   stats.base_rows = base_rows == BaseRows::kData ? rows[0] : 0;
   stats.own_rows = rows[1] + rows[2];
@@ -168,102 +164,58 @@ ShardStats Generation::Stats() const {
   return stats;
 }
 
-std::vector<int64_t> Generation::KeysOf(int first, int end) const {
-  constexpr int kMostRestarts = 100;
-  struct Cursor {
-    std::string position = "0";
-    uint64_t server = 0;
-    int restarts = 0;
-  };
-  const int64_t rows_per_reply = std::min<size_t>(1000, (1 << 20) / spec.row_bytes() + 1);
-  std::vector<int64_t> keys;
-  std::map<int, Cursor> cursors;
-  std::vector<Command> checks;
-  for (int page = first; page < end; ++page) {
-    cursors[page] = {};
-    checks.emplace_back("EXISTS", name.PageKey(page));
-  }
-  while (!cursors.empty()) {
-    std::vector<Command> scans;
-    for (const auto& [page, cursor] : cursors) {
-      scans.emplace_back("HSCAN", name.PageKey(page)).Add(cursor.position);
-      scans.back().Add("COUNT").Add(rows_per_reply);
-    }
-    auto at = cursors.begin();
-    for (const Reply& reply : client_->Read(scans)) {
-      AppendKeys(reply, keys);
-      Cursor& cursor = at->second;
-      // A position means nothing to another server, so after a move or a failover it starts again.
-      const bool has_moved = cursor.position != "0" && cursor.server != reply.server;
-      cursor = {std::string(has_moved ? "0" : reply.Text(1)), reply.server,
-                cursor.restarts + has_moved};
-      if (cursor.restarts > kMostRestarts) {
-        Fail(ErrorCode::kUnreachable, "Redis was interrupted each time that the rows were listed");
-      }
-      at = cursor.position == "0" && !has_moved ? cursors.erase(at) : std::next(at);
-    }
-  }
-  for (const Reply& exists : client_->Read(checks)) {
-    if (!exists.Number()) throw Stale::kGone;
-  }
-  std::sort(keys.begin(), keys.end());
-  keys.erase(std::unique(keys.begin(), keys.end()), keys.end());
-  return keys;
-}
-
 Generation::Comparison Generation::Compare(const History& expected) const {
-  std::vector<std::vector<PageWrite>> writes;
-  std::vector<Command> commands;
-  for (int page = 0; page < name.pages(); ++page) {
-    Command& command = commands.emplace_back("HMGET", name.PageKey(page)).Add("version");
-    for (const PageWrite& write : writes.emplace_back(expected.All(page)))
-      command.Add(write.writer);
-  }
   Comparison result;
-  const std::vector<Reply> replies = client_->Read(commands);
-  for (size_t page = 0; page < replies.size(); ++page) {
-    if (replies[page].IsNil(1)) throw Stale::kGone;
-    result.versions.emplace_back(replies[page].Text(1));
-    for (size_t i = 0; i < writes[page].size(); ++i) {
-      if (writes[page][i].IsCoveredBy(replies[page].Text(2 + i))) continue;
-      result.lacks_any = true;
-      result.lacks_own |= writes[page][i].is_own;
-    }
-  }
+  const auto note_lacking = [&](const PageWrite& write) {
+    result.lacks_any = true;
+    result.lacks_own |= write.is_own;
+  };
+  std::map<int, std::vector<PageWrite>> writes = expected.All();
+  const auto ask = [&](int page) {
+    Command command = PageFields::Ask(name.PageKey(page));
+    for (const PageWrite& write : writes[page]) command.Add(write.writer);
+    return command;
+  };
+  Walk(0, name.roots(), false, ask,
+       [&](int page, int, const PageFields& fields, const Reply& reply) {
+         result.versions[page] = fields.version;
+         size_t at = PageFields::kEnd;
+         for (const PageWrite& write : std::exchange(writes[page], {})) {
+           if (!write.IsCoveredBy(reply.Text(at++))) note_lacking(write);
+         }
+       });
+  // What is left was written to pages that can no longer be reached.
+  for (const auto& [page, left] : writes) std::for_each(left.begin(), left.end(), note_lacking);
   return result;
 }
 
-std::vector<std::string> Generation::CheckHistory() const {
+Generation::Versions Generation::CheckHistory() const {
   Comparison found = Compare(*history);
   if (found.lacks_own || history->is_broken) FailLostOwnWrite();
   // This does not last: the other job may not have had its answer, and then sends the write again.
   if (found.lacks_any) name.FailLostWrites();
-  for (int page = 0; page < name.pages(); ++page) history->Saw(page, found.versions[page]);
+  for (const auto& [page, version] : found.versions) history->Saw(page, version);
   return std::move(found.versions);
 }
 
 std::string Generation::Freeze() const {
   const int64_t lease = client_->url().timeout.count();
   std::string versions;
-  for (const Reply& reply : client_->Write(ForEachPage(
-           name, [&](auto key) { return Command(scripts::kFreeze, key).Add(lease); }))) {
-    if (reply.IsNil()) throw Stale::kGone;
-    versions += reply.Text();
-  }
+  Walk(
+      0, name.roots(), true,
+      [&](int page) { return Command(scripts::kFreeze, name.PageKey(page)).Add(lease); },
+      [&](int, int, const PageFields& fields, const Reply&) { versions += fields.version; });
   return versions;
 }
 
 void Generation::Thaw() const noexcept {
-  const auto thaw = [](auto key) { return Command("HDEL", key).Add("frozen"); };
-  client_->Try([&] { return ForEachPage(name, thaw); });
+  name.TryOnEveryPage(*client_, [](auto key) { return Command("HDEL", key).Add("frozen"); });
 }
 
 std::unique_ptr<WriterState> Generation::BorrowWriter() const {
   const std::lock_guard lock(mutex_);
-  if (idle_writers_.empty()) {
-    return std::make_unique<WriterState>(
-        WriterState{"writer" + RandomId(), 0, std::vector<int64_t>(name.pages())});
-  }
+  if (idle_writers_.empty())
+    return std::make_unique<WriterState>(WriterState{"writer" + RandomId()});
   std::unique_ptr<WriterState> writer = std::move(idle_writers_.back());
   idle_writers_.pop_back();
   return writer;

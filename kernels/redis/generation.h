@@ -1,57 +1,37 @@
 // One complete copy of a shard in Redis. docs/redis.md specifies the keys.
 //
-// Rows are spread over a few hashes, the pages. A page also holds all that guards its rows, so a
-// command needs one key, and a page that Redis has lost cannot pass for one with no rows. Replacing
-// a column builds a new generation, and deleting the old one tells its users to look again.
+// Rows are spread over a few root pages, which branch out as page.h says. A page also holds all
+// that guards its rows, so a command needs one key, and a page that Redis has lost cannot pass for
+// one with no rows. Replacing a column builds a new generation, and deleting the old one tells its
+// users to look again.
 
 #ifndef KERNELS_REDIS_GENERATION_H_
 #define KERNELS_REDIS_GENERATION_H_
 
 #include <atomic>
+#include <map>
 #include <memory>
 #include <mutex>
 #include <optional>
 #include <string>
 #include <vector>
 
-#include "kernels/redis/client.h"
+#include "kernels/redis/generation_name.h"
 #include "kernels/redis/history.h"
+#include "kernels/redis/page.h"
 #include "kernels/table/storage.h"
 
 namespace tfra_compat::redis {
-
-// A generation is not as this process knew it. Its head says what to do.
-enum class Stale { kGone, kFrozen, kHasMoreColumns };
 
 // The values of these two are stored.
 enum class Content { kPool = 0, kInitialRows = 1, kData = 2 };  // What dropping rows would lose.
 enum class BaseRows { kNone = 0, kInitial = 1, kData = 2 };
 
-// The name in Redis of a generation: its head's key, and what follows it.
-struct GenerationName {
-  static GenerationName New(const Client& client, const std::string& head);
-
-  std::string Key() const { return head + ":" + id; }
-  int buckets() const;
-  // Base rows, then the own rows of declared ids, then other own rows, `buckets` pages each.
-  int pages() const { return 3 * buckets(); }
-  std::string PageKey(int page) const { return Key() + ":" + std::to_string(page); }
-  std::vector<Command> Deletion() const;
-
-  // The field of the head which says that Redis has lost writes to this generation.
-  static constexpr char kLoss[] = "lost:";
-  std::string LossField() const { return kLoss + id; }
-  void NoteLoss(Client& client) const noexcept;
-  [[noreturn]] void FailLostWrites() const;
-
-  std::string head, id;
-};
-
 // What a page remembers a writer by. A thread holds one while it writes.
 struct WriterState {
   std::string field;
   int64_t commands = 0;
-  std::vector<int64_t> last_answered;  // By page.
+  std::map<int, int64_t> last_answered = {};  // By page.
 };
 
 class Generation {
@@ -72,13 +52,18 @@ class Generation {
   static std::shared_ptr<Generation> Open(std::shared_ptr<Client> client, GenerationName name,
                                           ShardSpec spec, bool any_partitions = false);
 
+  // How many rows with so many columns a page may take.
+  static int64_t RowsPerPage(const ShardSpec& spec, size_t columns);
+  // Whether the pages would stay of a safe size if all their rows had so many columns.
+  bool HasRoomFor(size_t columns) const;
+
   void CreatePages() const;
   void SaveLayout(size_t first_column = 0) const;
   // Before the first write to these columns.
   void MarkWritten(const std::vector<int>& columns) const;
 
   Client& client() const { return *client_; }
-  RowCache::Page& cached(int page) const { return cached_[page]; }
+  RowCache::Page& cached(int page) const;
   std::optional<int> ColumnNamed(const std::string& name) const;
 
   bool UpdatesBaseRow(int64_t key) const {
@@ -91,6 +76,7 @@ class Generation {
     return base_rows != BaseRows::kNone && (!spec.fresh_ids || (key >= 0 && key < rows_));
   }
   int64_t BaseKeyOf(int64_t key) const { return FloorMod(key, rows_); }
+  // These three are about roots.
   int BasePageOf(int64_t key) const { return BucketOf(BaseKeyOf(key)); }
   int OwnPageOf(int64_t key) const {
     return (spec.wide || key < 0 || key >= rows_ ? 2 : 1) * buckets_ + BucketOf(key);
@@ -99,15 +85,21 @@ class Generation {
 
   // These throw Stale.
   ShardStats Stats() const;
-  // Of the pages [first, end), sorted. It has every key that is there throughout.
-  std::vector<int64_t> KeysOf(int first, int end) const;
+  struct PageCount {
+    int root;
+    std::string version;
+    int64_t rows;
+  };
+  // By page, for the roots [first, end) and all below them.
+  std::map<int, PageCount> Census(int first, int end) const;
+  using Versions = std::map<int, std::string>;  // By page.
   struct Comparison {
-    std::vector<std::string> versions;  // By page.
+    Versions versions;
     bool lacks_any = false, lacks_own = false;
   };
   Comparison Compare(const History& expected) const;
   // Fails unless the pages have all of `history`, and returns their versions.
-  std::vector<std::string> CheckHistory() const;
+  Versions CheckHistory() const;
   // Keeps writers out for a while. The result differs from an earlier one if any wrote between.
   std::string Freeze() const;
   void Thaw() const noexcept;
@@ -127,6 +119,10 @@ class Generation {
   mutable std::mutex retrying;
 
  private:
+  // Sends `ask(page)`, whose reply begins with the PageFields, to the roots [first, end) and to all
+  // pages below them. Calls `visit(page, root, fields, reply)`.
+  template <typename Ask, typename Visit>
+  void Walk(int first, int end, bool writes, Ask&& ask, Visit&& visit) const;
   int BucketOf(int64_t key) const {
     return ((static_cast<uint64_t>(key) * 0x9FB21C651E98DF25u >> 32) * buckets_) >> 32;
   }
@@ -134,14 +130,11 @@ class Generation {
   const std::shared_ptr<Client> client_;
   const int64_t rows_;
   const int buckets_;
-  mutable std::vector<RowCache::Page> cached_;
   mutable std::atomic<uint64_t> marked_{0};
-  mutable std::mutex mutex_;
+  mutable std::mutex mutex_;  // Guards the rest.
+  mutable std::map<int, RowCache::Page> cached_;
   mutable std::vector<std::unique_ptr<WriterState>> idle_writers_;
 };
-
-// Sixteen hexadecimal digits.
-std::string RandomId();
 
 }  // namespace tfra_compat::redis
 

@@ -9,7 +9,7 @@
 namespace tfra_compat::redis {
 namespace {
 
-constexpr char kFormat[] = "1";
+constexpr char kFormat[] = "2";  // Format 1 is the same with no full page and no policy.
 constexpr std::string_view kDraft = "draft:";
 
 std::string Field(std::string_view kind, const std::string& name) {
@@ -59,7 +59,7 @@ Head::Head(std::shared_ptr<Client> client, const std::string& table, int shard)
 
 Head::State Head::Read() const {
   State state{client_->Read(Command("HGETALL", key_)).Fields()};
-  if (!state.live().empty() && state.Get("format") != kFormat) {
+  if (!state.live().empty() && state.Get("format") != kFormat && state.Get("format") != "1") {
     Fail(ErrorCode::kFailedPrecondition, "Redis has it in format ", state.Get("format"),
          ", which needs a newer tfra_compat");
   }
@@ -111,7 +111,7 @@ void Head::TouchDraft(const std::string& id) const {
 }
 
 void Head::DiscardDraft(const std::string& id) const noexcept {
-  if (client_->Try([&] { return GenerationName{key_, id}.Deletion(); })) {
+  if (GenerationName{key_, id}.TryToDelete(*client_)) {
     client_->Try([&] { return std::vector{Command("HDEL", key_).Add(Field(kDraft, id))}; });
   }
 }
@@ -126,7 +126,7 @@ void Head::DeleteShardsFrom(int first, int end) const {
     const Head extra(client_, table_, shard);
     const Lock lock(extra);
     if (const std::string live = extra.Read().live(); !live.empty()) {
-      client_->Write(GenerationName{extra.key_, live}.Deletion());
+      GenerationName{extra.key_, live}.Delete(*client_);
       client_->Write(Command("HDEL", extra.key_).Add("live"));
     }
   }
@@ -200,7 +200,7 @@ void Head::Lock::Publish(const Generation& draft, Fields edits) {
 void Head::Lock::Collect() {
   const State state = head_.Read();
   for (const std::string& id : Leftovers(state)) {
-    if (id != state.live()) head_.client_->Write(GenerationName{head_.key_, id}.Deletion());
+    if (id != state.live()) GenerationName{head_.key_, id}.Delete(*head_.client_);
     head_.client_->Write(Command("HDEL", head_.key_).Add(Field(kDraft, id)));
   }
 }

@@ -30,14 +30,27 @@ void History::Saw(int page, std::string_view version) {
 
 PageWrite History::LastOwn(int page) const {
   const std::lock_guard lock(mutex_);
-  return pages_[page].last_own;
+  const auto found = pages_.find(page);
+  return found == pages_.end() ? PageWrite() : found->second.last_own;
 }
 
-std::vector<PageWrite> History::All(int page) const {
+std::map<int, std::vector<PageWrite>> History::All() const {
   const std::lock_guard lock(mutex_);
-  std::vector<PageWrite> writes;
-  for (const auto& [writer, write] : pages_[page].by_writer) writes.push_back(write);
+  std::map<int, std::vector<PageWrite>> writes;
+  for (const auto& [number, page] : pages_) {
+    for (const auto& [writer, write] : page.by_writer) writes[number].push_back(write);
+  }
   return writes;
+}
+
+void History::ConfirmBranches(int first) {
+  const std::lock_guard lock(mutex_);
+  confirmed_branches_.insert(first);
+}
+
+bool History::HasConfirmedBranches(int first) const {
+  const std::lock_guard lock(mutex_);
+  return confirmed_branches_.count(first);
 }
 
 }  // namespace tfra_compat::redis

@@ -12,6 +12,7 @@
 #include <atomic>
 #include <map>
 #include <mutex>
+#include <set>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -30,15 +31,17 @@ struct PageWrite {
 // Thread-safe.
 class History {
  public:
-  explicit History(int pages) : pages_(pages) {}
-
   void Wrote(int page, const PageWrite& write);
   // Ignores a version that names no write: that of a new page, or one from the first release.
   void Saw(int page, std::string_view version);
 
   PageWrite LastOwn(int page) const;
-  // The last that is known of each writer.
-  std::vector<PageWrite> All(int page) const;
+  // By page, the last that is known of each writer.
+  std::map<int, std::vector<PageWrite>> All() const;
+
+  // A write of this Session was answered by the page that has the branches from `first` on.
+  void ConfirmBranches(int first);
+  bool HasConfirmedBranches(int first) const;
 
   // One of this Session's own writes was found to be lost.
   std::atomic<bool> is_broken{false};
@@ -50,7 +53,8 @@ class History {
   };
 
   mutable std::mutex mutex_;
-  std::vector<Page> pages_;
+  std::map<int, Page> pages_;
+  std::set<int> confirmed_branches_;
 };
 
 }  // namespace tfra_compat::redis

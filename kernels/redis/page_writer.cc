@@ -43,8 +43,9 @@ Client::Outcome PageWriter::TryWithoutScript(const std::vector<RowWrite>& writes
   for (const RowWrite& write : writes) {
     if (write.trusted.empty()) return Client::Outcome::kNotDone;
     const std::string& key = write.rows.key();
-    reads.emplace_back("HMGET", key).Add("version").Add("frozen").Add(state_->field);
-    notes.emplace_back("HSET", key).Add("version").Add(version_).Add(state_->field).Add(receipt);
+    const char* version = write.is_full ? "full_version" : "version";
+    reads.emplace_back("HMGET", key).Add(version).Add("frozen").Add(state_->field);
+    notes.emplace_back("HSET", key).Add(version).Add(version_).Add(state_->field).Add(receipt);
     if (write.new_rows > 0) notes.emplace_back("HINCRBY", key).Add("rows").Add(write.new_rows);
     commands.push_back(&write.rows);
   }
@@ -78,7 +79,8 @@ void PageWriter::Send(const std::function<void(int, std::string_view)>& done) {
       Begin(scripts::kWriteRows, write.page)
           .Add(write.trusted)
           .AddOperandsOf(write.rows)
-          .Add(write.headers);
+          .Add(write.headers)
+          .Add(write.most_rows);
     }
   }
   is_numbered_ = false;

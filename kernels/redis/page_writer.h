@@ -32,7 +32,8 @@ class PageWriter {
     std::string trusted;
     Command rows;  // HSET of the keys and records.
     std::string headers = {};
-    int64_t new_rows = 0;
+    int64_t new_rows = 0, most_rows = 0;
+    bool is_full = false;  // At the trusted version.
   };
 
   explicit PageWriter(const Generation& generation)

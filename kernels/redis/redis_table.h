@@ -5,9 +5,9 @@
 // draft replaces the live table when the Session first writes, which only a trainer does. Even then
 // it must have the right to: see ownership.h. From then on this Session's loads apply at once.
 //
-// The layers below: head.h finds the live generation, generation.h lays it out, snapshot.h reads
-// it, row_cache.h spares it some rows, row_edit.h and page_writer.h write it, history.h notices
-// when Redis loses those writes, and client.h reaches the servers.
+// The layers below: head.h finds the live generation, generation.h and page.h lay it out,
+// snapshot.h reads it, row_cache.h spares it some rows, row_edit.h and page_writer.h write it,
+// history.h notices when Redis loses those writes, and client.h reaches the servers.
 //
 // Unlike a table in memory, a write that fails may have reached some of its rows, once each.
 
@@ -75,7 +75,7 @@ class RedisTable final : public Storage {
     bool is_ambiguous = false;
     bool was_offered = false;
     Provenance provenance = {};
-    std::vector<std::string> live_versions = {};  // When it was restored.
+    Generation::Versions live_versions = {};  // When it was restored.
   };
 
   // What this Session has seen of the head.
@@ -108,14 +108,14 @@ class RedisTable final : public Storage {
   // `known` is from before `state` was read.
   void CheckNotTakenBack(const Head::State& state, const Known& known) const;
   // Returns the versions of the pages.
-  std::vector<std::string> CheckNothingLost(const Generation& live, const Head::State& state) const;
+  Generation::Versions CheckNothingLost(const Generation& live, const Head::State& state) const;
   void CheckResumable(const Generation& live, const Head::State& state,
                       const std::string& position) const;
   std::string PositionOf(const Generation& generation, bool is_draft) const;
 
   // redis_table_owner.cc. The result of OwnershipOf refers to `state` and to the draft.
   Ownership OwnershipOf(const Head::State& state) const;
-  std::vector<std::string> LiveVersions(const Head::State& state) const;
+  Generation::Versions LiveVersions(const Head::State& state) const;
   void CheckMayReplace(const Head::State& state, const Ownership& ownership) const;
   // These need structure_ exclusively.
   void MakeLive(Head::Lock& lock, const GenerationRef& generation, Head::Fields edits);

@@ -146,7 +146,10 @@ class RedisTable::Load final : public Loader {
            " slots");
     }
     const bool only_adds = base_ && kept.columns.size() == base_->columns.size() && !replaces;
-    if (only_adds && !brings_rows && (lock_ || table_.draft_)) return;
+    if (only_adds && !brings_rows && (lock_ || table_.draft_) &&
+        base_->HasRoomFor(kept.columns.size() + loaded_.size())) {
+      return;
+    }
 
     if (lock_ && !kept.columns.empty() && !clears_) {
       is_frozen_ = true;
@@ -158,7 +161,14 @@ class RedisTable::Load final : public Loader {
       kept.at_most =
           base_->base_rows == BaseRows::kInitial ? Content::kInitialRows : Content::kPool;
     }
-    builder_.emplace(head_, table_.spec_, std::move(kept), loaded_, plan_.has_base_data);
+    builder_.emplace(head_, table_.spec_, std::move(kept), loaded_, plan_.has_base_data,
+                     ExpectedRows());
+  }
+
+  size_t ExpectedRows() const {
+    const auto is_dense = [](const LoadPlan::Column& column) { return column.every_base_row; };
+    const bool has_all = std::any_of(plan_.columns.begin(), plan_.columns.end(), is_dense);
+    return std::max<size_t>(plan_.own_rows, has_all ? table_.spec_.rows() : plan_.sparse_base_rows);
   }
 
   // What a load keeps must not pass for mended.

@@ -12,12 +12,20 @@
 namespace tfra_compat::redis {
 namespace {
 
-// As text, its parts are separated by spaces. None has one.
+// As text, its parts are separated by spaces. None has one. The versions of the roots come in
+// order, and the others as `page=version`.
 struct TablePosition {
   explicit TablePosition(const std::string& text) {
     std::istringstream words(text);
     words >> head >> table >> loaded >> generation;
-    for (std::string version; words >> version;) versions.push_back(version);
+    for (std::string word; words >> word;) {
+      const size_t sign = word.find('=');
+      if (sign == word.npos) {
+        versions.emplace(versions.size(), word);
+      } else if (const int page = NumberIn(word)) {
+        versions.emplace(page, word.substr(sign + 1));
+      }
+    }
   }
 
   bool IsAheadOf(const Head::State& state, const Generation& live) const {
@@ -25,17 +33,15 @@ struct TablePosition {
     // Another job may have brought the table back from a checkpoint of its own.
     if (table != state.Get("table")) return state.restored().empty();
     if (generation != live.name.id) return loaded > state.loaded();
-    History saved(live.name.pages());
-    for (int page = 0; page < std::min<int>(versions.size(), live.name.pages()); ++page) {
-      saved.Saw(page, versions[page]);
-    }
+    History saved;
+    for (const auto& [page, version] : versions) saved.Saw(page, version);
     return live.Compare(saved).lacks_any;
   }
 
   std::string head, table;
   int64_t loaded = 0;
   std::string generation;
-  std::vector<std::string> versions;  // By page.
+  Generation::Versions versions;
 };
 
 }  // namespace
@@ -47,8 +53,8 @@ void RedisTable::CheckNotTakenBack(const Head::State& state, const Known& known)
   live.FailLostWrites();
 }
 
-std::vector<std::string> RedisTable::CheckNothingLost(const Generation& live,
-                                                      const Head::State& state) const {
+Generation::Versions RedisTable::CheckNothingLost(const Generation& live,
+                                                  const Head::State& state) const {
   if (state.live().empty()) FailLost(head_);
   if (state.fields.count(live.name.LossField())) live.name.FailLostWrites();
   return live.CheckHistory();
@@ -67,11 +73,14 @@ std::string RedisTable::PositionOf(const Generation& generation, bool is_draft) 
   const Known before = known();
   const Head::State state = head_.Read();
   CheckNotTakenBack(state, before);
-  const std::vector<std::string> versions = CheckNothingLost(generation, state);
+  const Generation::Versions versions = CheckNothingLost(generation, state);
   if (state.live() != generation.name.id) throw Stale::kGone;
   std::string position = head_.key() + " " + state.Get("table") + " " +
                          std::to_string(state.loaded()) + " " + generation.name.id;
-  for (const std::string& version : versions) position += " " + version;
+  const int roots = generation.name.roots();
+  for (const auto& [page, version] : versions) {
+    position += " " + (page < roots ? "" : std::to_string(page) + "=") + version;
+  }
   return position + " " + Ownership::JobWord(state.Get("job"));
 }
 

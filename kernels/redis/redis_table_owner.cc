@@ -11,7 +11,7 @@ Ownership RedisTable::OwnershipOf(const Head::State& state) const {
 }
 
 // Not through OpenLive: an heir may have other partitions, or more declared rows.
-std::vector<std::string> RedisTable::LiveVersions(const Head::State& state) const {
+Generation::Versions RedisTable::LiveVersions(const Head::State& state) const {
   if (state.live().empty()) return {};
   const Generation live(head_.client(), {head_.key(), state.live()}, spec_);
   try {

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cstring>
 
+#include "kernels/redis/growth.h"
 #include "kernels/redis/page_writer.h"
 
 namespace tfra_compat::redis {
@@ -56,35 +57,64 @@ void RowEdit::Run(const Generation& generation, const Change& change, const Look
   }
 }
 
+// The items of one page, which may take several commands.
+struct RowEdit::Page {
+  const Snapshot::PageState* state;
+  int64_t room;  // For new rows.
+  bool overflows = false;
+  std::vector<Item> items;
+  size_t next = 0;
+  // While the page has this version, only this call has written it since all its rows were read.
+  std::string trusted;
+  // Of the command that is under way: its rows, their records, and where each of those ends.
+  std::vector<Item> sent;
+  std::string records;
+  std::vector<size_t> ends;
+
+  RowCache::Records Written() const {
+    RowCache::Records written;
+    written.reserve(sent.size());
+    for (size_t i = 0, start = 0; i < sent.size(); start = ends[i++]) {
+      written.emplace_back(sent[i].row->key, std::string_view(&records[start], ends[i] - start));
+    }
+    return written;
+  }
+};
+
+std::map<int, RowEdit::Page> RowEdit::ByPage(const Generation& generation,
+                                             const std::vector<Item>& items,
+                                             int64_t rows_per_page) {
+  std::map<int, Page> pages;
+  std::map<int, int64_t> new_rows;
+  // A new row starts from its base row as that was before the batch, also if it is read again.
+  const ShardSpec& spec = generation.spec;
+  const bool needs_old_base =
+      generation.base_rows == BaseRows::kData && !spec.wide && !spec.fresh_ids;
+  bool base_waits = false;
+  for (const Item& item : items) {
+    const Snapshot::PageState& state = *item.row->page;
+    Page& page = pages[state.page];
+    if (page.items.empty()) {
+      page.state = &state, page.trusted = state.version;
+      page.room = state.branches ? 0 : rows_per_page - state.rows;
+    }
+    if (page.trusted != state.version) page.trusted.clear();
+    page.items.push_back(item);
+    if (needs_old_base && !state.is_base && item.row->record.empty()) {
+      base_waits |= ++new_rows[state.page] > page.room;
+    }
+  }
+  for (auto& [number, page] : pages) {
+    const bool waits = base_waits && page.state->is_base;
+    if (waits || !ConfirmPathTo(generation, *page.state)) page.items.clear();
+  }
+  return pages;
+}
+
 void RowEdit::Store(const Generation& generation, const Snapshot& snapshot,
                     const std::vector<Item>& items, const Change& change) {
-  struct Page {
-    std::vector<Item> items;
-    size_t next = 0;
-    // While the page has this version, only this call has written it since all its rows were read.
-    std::string trusted;
-    // Of the command that is under way: its rows, their records, and where each of those ends.
-    std::vector<Item> sent;
-    std::string records;
-    std::vector<size_t> ends;
-
-    RowCache::Records Written() const {
-      RowCache::Records written;
-      written.reserve(sent.size());
-      for (size_t i = 0, start = 0; i < sent.size(); start = ends[i++]) {
-        written.emplace_back(sent[i].row->key, std::string_view(&records[start], ends[i] - start));
-      }
-      return written;
-    }
-  };
-  std::vector<Page> pages(generation.name.pages());
-  for (const Item& item : items) {
-    Page& page = pages[item.row->page->page];
-    if (page.items.empty()) page.trusted = item.row->page->version;
-    if (page.trusted != item.row->page->version) page.trusted.clear();
-    page.items.push_back(item);
-  }
-
+  const int64_t rows_per_page = Generation::RowsPerPage(generation.spec, generation.columns.size());
+  std::map<int, Page> pages = ByPage(generation, items, rows_per_page);
   const size_t cell_bytes = generation.columns.size() * generation.spec.row_bytes();
   const size_t most_rows = std::min(kRowsPerCommand, (1 << 20) / cell_bytes + 1);
   std::vector<char> cells(cell_bytes);
@@ -92,8 +122,7 @@ void RowEdit::Store(const Generation& generation, const Snapshot& snapshot,
   PageWriter writer(generation);
   for (bool more = !items.empty(); std::exchange(more, false);) {
     const uint64_t random = RandomBits();
-    for (size_t number = 0; number < pages.size(); ++number) {
-      Page& page = pages[number];
+    for (auto& [number, page] : pages) {
       PageWriter::RowWrite* write = nullptr;
       page.sent.clear(), page.records.clear(), page.ends.clear();
       for (; page.next < page.items.size() && page.sent.size() < most_rows; ++page.next) {
@@ -104,8 +133,13 @@ void RowEdit::Store(const Generation& generation, const Snapshot& snapshot,
           done_[key_number] = true;
           continue;
         }
+        if (row.record.empty() && page.room-- <= 0) {
+          page.overflows = true;
+          continue;
+        }
         if (!write) {
           write = &writer.BeginRows(number, page.trusted);
+          write->most_rows = rows_per_page, write->is_full = !!page.state->branches;
           const size_t rows = std::min(page.items.size() - page.next, most_rows);
           page.records.reserve(rows * (kHeaderBytes + cell_bytes));
           write->rows.Reserve(2 * rows, rows * (sizeof(row.key) + kHeaderBytes + cell_bytes));
@@ -135,6 +169,9 @@ void RowEdit::Store(const Generation& generation, const Snapshot& snapshot,
                                         page.Written());
       page.trusted = writer.version();
     });
+  }
+  for (const auto& [number, page] : pages) {
+    if (page.overflows && !page.state->branches) GiveBranches(generation, number);
   }
 }
 

@@ -5,6 +5,7 @@
 #define KERNELS_REDIS_ROW_EDIT_H_
 
 #include <functional>
+#include <map>
 #include <vector>
 
 #include "kernels/redis/snapshot.h"
@@ -29,7 +30,12 @@ class RowEdit {
     const Snapshot::Row* row;
   };
 
+  struct Page;
+
   std::vector<size_t> Left() const;
+  static std::map<int, Page> ByPage(const Generation& generation, const std::vector<Item>& items,
+                                    int64_t rows_per_page);
+  // Leaves the rows that another job wrote first, and those that their page had no room for.
   void Store(const Generation& generation, const Snapshot& snapshot, const std::vector<Item>& items,
              const Change& change);
 

@@ -21,7 +21,9 @@ end
 // and the page's next version.
 inline constexpr char kOnce[] = R"(
 local page, writer, number = KEYS[1], ARGV[1], tonumber(ARGV[2])
-local version, receipt, frozen = unpack(redis.call('HMGET', page, 'version', writer, 'frozen'))
+local version, full_version, below, receipt, frozen =
+  unpack(redis.call('HMGET', page, 'version', 'full_version', 'below', writer, 'frozen'))
+version = full_version or version
 if not version then return 'G' end
 local last = receipt and struct.unpack('<d', receipt) or 0
 if last >= number then
@@ -31,25 +33,30 @@ end
 if last < tonumber(ARGV[3]) then return 'L' end
 if frozen and tonumber(frozen) > now() then return 'F' end
 local function finish(answer, added)
-  redis.call('HSET', page, 'version', ARGV[4], writer, struct.pack('<d', number) .. answer)
+  redis.call('HSET', page, below and 'full_version' or 'version', ARGV[4],
+             writer, struct.pack('<d', number) .. answer)
   if added ~= 0 then redis.call('HINCRBY', page, 'rows', added) end
   return answer
 end
 )";
 
 // Compare and set. ARGV goes on: the page's version when the rows were read, the keys and their new
-// records, and in one text the header that each record had when it was read (zeros for none).
+// records, in one text the header that each record had when it was read (zeros for none), and how
+// many rows the page may hold.
 inline constexpr Script kWriteRows{kNow, kOnce, R"(
 if version == ARGV[5] then
-  return finish('U', redis.call('HSET', page, unpack(ARGV, 6, #ARGV - 1)))
+  return finish('U', redis.call('HSET', page, unpack(ARGV, 6, #ARGV - 2)))
 end
-local headers, none = ARGV[#ARGV], string.rep('\0', 8)
+local headers, none = ARGV[#ARGV - 1], string.rep('\0', 8)
+local room = below and 0 or ARGV[#ARGV] - (redis.call('HGET', page, 'rows') or 0)
 local keys, writes, conflicts = {}, {}, {'D'}
 for i = 1, #headers / 8 do keys[i] = ARGV[4 + i * 2] end
 -- Records without stamps were read before the page was first scaled, which may be long ago.
 local in_time = string.byte(ARGV[7], 8) >= 128 or redis.call('HEXISTS', page, 'clocks') == 0
 for i, record in ipairs(redis.call('HMGET', page, unpack(keys))) do
-  if in_time and string.sub(record or none, 1, 8) == string.sub(headers, i * 8 - 7, i * 8) then
+  local is_same = string.sub(record or none, 1, 8) == string.sub(headers, i * 8 - 7, i * 8)
+  if in_time and is_same and (record or room > 0) then
+    if not record then room = room - 1 end
     writes[#writes + 1] = keys[i]
     writes[#writes + 1] = ARGV[5 + i * 2]
   else
@@ -59,9 +66,9 @@ end
 return finish(table.concat(conflicts), writes[1] and redis.call('HSET', page, unpack(writes)) or 0)
 )"};
 
-// ARGV goes on: keys.
+// The next three answer with the field `below` too. ARGV goes on: keys.
 inline constexpr Script kRemoveRows{kNow, kOnce, R"(
-return finish('D', 0 - redis.call('HDEL', page, unpack(ARGV, 5)))
+return finish('D' .. (below or ''), 0 - redis.call('HDEL', page, unpack(ARGV, 5)))
 )"};
 
 // ARGV goes on: what to add to the clock of each column, as doubles.
@@ -72,14 +79,45 @@ for i = 1, math.max(#clocks, #steps), 8 do
   sums[#sums + 1] = struct.pack('<d', at(clocks, i) + at(steps, i))
 end
 redis.call('HSET', page, 'clocks', table.concat(sums))
-return finish('D', 0)
+return finish('D' .. (below or ''), 0)
 )"};
 
-// Keeps writers off a page for ARGV[1] milliseconds, and returns its version.
+// ARGV may go on: the first of the branches that the page is to take, unless it has some.
+inline constexpr Script kBranch{kNow, kOnce, R"(
+if ARGV[5] and not below then
+  below = struct.pack('<i4', ARGV[5]) .. (redis.call('HGET', page, 'clocks') or '')
+  redis.call('HSET', page, 'below', below)
+  redis.call('HDEL', page, 'version')
+end
+return finish('D' .. (below or ''), 0)
+)"};
+
+// Hands out the numbers of pages, on a generation's own key. ARGV: the number of roots, and how
+// many. Returns the end of them.
+inline constexpr Script kTakePages{R"(
+if redis.call('EXISTS', KEYS[1]) == 0 then return false end
+redis.call('HSETNX', KEYS[1], 'pages', ARGV[1])
+return redis.call('HINCRBY', KEYS[1], 'pages', ARGV[2])
+)"};
+
+// ARGV: a version that nobody else uses. Returns whether the page has it.
+inline constexpr Script kMakePage{R"(
+if redis.call('EXISTS', KEYS[1]) == 0 then redis.call('HSET', KEYS[1], 'version', ARGV[1]) end
+return redis.call('HGET', KEYS[1], 'version') == ARGV[1]
+)"};
+
+// On a head. ARGV: the generation that must be the live one, or an empty text for any.
+inline constexpr Script kRaiseFormat{R"(
+local format, live = unpack(redis.call('HMGET', KEYS[1], 'format', 'live'))
+if format ~= '1' or (ARGV[1] ~= '' and ARGV[1] ~= live) then return 0 end
+return redis.call('HSET', KEYS[1], 'format', 2)
+)"};
+
+// Keeps writers off a page for ARGV[1] milliseconds, and returns its PageFields.
 inline constexpr Script kFreeze{kNow, R"(
-local version = redis.call('HGET', KEYS[1], 'version')
-if version then redis.call('HSET', KEYS[1], 'frozen', now() + ARGV[1]) end
-return version
+local fields = redis.call('HMGET', KEYS[1], 'version', 'full_version', 'clocks', 'rows', 'below')
+if fields[1] or fields[2] then redis.call('HSET', KEYS[1], 'frozen', now() + ARGV[1]) end
+return fields
 )"};
 
 inline constexpr Script kSetFields = Fenced({R"(

@@ -4,6 +4,8 @@
 #include <cmath>
 #include <cstring>
 
+#include "kernels/redis/page_scan.h"
+
 namespace tfra_compat::redis {
 namespace {
 
@@ -29,6 +31,19 @@ double DoubleAt(std::string_view doubles, size_t index) {
   return value;
 }
 
+std::string SumOfClocks(std::string_view some, std::string_view others) {
+  std::string sums(std::max(some.size(), others.size()), '\0');
+  for (size_t i = 0; i < sums.size() / sizeof(double); ++i) {
+    const double sum = DoubleAt(some, i) + DoubleAt(others, i);
+    std::memcpy(&sums[i * sizeof(sum)], &sum, sizeof(sum));
+  }
+  return sums;
+}
+
+std::string InheritedClocks(const Snapshot::PageState* above) {
+  return above ? SumOfClocks(InheritedClocks(above->above), above->branches.clocks) : "";
+}
+
 }  // namespace
 
 Snapshot::Snapshot(const Generation& generation, Keys keys, Reach reach, RowCache* cache)
@@ -37,27 +52,25 @@ Snapshot::Snapshot(const Generation& generation, Keys keys, Reach reach, RowCach
       kernels_(KernelsFor(generation.spec.type)) {
   if (generation.history->is_broken) generation.FailLostOwnWrite();
   rows_.reserve(keys.size);
-  std::vector<Row*> all, missing;
+  std::vector<Question> all, missing;
   all.reserve(keys.size);
-  for (const int64_t key : keys) all.push_back(&rows_.emplace_back(Row{key}));
-  const auto page_of = [&](int64_t key, bool base) {
-    return base ? generation.BasePageOf(key) : generation.OwnPageOf(key);
-  };
-  const auto starts_in_base = [&](int64_t key) {
-    return reach == Reach::kAny ? generation.UpdatesBaseRow(key) : reach == Reach::kBaseRows;
-  };
+  for (const int64_t key : keys) {
+    const bool starts_in_base =
+        reach == Reach::kAny ? generation.UpdatesBaseRow(key) : reach == Reach::kBaseRows;
+    all.push_back(AtRoot(rows_.emplace_back(Row{key}), starts_in_base));
+  }
   Fetch(
-      all, [&](int64_t key) { return page_of(key, starts_in_base(key)); },
+      all,
       [&](Row& row, const PageState* page, std::string_view record) {
         row.page = page, row.record = record;
         const bool has_other_level = reach == Reach::kAny && generation.HasBaseRow(row.key);
-        if (record.empty() && has_other_level) missing.push_back(&row);
+        if (record.empty() && has_other_level) missing.push_back(AtRoot(row, !page->is_base));
       },
       cache);
   Fetch(
-      missing, [&](int64_t key) { return page_of(key, !starts_in_base(key)); },
+      missing,
       [&](Row& row, const PageState* page, std::string_view record) {
-        if (generation.IsBasePage(page->page)) {
+        if (page->is_base) {
           row.base = record;
         } else {
           row.page = page, row.record = record;
@@ -66,32 +79,39 @@ Snapshot::Snapshot(const Generation& generation, Keys keys, Reach reach, RowCach
       cache);
 }
 
-template <typename PageOf>
-std::vector<Snapshot::Part> Snapshot::Divide(Row* const* rows, size_t count,
-                                             const PageOf& page_of) const {
+Snapshot::Question Snapshot::AtRoot(Row& row, bool is_base) const {
+  return {&row, is_base ? generation_.BasePageOf(row.key) : generation_.OwnPageOf(row.key),
+          is_base};
+}
+
+std::vector<Snapshot::Part> Snapshot::Divide(const Question* questions, size_t count) const {
   std::vector<Part> parts;
-  std::vector<int> open_part(generation_.name.pages(), -1);
+  std::vector<int> open_part;  // By page.
   for (size_t i = 0; i < count; ++i) {
-    const int64_t key = rows[i]->key;
-    const int page = page_of(key);
-    int& open = open_part[page];
+    const Question& question = questions[i];
+    if (question.page >= static_cast<int>(open_part.size()))
+      open_part.resize(question.page + 1, -1);
+    int& open = open_part[question.page];
     if (open < 0 || parts[open].rows.size() == kRowsPerRead) {
       open = parts.size();
-      parts.push_back({page});
-      parts.back().rows.reserve(std::min(count - i, kRowsPerRead));
-      parts.back().keys.reserve(std::min(count - i, kRowsPerRead));
+      parts.push_back({question});
+      const size_t expected = std::min({count - i, kRowsPerRead, 8 * count / parts.size()});
+      parts.back().rows.reserve(expected);
+      parts.back().keys.reserve(expected);
     }
-    parts[open].rows.push_back(rows[i]);
-    parts[open].keys.push_back(generation_.IsBasePage(page) ? generation_.BaseKeyOf(key) : key);
+    const int64_t key = question.row->key;
+    parts[open].rows.push_back(question.row);
+    parts[open].keys.push_back(question.is_base ? generation_.BaseKeyOf(key) : key);
   }
   return parts;
 }
 
 Command Snapshot::AskFor(Part& part, RowCache* cache) const {
-  if (cache) part.known = cache->Find(generation_.cached(part.page), part.keys);
-  Command command("HMGET", generation_.name.PageKey(part.page));
-  part.last_write = generation_.history->LastOwn(part.page);
-  command.Add("version").Add("clocks").Add(part.last_write.writer);
+  const int page = part.first.page;
+  if (cache) part.known = cache->Find(generation_.cached(page), part.keys);
+  Command command = PageFields::Ask(generation_.name.PageKey(page));
+  part.last_write = generation_.history->LastOwn(page);
+  command.Add(part.last_write.writer);
   command.Reserve(part.keys.size(), part.keys.size() * sizeof(int64_t));
   for (size_t i = 0; i < part.keys.size(); ++i) {
     if (!Has(part.known.records, i)) command.AddBytesOf(part.keys[i]);
@@ -99,45 +119,57 @@ Command Snapshot::AskFor(Part& part, RowCache* cache) const {
   return command;
 }
 
-template <typename PageOf, typename Take>
-void Snapshot::Fetch(const std::vector<Row*>& rows, const PageOf& page_of, const Take& take,
-                     RowCache* cache) {
+const Snapshot::PageState& Snapshot::Open(const Part& part, const Reply& reply) {
+  const PageFields fields(reply);
+  if (!part.last_write.IsCoveredBy(reply.Text(PageFields::kEnd))) generation_.FailLostOwnWrite();
+  const PageState* above = part.first.above;
+  return pages_.emplace_back(PageState{
+      part.first.page, part.first.is_base, above ? above->depth + 1 : 0, above, fields.version,
+      fields.rows, fields.branches, SumOfClocks(InheritedClocks(above), fields.clocks)});
+}
+
+template <typename Take>
+void Snapshot::Fetch(const std::vector<Question>& questions, const Take& take, RowCache* cache) {
+  constexpr size_t kFirstRecord = PageFields::kEnd + 1;
   const size_t record_bytes = row_bytes_ * generation_.columns.size() + kHeaderBytes;
   const size_t rows_per_call = kBytesPerCall / record_bytes + 1;
-  std::vector<Row*> outdated;
+  std::vector<Question> outdated, deeper;
   RowCache::Records fetched;
-  for (size_t first = 0; first < rows.size(); first += rows_per_call) {
+  for (size_t first = 0; first < questions.size(); first += rows_per_call) {
     std::vector<Part> parts =
-        Divide(&rows[first], std::min(rows_per_call, rows.size() - first), page_of);
+        Divide(&questions[first], std::min(rows_per_call, questions.size() - first));
     std::vector<Command> commands;
     for (Part& part : parts) commands.push_back(AskFor(part, cache));
     std::vector<Reply> replies = generation_.client().Read(commands);
     for (size_t p = 0; p < parts.size(); ++p) {
       Part& part = parts[p];
       const Reply& reply = replies_.emplace_back(std::move(replies[p]));
-      if (reply.IsNil(1)) throw Stale::kGone;
-      if (!part.last_write.IsCoveredBy(reply.Text(3))) generation_.FailLostOwnWrite();
-      const PageState& page =
-          pages_.emplace_back(PageState{part.page, reply.Text(1), reply.Text(2)});
+      const PageState& page = Open(part, reply);
       const RowCache::Version seen{std::string(page.version), reply.server};
       const bool is_unchanged = seen == part.known.version;
-      if (!is_unchanged) generation_.history->Saw(part.page, page.version);
+      if (!is_unchanged) generation_.history->Saw(page.page, page.version);
       const Reply& cached = replies_.emplace_back(std::move(part.known.records));
+      const auto settle = [&](size_t i, std::string_view record) {
+        if (!record.empty() || !page.branches) return take(*part.rows[i], &page, record);
+        const int branch = page.branches.first + BranchOf(part.keys[i], page.depth);
+        deeper.push_back({part.rows[i], branch, page.is_base, &page});
+      };
       fetched.clear();
       for (size_t i = 0; i < part.rows.size(); ++i) {
         if (!Has(cached, i)) {
-          fetched.emplace_back(part.keys[i], Checked(reply.Text(4 + fetched.size())));
-          take(*part.rows[i], &page, fetched.back().second);
+          fetched.emplace_back(part.keys[i], Checked(reply.Text(kFirstRecord + fetched.size())));
+          settle(i, fetched.back().second);
         } else if (is_unchanged) {
-          take(*part.rows[i], &page, cached.Text(i));
+          settle(i, cached.Text(i));
         } else {
-          outdated.push_back(part.rows[i]);
+          outdated.push_back({part.rows[i], page.page, page.is_base, page.above});
         }
       }
-      if (cache) cache->Saw(generation_.cached(part.page), part.known.version, seen, fetched);
+      if (cache) cache->Saw(generation_.cached(page.page), part.known.version, seen, fetched);
     }
   }
-  if (!outdated.empty()) Fetch(outdated, page_of, take, nullptr);
+  if (!outdated.empty()) Fetch(outdated, take, nullptr);
+  if (!deeper.empty()) Fetch(deeper, take, cache);
 }
 
 std::string_view Snapshot::Checked(std::string_view record) const {
@@ -179,7 +211,7 @@ void Snapshot::ReadAll(const Row& row, char* cells) const {
 void Snapshot::Encode(const Row& row, const char* cells, uint64_t random,
                       std::string& records) const {
   const size_t columns = generation_.columns.size();
-  const std::string_view clocks = row.page->clocks.substr(0, columns * sizeof(double));
+  const auto clocks = std::string_view(row.page->clocks).substr(0, columns * sizeof(double));
   records.append(reinterpret_cast<const char*>(&random), kHeaderBytes - 1);
   records += static_cast<char>(columns + (clocks.empty() ? 0 : kHasStamps));
   records.append(cells, columns * row_bytes_);
@@ -217,9 +249,9 @@ void ScanLevel(const Generation& generation, Reach level, const std::vector<int>
                                                                   : Level::kInitial;
   const size_t row_bytes = generation.spec.row_bytes(), step = std::max<size_t>(rows_per_chunk, 1);
   std::vector<std::vector<char>> buffers(columns.size());
-  for (int page = 0; page < generation.name.pages(); ++page) {
-    if (generation.IsBasePage(page) != base) continue;
-    const std::vector<int64_t> keys = generation.KeysOf(page, page + 1);
+  for (int root = 0; root < generation.name.roots(); ++root) {
+    if (generation.IsBasePage(root) != base) continue;
+    const std::vector<int64_t> keys = KeysIn(generation, root, root + 1);
     for (size_t first = 0; first < keys.size(); first += step) {
       const Snapshot snapshot(generation, {&keys[first], std::min(step, keys.size() - first)},
                               level);
@@ -241,13 +273,12 @@ void ScanLevel(const Generation& generation, Reach level, const std::vector<int>
 
 std::vector<Pool> CurrentPools(const Generation& generation, const std::vector<int>& columns) {
   const ValueType type = generation.spec.type;
-  const Reply reply = generation.client().Read(
-      Command("HMGET", generation.name.PageKey(0)).Add("version").Add("clocks"));
-  if (reply.IsNil(1)) throw Stale::kGone;
+  const Reply reply = generation.client().Read(PageFields::Ask(generation.name.PageKey(0)));
+  const PageFields root(reply);
   std::vector<Pool> pools;
   for (const int column : columns) {
     std::string samples = generation.columns[column].pool.samples();
-    if (const double clock = DoubleAt(reply.Text(2), column); clock != 0) {
+    if (const double clock = DoubleAt(root.clocks, column); clock != 0) {
       KernelsFor(type).scale(samples.data(), samples.size() / SizeOf(type), std::exp(clock));
     }
     pools.emplace_back(type, std::move(samples));

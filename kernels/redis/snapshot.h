@@ -4,7 +4,8 @@
 // random bytes that change with every write, then the number of cells, plus 128 if there are
 // stamps. A column that joined later has no cell, and reads its pool. A page's clock of a column is
 // the logarithm of all that the column was scaled by, and a stamp is the clock when the cell was
-// written.
+// written. A page stores only what it was scaled by itself, and starts from the clocks that the
+// page above it had when that became full.
 
 #ifndef KERNELS_REDIS_SNAPSHOT_H_
 #define KERNELS_REDIS_SNAPSHOT_H_
@@ -29,7 +30,13 @@ class Snapshot {
  public:
   struct PageState {
     int page;
-    std::string_view version, clocks;
+    bool is_base;
+    int depth;
+    const PageState* above;  // Null for a root.
+    std::string_view version;
+    int64_t rows;
+    Branches branches;
+    std::string clocks;
   };
 
   struct Row {
@@ -54,21 +61,29 @@ class Snapshot {
   void Encode(const Row& row, const char* cells, uint64_t random, std::string& records) const;
 
  private:
+  // A row, and the page to ask for it next.
+  struct Question {
+    Row* row;
+    int page;
+    bool is_base;
+    const PageState* above = nullptr;
+  };
+
   // The rows of one command.
   struct Part {
-    int page;
+    Question first;
     std::vector<Row*> rows = {};
     std::vector<int64_t> keys = {};  // Theirs in that page.
     RowCache::Known known = {};
     PageWrite last_write = {};  // Of this Session, which the page must still have.
   };
 
-  // Asks each of `rows` of the page `page_of(key)`, and calls `take(row, page, record)`.
-  template <typename PageOf, typename Take>
-  void Fetch(const std::vector<Row*>& rows, const PageOf& page_of, const Take& take,
-             RowCache* cache);
-  template <typename PageOf>
-  std::vector<Part> Divide(Row* const* rows, size_t count, const PageOf& page_of) const;
+  Question AtRoot(Row& row, bool is_base) const;
+  // Follows each row to the page that has it or would take it, and calls `take(row, page, record)`.
+  template <typename Take>
+  void Fetch(const std::vector<Question>& questions, const Take& take, RowCache* cache);
+  std::vector<Part> Divide(const Question* questions, size_t count) const;
+  const PageState& Open(const Part& part, const Reply& reply);
   Command AskFor(Part& part, RowCache* cache) const;
   std::string_view Checked(std::string_view record) const;
 

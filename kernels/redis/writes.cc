@@ -2,7 +2,10 @@
 
 #include <algorithm>
 #include <cmath>
+#include <numeric>
+#include <utility>
 
+#include "kernels/redis/page_scan.h"
 #include "kernels/redis/page_writer.h"
 #include "kernels/redis/scripts.h"
 #include "kernels/table/requests.h"
@@ -56,8 +59,8 @@ void MoveOtherRows(const Generation& generation, const Arithmetic& arithmetic,
   const int base_pages = generation.name.buckets();
   for (const bool base : {true, false}) {
     if (base && generation.base_rows != BaseRows::kData) continue;
-    std::vector<int64_t> keys = base ? generation.KeysOf(0, base_pages)
-                                     : generation.KeysOf(base_pages, generation.name.pages());
+    std::vector<int64_t> keys = base ? KeysIn(generation, 0, base_pages)
+                                     : KeysIn(generation, base_pages, generation.name.roots());
     const auto has_moved = [&](int64_t key) {
       return batch.NumberOf(key) != kEndOfChain && (!base || generation.UpdatesBaseRow(key));
     };
@@ -84,11 +87,20 @@ void RemoveRows(const Generation& generation, Keys keys) {
         pages[generation.BasePageOf(key)].push_back(generation.BaseKeyOf(key));
       }
     }
-    for (const auto& [page, of_page] : pages) {
-      Command& command = writer.Begin(scripts::kRemoveRows, page);
-      for (const int64_t key : of_page) command.AddBytesOf(key);
+    for (int depth = 0; !pages.empty(); ++depth) {
+      const auto asked = std::exchange(pages, {});
+      for (const auto& [page, of_page] : asked) {
+        Command& command = writer.Begin(scripts::kRemoveRows, page);
+        for (const int64_t key : of_page) command.AddBytesOf(key);
+      }
+      writer.Send([&](int page, std::string_view answer) {
+        const Branches branches(answer.substr(1));
+        if (!branches) return;
+        for (const int64_t key : asked.at(page)) {
+          pages[branches.first + BranchOf(key, depth)].push_back(key);
+        }
+      });
     }
-    writer.Send();
   }
 }
 
@@ -99,13 +111,22 @@ void ScaleColumns(const Generation& generation, const std::map<int, double>& fac
     steps[column] = factor > 0 ? std::log(factor) : kLogOfZero;
   }
   PageWriter writer(generation);
-  for (int page = 0; page < generation.name.pages(); ++page) {
-    writer.Begin(scripts::kAdvanceClocks, page)
-        .Add({reinterpret_cast<const char*>(steps.data()), steps.size() * sizeof(double)});
-  }
+  std::vector<int> pages(generation.name.roots());
+  std::iota(pages.begin(), pages.end(), 0);
   bool has_begun = false;
   try {
-    writer.Send([&](int, std::string_view) { has_begun = true; });
+    // A page that becomes full only after this step hands it down with its clocks.
+    while (!pages.empty()) {
+      for (const int page : std::exchange(pages, {})) {
+        writer.Begin(scripts::kAdvanceClocks, page)
+            .Add({reinterpret_cast<const char*>(steps.data()), steps.size() * sizeof(double)});
+      }
+      writer.Send([&](int, std::string_view answer) {
+        has_begun = true;
+        const Branches branches(answer.substr(1));
+        for (int i = 0; branches && i < kBranches; ++i) pages.push_back(branches.first + i);
+      });
+    }
   } catch (Stale) {
     if (has_begun) FailHalfWay();
     throw;

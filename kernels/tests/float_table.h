@@ -21,11 +21,13 @@ inline const char* BytesOf(const Floats& values) {
   return reinterpret_cast<const char*>(values.data());
 }
 
-inline Ids Range(int64_t count) {
+inline Ids Run(int64_t first, int64_t count) {
   Ids ids(count);
-  std::iota(ids.begin(), ids.end(), 0);
+  std::iota(ids.begin(), ids.end(), first);
   return ids;
 }
+
+inline Ids Range(int64_t count) { return Run(0, count); }
 
 inline Floats RandomFloats(std::mt19937_64& random, size_t count) {
   Floats values(count);

@@ -87,12 +87,6 @@ struct PolicyTable {
   std::atomic<uint64_t> own_steps{0};
 };
 
-inline Ids Run(int64_t first, int64_t count) {
-  Ids ids(count);
-  std::iota(ids.begin(), ids.end(), first);
-  return ids;
-}
-
 // Small keys are the frequent ones.
 inline Ids SkewedIds(std::mt19937_64& random, size_t count, int64_t keys) {
   Ids ids(count);

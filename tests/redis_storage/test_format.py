@@ -2,6 +2,7 @@
 
 import json
 
+import numpy as np
 import pytest
 import tensorflow.compat.v1 as tf
 from harness import (
@@ -74,6 +75,31 @@ def test_it_is_saved_and_restored_whole(stored_url, tmp_path):
         assert dict(zip(*(each.numpy().tolist() for each in table.export()))) == stored.WORDS
         assert table.find([b"new", b"shoe"], "count").numpy().tolist() == [[0.5] * 2, [1.5] * 2]
         assert table.find([b"new"]).numpy().tolist() == [[9, 9]]
+
+
+def test_it_grows_in_place_and_then_shuts_its_first_readers_out(server, stored_url, monkeypatch):
+    def heads(name):
+        keys = server.client.keys(f"*:{name}:?")
+        return {server.client.hget(key, "format") for key in keys}
+
+    many = range(100, 400)
+    with stored.job("pooled", stored_url) as job, context.eager_mode():
+        words = stored.words(stored_url)
+        before = job.initialize().contents()
+        job.upsert([99], np.ones([1, 4]))
+        words.upsert([b"new"], [[0, 1]])
+        assert heads("pooled") == heads("words") == {b"1"}
+        monkeypatch.setenv("TFRA_COMPAT_TEST_PAGE_BYTES", "400")
+        job.upsert(many, np.ones([300, 4]))
+        assert job.contents() == {**before, **{key: [1] * 4 for key in [99, *many]}}
+        words.upsert([b"%d" % number for number in many], np.ones([300, 2]))
+        assert words.find(list(stored.WORDS)).numpy().tolist() == list(stored.WORDS.values())
+        assert len(words.export()[0]) == len(stored.WORDS) + 301
+    # The first release checks the format, and takes a page without these fields for a lost one.
+    assert heads("pooled") == heads("words") == {b"2"}
+    hashes = [server.client.hgetall(key) for key in server.client.keys("*")]
+    for full, present in [(b"below", b"version"), (b"full", b"ready")]:
+        assert {present in fields for fields in hashes if full in fields} == {False}
 
 
 def test_a_return_to_it_is_noticed(server, stored_url, tmp_path):

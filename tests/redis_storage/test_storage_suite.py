@@ -37,6 +37,20 @@ def test_standalone():
         pass
 
 
+def test_standalone_with_pages_of_three_rows(monkeypatch):
+    monkeypatch.setenv("TFRA_COMPAT_TEST_PAGE_BYTES", "330")
+    with redis_servers.standalone() as server:
+        with passing(server.url(), "redis/Random", "redis/ScanSees", "RedisJobs"):
+            pass
+        assert has_full_pages([server])
+
+
+def has_full_pages(servers):
+    return any(
+        each.client.hexists(key, "below") for each in servers for key in each.client.keys("*")
+    )
+
+
 def summary_of(url):
     return redis_summary.summarize(storage_location.parse(url))
 
@@ -46,7 +60,8 @@ def errors(servers, code):
     return sum(count["count"] for count in counts if count)
 
 
-def test_cluster_while_slots_move():
+def test_cluster_while_slots_move_and_pages_branch(monkeypatch):
+    monkeypatch.setenv("TFRA_COMPAT_TEST_PAGE_BYTES", "8000")
     with redis_servers.cluster() as cluster:
         nodes = cluster.nodes
         with passing(cluster.url()) as process:
@@ -55,7 +70,7 @@ def test_cluster_while_slots_move():
                     if key := source.client.randomkey():
                         cluster.move_slot(key, source, target, lambda: time.sleep(0.05))
                     time.sleep(0.1)
-        assert errors(nodes, "ASK") > 0 and errors(nodes, "MOVED") > 0
+        assert errors(nodes, "ASK") > 0 and errors(nodes, "MOVED") > 0 and has_full_pages(nodes)
         assert any(table.rows == 20000 for table in summary_of(cluster.url()))
 
 

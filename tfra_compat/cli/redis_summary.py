@@ -1,4 +1,4 @@
-"""What `inspect` and `doctor` ask of a Redis. docs/redis.md specifies the keys that are read."""
+"""What `inspect` and `doctor` ask of a Redis. docs/redis.md specifies the keys."""
 
 from __future__ import annotations
 
@@ -12,6 +12,8 @@ from urllib.parse import quote, unquote
 from tfra_compat.cli.errors import CommandError
 from tfra_compat.cli.redis_link import Link
 from tfra_compat.storage_location import StorageLocation
+
+_BRANCHES = 16
 
 
 @dataclasses.dataclass
@@ -64,16 +66,30 @@ def _add_shard(client: Link, head: str, table: LiveTable) -> None:
     table.drafts += sum(field.startswith(b"draft:") for field in fields)
     if b"live" not in fields:
         return
-    if fields.get(b"format") != b"1":
+    if fields.get(b"format") not in (b"1", b"2"):
         raise CommandError(f"the table '{table.name}' needs a newer tfra_compat")
     generation = f"{head}:{fields[b'live'].decode()}"
     buckets, layout = int(generation.rpartition("x")[2]), client.hgetall(generation)
-    pages = [client.hmget(f"{generation}:{page}", "version", "rows") for page in range(3 * buckets)]
-    if not layout or not all(version for version, _ in pages):
+    counts = [_rows_from(client, generation, root) for root in range(3 * buckets)]
+    if not layout or None in counts:
         raise CommandError(f"Redis has lost a part of the table '{table.name}', or is replacing it")
     names = [name.decode() for field, name in layout.items() if field.startswith(b"name")]
     table.declared = layout[b"contract"].decode()
     table.slots = sorted(name[1:].lstrip("/") for name in names if name != ".")
     table.shards += 1
-    counted = pages if layout[b"legacy"] == b"2" else pages[buckets:]
-    table.rows += sum(int(rows or 0) for _, rows in counted)
+    table.rows += sum(filter(None, counts if layout[b"legacy"] == b"2" else counts[buckets:]))
+
+
+def _rows_from(client: Link, generation: str, root: int) -> int | None:
+    """In a root page and all below it. None if one of them is missing."""
+    pages, total = [root], 0
+    while pages:
+        key = f"{generation}:{pages.pop()}"
+        rows, below, *versions = client.hmget(key, "rows", "below", "version", "full_version")
+        if not any(versions):
+            return None
+        total += int(rows or 0)
+        if below:
+            first = int.from_bytes(below[:4], "little")
+            pages += range(first, first + _BRANCHES)
+    return total

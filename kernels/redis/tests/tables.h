@@ -25,6 +25,20 @@ inline std::unique_ptr<Storage> OpenInRedis(const std::string& name, const Shard
   return std::make_unique<redis::RedisTable>(RequestFor(name, spec, mode));
 }
 
+// While it lives, pages become full at so many bytes.
+class SmallPages {
+ public:
+  explicit SmallPages(int bytes) { Set(bytes); }
+  ~SmallPages() { Set(before_); }
+
+ private:
+  static void Set(size_t bytes) {
+    setenv("TFRA_COMPAT_TEST_PAGE_BYTES", std::to_string(bytes).c_str(), 1);
+  }
+
+  const size_t before_ = redis::MostPageBytes();
+};
+
 }  // namespace tfra_compat::testing
 
 #endif  // KERNELS_REDIS_TESTS_TABLES_H_
