@@ -22,7 +22,7 @@ EXPORT_DTYPES = ("float16", "bfloat16", "int8")
 COLLISION_FREE = "collision_free"
 _KEYWORDS_ONLY = {"kw_only": True} if sys.version_info >= (3, 10) else {}
 _REGULARIZE_MODES = ("all", "touched")
-_NOT_IN_REDIS = ("admit_after", "expire_after_steps", "max_rows", "export_dtype")
+_NOT_IN_REDIS = ("admit_after", "export_dtype")
 _NOT_ON_GPU = ("admit_after", "expire_after_steps")
 
 

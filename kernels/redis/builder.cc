@@ -40,6 +40,14 @@ Builder::Builder(const Head& head, const ShardSpec& spec, Kept kept,
     }
   }
   for (Generation::Column& column : loaded) Add(std::move(column));
+  keeps_usage_ = kept_content_ == Content::kData && spec.policy.RanksRows() &&
+                 kept_.from->spec.policy.RanksRows();
+  if (keeps_usage_) ledger_ = PolicyLedger(PolicyLedger::Read(*kept_.from).State());
+}
+
+void Builder::SetPolicyState(const PolicyState& state) {
+  ledger_ = PolicyLedger(state);
+  keeps_usage_ = false;
 }
 
 void Builder::Add(Generation::Column column) {
@@ -79,11 +87,12 @@ void Builder::CopyKept(Reach level) {
   std::vector<int> places(kept_.columns.size());
   std::iota(places.begin(), places.end(), 0);
   const size_t rows_per_chunk = (4 << 20) / (places.size() * generation_->spec.row_bytes());
-  ScanLevel(*kept_.from, level, kept_.columns, rows_per_chunk, [&](const RowChunk& chunk) {
-    if (level == Reach::kBaseRows) base_rows_copied_ += chunk.keys.size;
-    Begin();
-    Write(places, chunk);
-  });
+  ScanLevel(*kept_.from, level, kept_.columns, keeps_usage_, rows_per_chunk,
+            [&](const RowChunk& chunk) {
+              if (level == Reach::kBaseRows) base_rows_copied_ += chunk.keys.size;
+              Begin();
+              Write(places, chunk);
+            });
 }
 
 // Once the base level is complete: own rows take their cells in the loaded columns from it.
@@ -112,12 +121,14 @@ void Builder::Write(const std::vector<int>& columns, const RowChunk& chunk) {
   }
   const size_t row_bytes = generation_->spec.row_bytes();
   const DistinctKeys distinct(chunk.keys);
-  const auto fill = [&](size_t number, bool, char* cells) {
+  const auto fill = [&](size_t number, bool exists, char* cells, Usage& usage) {
     uint32_t last = distinct.first(number);
     while (distinct.next()[last] != kEndOfChain) last = distinct.next()[last];
     for (size_t c = 0; c < columns.size(); ++c) {
       std::memcpy(cells + columns[c] * row_bytes, chunk.values[c] + last * row_bytes, row_bytes);
     }
+    if (chunk.usage) usage = ledger_.Fitted(chunk.usage[last], generation_->spec.policy);
+    if (!chunk.usage && !exists) usage = ledger_.Fresh();
     return true;
   };
   RowEdit(distinct.keys(), own ? Reach::kAny : Reach::kBaseRows).Run(*generation_, fill);
@@ -127,6 +138,7 @@ std::shared_ptr<Generation> Builder::Finish() {
   Begin();
   CopyOwnRowsOnce();
   generation_->SaveLayout();
+  if (generation_->spec.policy.RanksRows()) ledger_.Create(*generation_);
   generation_->CheckHistory();
   return std::move(generation_);
 }

@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "kernels/redis/head.h"
+#include "kernels/redis/policy_ledger.h"
 #include "kernels/redis/snapshot.h"
 
 namespace tfra_compat::redis {
@@ -32,6 +33,10 @@ class Builder {
   void Add(Generation::Column column);
   // For rows that are put in kept columns.
   void MarkAllWritten();
+  // Before any own row. Kept rows then count as updated once, just now.
+  void SetPolicyState(const PolicyState& state);
+  // As the generation starts with it.
+  PolicyState policy_state() const { return ledger_.State(); }
   // Takes the columns by name. Own rows must come last.
   void Put(const std::vector<std::string>& names, const RowChunk& chunk);
   // The generation is then a draft of its head.
@@ -47,6 +52,8 @@ class Builder {
   const bool has_base_data_;
   std::shared_ptr<Generation> generation_;
   Content kept_content_ = Content::kPool;
+  PolicyLedger ledger_;
+  bool keeps_usage_ = false;
   int64_t base_rows_copied_ = 0;
   bool has_begun_ = false, has_own_rows_ = false;
   Clock::time_point touched_;

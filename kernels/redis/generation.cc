@@ -8,6 +8,9 @@
 namespace tfra_compat::redis {
 namespace {
 
+static_assert(static_cast<int>(Eviction::kLru) == 1 && static_cast<int>(Eviction::kLfu) == 2,
+              "These values are stored.");
+
 std::string Numbered(const char* field, size_t column) { return field + std::to_string(column); }
 
 // All that must agree between the users of a shard, but for its partitions.
@@ -50,6 +53,8 @@ std::shared_ptr<Generation> Generation::Open(std::shared_ptr<Client> client, Gen
                         NumberIn(fields["strategy"]) ? Strategy::kDiv : Strategy::kMod);
   if (any_partitions) spec.geometry = stored;
   if (!stored.RoutesLike(spec.geometry)) refuse(PartitionsOf(stored), PartitionsOf(spec.geometry));
+  spec.policy = {1, NumberIn(fields["expire_after_steps"]), NumberIn(fields["max_rows"]),
+                 static_cast<Eviction>(NumberIn(fields["evict"]))};
 
   const auto generation = std::make_shared<Generation>(std::move(client), std::move(name), spec);
   generation->base_rows = static_cast<BaseRows>(NumberIn(fields["legacy"]));
@@ -88,6 +93,10 @@ void Generation::SaveLayout(size_t first_column) const {
   command.Add("contract").Add(ContractOf(spec)).Add("legacy").Add(static_cast<int>(base_rows));
   command.Add("shards").Add(spec.geometry.shards());
   command.Add("strategy").Add(static_cast<int>(spec.geometry.strategy()));
+  if (const Policy& policy = spec.policy; policy.RanksRows()) {
+    command.Add("expire_after_steps").Add(policy.expire_after_steps);
+    command.Add("max_rows").Add(policy.max_rows).Add("evict").Add(static_cast<int>(policy.evict));
+  }
   for (size_t c = first_column; c < columns.size(); ++c) {
     command.Add(Numbered("name", c)).Add(columns[c].name);
     command.Add(Numbered("pool", c)).Add(columns[c].pool.samples());
@@ -161,6 +170,7 @@ ShardStats Generation::Stats() const {
   stats.own_rows = rows[1] + rows[2];
   stats.undeclared_rows = rows[2];
   stats.bytes = (rows[0] + stats.own_rows) * (16 + columns.size() * spec.row_bytes());
+  if (spec.policy.RanksRows()) stats.bytes += stats.own_rows * sizeof(Usage);
   return stats;
 }
 

@@ -48,7 +48,7 @@ class Generation {
   // Redis has none of it until CreatePages and SaveLayout.
   Generation(std::shared_ptr<Client> client, GenerationName name, const ShardSpec& spec);
   // Throws Stale, or an error if it is not of `spec`. With `any_partitions`, the stored number of
-  // shards and strategy take the place of those of `spec`.
+  // shards and strategy take the place of those of `spec`. The stored policy always does.
   static std::shared_ptr<Generation> Open(std::shared_ptr<Client> client, GenerationName name,
                                           ShardSpec spec, bool any_partitions = false);
 

@@ -12,10 +12,14 @@ namespace {
 
 const ShardSpec& Checked(const ShardSpec& spec) {
   constexpr size_t kMaxRowBytes = 1 << 20;
-  if (spec.policy.IsOn()) {
-    const std::string options = spec.policy.Describe();
-    Fail(ErrorCode::kInvalidArgument, "Redis storage cannot honour ",
-         options.empty() ? "evict" : options.substr(2));
+  const Policy& policy = spec.policy;
+  if (policy.admit_after != 1) {
+    Fail(ErrorCode::kInvalidArgument, "Redis storage cannot honour admit_after");
+  }
+  if (policy.max_rows != 0 &&
+      (policy.max_rows < spec.geometry.shards() || policy.evict == Eviction::kNone)) {
+    Fail(ErrorCode::kInvalidArgument, "max_rows=", policy.max_rows, " needs a way to evict, and a ",
+         "row for each of its ", spec.geometry.shards(), " partitions");
   }
   if (spec.shard < 0 || spec.shard >= spec.geometry.shards()) {
     Fail(ErrorCode::kInvalidArgument, "there is no shard ", spec.shard, " among ",
@@ -34,7 +38,8 @@ RedisTable::RedisTable(const StorageRequest& request)
     : spec_(Checked(request.spec)),
       weights_name_(request.weights_name),
       head_(Client::For(Url::Parse(request.location)), request.table_name, spec_.shard),
-      mode_(head_.client()->url().mode) {}
+      mode_(head_.client()->url().mode),
+      enforcer_(spec_.policy.RanksRows() ? std::make_unique<Enforcer>(head_, spec_) : nullptr) {}
 
 RedisTable::~RedisTable() { DropDraft(); }
 
@@ -199,7 +204,9 @@ bool RedisTable::HasAnyColumn() const {
 ShardStats RedisTable::Stats() const {
   if (!HasAnyColumn()) return {};
   const std::shared_lock structure(structure_);
-  return Retrying([](const GenerationRef& generation) { return generation->Stats(); });
+  ShardStats stats = Retrying([](const GenerationRef& generation) { return generation->Stats(); });
+  if (enforcer_) enforcer_->AddTo(stats);
+  return stats;
 }
 
 void RedisTable::Find(ColumnId column, Keys keys, char* rows, const ParallelFor& parallel) const {
@@ -229,8 +236,9 @@ void RedisTable::Contains(Keys keys, bool* found) const {
 void RedisTable::Update(const UpdateRequest& request, const ParallelFor&) {
   CheckUpdate(spec_, request);
   CheckInitialized(request.columns);
-  Updater updater(request);
+  Updater updater(request, enforcer_.get());
   Writing([&](const Generation& generation, const Lookup* recent) {
+    CheckSamePolicy(spec_.policy, generation);
     updater.Run(generation, PlacesOf(request.columns, generation), recent);
   });
 }
@@ -267,7 +275,7 @@ std::vector<Pool> RedisTable::Scan(const std::vector<ColumnId>& columns, size_t 
   });
   try {
     for (const Reach level : {Reach::kBaseRows, Reach::kOwnRows}) {
-      ScanLevel(*generation, level, places, rows_per_chunk, visit);
+      ScanLevel(*generation, level, places, !!enforcer_, rows_per_chunk, visit);
     }
     std::vector<Pool> pools = CurrentPools(*generation, places);
     check(*generation);
@@ -282,6 +290,21 @@ std::string RedisTable::Position() const {
     const std::string position = PositionOf(*current, !!draft_);
     return draft_ ? Ownership::JobWord(OwnershipOf(head_.Read()).job()) : position;
   });
+}
+
+void RedisTable::SetGlobalStep(int64_t step) {
+  if (enforcer_) enforcer_->SetGlobalStep(step);
+}
+
+// Unlike other writes it leaves a draft a draft, since evaluators and exports save too.
+void RedisTable::RemoveExpired() {
+  if (!enforcer_ || mode_ == Mode::kRead || !HasAnyColumn()) return;
+  Reading([&](const GenerationRef& generation) { enforcer_->RemoveExpired(*generation); });
+}
+
+std::optional<PolicyState> RedisTable::GetPolicyState() const {
+  if (!enforcer_ || !HasAnyColumn()) return std::nullopt;
+  return Reading([&](const GenerationRef& generation) { return enforcer_->State(*generation); });
 }
 
 void RedisTable::RefuseToWrite() const {

@@ -7,7 +7,8 @@
 //
 // The layers below: head.h finds the live generation, generation.h and page.h lay it out,
 // snapshot.h reads it, row_cache.h spares it some rows, row_edit.h and page_writer.h write it,
-// history.h notices when Redis loses those writes, and client.h reaches the servers.
+// history.h notices when Redis loses those writes, enforcer.h bounds it, and client.h reaches the
+// servers.
 //
 // Unlike a table in memory, a write that fails may have reached some of its rows, once each.
 
@@ -21,6 +22,7 @@
 #include <string>
 #include <vector>
 
+#include "kernels/redis/enforcer.h"
 #include "kernels/redis/head.h"
 #include "kernels/redis/ownership.h"
 #include "kernels/redis/snapshot.h"
@@ -55,6 +57,9 @@ class RedisTable final : public Storage {
   bool ResumeFromLiveRows(const std::string& position) override;
   std::unique_ptr<Replacement> BeginReplacement(Replacement::Purpose purpose) override;
   uint64_t Replacements() const override { return replacements_; }
+  void SetGlobalStep(int64_t step) override;
+  void RemoveExpired() override;
+  std::optional<PolicyState> GetPolicyState() const override;
 
  private:
   class Load;    // redis_table_load.cc
@@ -129,6 +134,7 @@ class RedisTable final : public Storage {
   const std::string weights_name_;
   const Head head_;
   const Mode mode_;
+  const std::unique_ptr<Enforcer> enforcer_;  // Null without a policy.
 
   std::array<Column, Generation::kMaxColumns> columns_;
   std::atomic<int> column_count_{0};

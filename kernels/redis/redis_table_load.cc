@@ -50,11 +50,19 @@ class RedisTable::Load final : public Loader {
       wanted.values.push_back(chunk.values[c]);
     }
     if (names.empty()) return;
+    if (IsLoaded(Generation::kWeights)) wanted.usage = chunk.usage;
     if (lock_) lock_->KeepAlive();
     FailingIfLost(head_, [&] { builder_->Put(names, wanted); });
   }
 
+  void PutPolicyState(const PolicyState& state) override {
+    if (!builder_ || !IsLoaded(Generation::kWeights)) return;
+    builder_->SetPolicyState(state);
+    saved_policy_ = state;
+  }
+
   void Commit() override {
+    if (table_.enforcer_) RestartClock();
     FailingIfLost(head_, [&] {
       if (builder_) {
         lock_ ? ReplaceLive() : ReplaceDraft();
@@ -73,6 +81,13 @@ class RedisTable::Load final : public Loader {
   Provenance Source() const {
     return {plan_.checkpoint_folder, "", Ownership::JobIn(plan_.checkpoint_position),
             IsBroadcast()};
+  }
+
+  // A load may bring another global step, and the difference must not age the rows.
+  void RestartClock() const {
+    if (!builder_) return table_.enforcer_->Restart();
+    table_.enforcer_->Restart(builder_->generation().name.id,
+                              saved_policy_.value_or(builder_->policy_state()));
   }
 
   bool IsLoaded(const std::string& name) const {
@@ -161,8 +176,9 @@ class RedisTable::Load final : public Loader {
       kept.at_most =
           base_->base_rows == BaseRows::kInitial ? Content::kInitialRows : Content::kPool;
     }
-    builder_.emplace(head_, table_.spec_, std::move(kept), loaded_, plan_.has_base_data,
-                     ExpectedRows());
+    ShardSpec spec = table_.spec_;
+    if (table_.Joins() && base_) spec.policy = base_->spec.policy;
+    builder_.emplace(head_, spec, std::move(kept), loaded_, plan_.has_base_data, ExpectedRows());
   }
 
   size_t ExpectedRows() const {
@@ -268,6 +284,7 @@ class RedisTable::Load final : public Loader {
   std::vector<Generation::Column> loaded_;  // Less those that a shared table already has.
   std::string versions_;
   std::optional<Builder> builder_;
+  std::optional<PolicyState> saved_policy_;
   bool is_frozen_ = false, has_started_ = false, committed_ = false;
 };
 

@@ -129,7 +129,8 @@ void RowEdit::Store(const Generation& generation, const Snapshot& snapshot,
         const Snapshot::Row& row = *page.items[page.next].row;
         const size_t key_number = page.items[page.next].number;
         snapshot.ReadAll(row, cells.data());
-        if (!change(key_number, !row.record.empty(), cells.data())) {
+        Usage usage = snapshot.UsageOf(row);
+        if (!change(key_number, !row.record.empty(), cells.data(), usage)) {
           done_[key_number] = true;
           continue;
         }
@@ -145,7 +146,7 @@ void RowEdit::Store(const Generation& generation, const Snapshot& snapshot,
           write->rows.Reserve(2 * rows, rows * (sizeof(row.key) + kHeaderBytes + cell_bytes));
         }
         const size_t start = page.records.size();
-        snapshot.Encode(row, cells.data(), random, page.records);
+        snapshot.Encode(row, cells.data(), usage, random, page.records);
         page.ends.push_back(page.records.size());
         write->rows.AddBytesOf(row.key);
         write->rows.Add(std::string_view(page.records).substr(start));
@@ -154,6 +155,7 @@ void RowEdit::Store(const Generation& generation, const Snapshot& snapshot,
                            : write->headers.append(row.record.data(), kHeaderBytes);
         page.sent.push_back(page.items[page.next]);
       }
+      if (write) new_rows_ += write->new_rows;
       more |= page.next < page.items.size();
     }
     writer.Send([&](int number, std::string_view answer) {

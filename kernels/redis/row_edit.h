@@ -14,8 +14,9 @@ namespace tfra_compat::redis {
 
 class RowEdit {
  public:
-  // Gets the place of a key among the keys, and a cell per column. Returns whether to store them.
-  using Change = std::function<bool(size_t number, bool exists, char* cells)>;
+  // Gets the place of a key among the keys, a cell per column, and the row's usage. Returns whether
+  // to store them.
+  using Change = std::function<bool(size_t number, bool exists, char* cells, Usage& usage)>;
 
   // The keys are distinct.
   RowEdit(Keys keys, Reach reach) : keys_(keys), reach_(reach), done_(keys.size) {}
@@ -23,6 +24,8 @@ class RowEdit {
   // After it has thrown Stale, it can go on in another generation with the rows that are left.
   // `recent` saves reading the rows first, if it has them all.
   void Run(const Generation& generation, const Change& change, const Lookup* recent = nullptr);
+  // That it has tried to add.
+  size_t new_rows() const { return new_rows_; }
 
  private:
   struct Item {
@@ -42,6 +45,7 @@ class RowEdit {
   const Keys keys_;
   const Reach reach_;
   std::vector<bool> done_;
+  size_t new_rows_ = 0;
 };
 
 }  // namespace tfra_compat::redis

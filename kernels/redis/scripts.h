@@ -66,6 +66,23 @@ end
 return finish(table.concat(conflicts), writes[1] and redis.call('HSET', page, unpack(writes)) or 0)
 )"};
 
+// ARGV goes on: the page's version before the rows were read, their keys, and in one text their
+// headers. The answer ends in how many it removed.
+inline constexpr Script kRemoveUnchanged{kNow, kOnce, R"(
+local headers, keys = ARGV[#ARGV], {unpack(ARGV, 6, #ARGV - 1)}
+if version ~= ARGV[5] then
+  local records = redis.call('HMGET', page, unpack(keys))
+  keys = {}
+  for i, record in ipairs(records) do
+    if record and string.sub(record, 1, 8) == string.sub(headers, i * 8 - 7, i * 8) then
+      keys[#keys + 1] = ARGV[5 + i]
+    end
+  end
+end
+local removed = keys[1] and redis.call('HDEL', page, unpack(keys)) or 0
+return finish((version == ARGV[5] and 'U' or 'D') .. removed, 0 - removed)
+)"};
+
 // The next three answer with the field `below` too. ARGV goes on: keys.
 inline constexpr Script kRemoveRows{kNow, kOnce, R"(
 return finish('D' .. (below or ''), 0 - redis.call('HDEL', page, unpack(ARGV, 5)))
@@ -98,6 +115,17 @@ inline constexpr Script kTakePages{R"(
 if redis.call('EXISTS', KEYS[1]) == 0 then return false end
 redis.call('HSETNX', KEYS[1], 'pages', ARGV[1])
 return redis.call('HINCRBY', KEYS[1], 'pages', ARGV[2])
+)"};
+
+// On a generation's own key. ARGV: the least that `now` is to be, and what to add to `tick`. It
+// begins by deleting, so that a full Redis still runs it for a save.
+inline constexpr Script kAdvancePolicy{R"(
+local now = redis.call('HGET', KEYS[1], 'now')
+if not now then return false end
+redis.call('HDEL', KEYS[1], 'now')
+redis.call('HSET', KEYS[1], 'now', tonumber(ARGV[1]) > tonumber(now) and ARGV[1] or now)
+redis.call('HINCRBY', KEYS[1], 'tick', ARGV[2])
+return redis.call('HMGET', KEYS[1], 'tick', 'now', 'epoch')
 )"};
 
 // ARGV: a version that nobody else uses. Returns whether the page has it.

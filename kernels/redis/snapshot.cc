@@ -21,6 +21,12 @@ size_t CellsIn(std::string_view record) {
   return record.empty() ? 0 : static_cast<uint8_t>(record[kHeaderBytes - 1]) % kHasStamps;
 }
 
+bool HasStamps(std::string_view record) { return record[kHeaderBytes - 1] & kHasStamps; }
+
+bool HasUsage(const Generation& generation, bool is_base) {
+  return !is_base && generation.spec.policy.RanksRows();
+}
+
 bool Has(const Reply& cached, size_t i) { return !cached.values.empty() && !cached.IsNil(i); }
 
 double DoubleAt(std::string_view doubles, size_t index) {
@@ -157,7 +163,8 @@ void Snapshot::Fetch(const std::vector<Question>& questions, const Take& take, R
       fetched.clear();
       for (size_t i = 0; i < part.rows.size(); ++i) {
         if (!Has(cached, i)) {
-          fetched.emplace_back(part.keys[i], Checked(reply.Text(kFirstRecord + fetched.size())));
+          const std::string_view record = reply.Text(kFirstRecord + fetched.size());
+          fetched.emplace_back(part.keys[i], CheckedRecord(generation_, page.is_base, record));
           settle(i, fetched.back().second);
         } else if (is_unchanged) {
           settle(i, cached.Text(i));
@@ -172,13 +179,27 @@ void Snapshot::Fetch(const std::vector<Question>& questions, const Take& take, R
   if (!deeper.empty()) Fetch(deeper, take, cache);
 }
 
-std::string_view Snapshot::Checked(std::string_view record) const {
+std::string_view CheckedRecord(const Generation& generation, bool is_base,
+                               std::string_view record) {
   if (record.empty()) return record;
   if (record.size() > kHeaderBytes) {
-    const size_t stamp_bytes = record[kHeaderBytes - 1] & kHasStamps ? sizeof(double) : 0;
-    if (record.size() == kHeaderBytes + CellsIn(record) * (row_bytes_ + stamp_bytes)) return record;
+    const size_t cell_bytes =
+        generation.spec.row_bytes() + (HasStamps(record) ? sizeof(double) : 0);
+    const size_t usage_bytes = HasUsage(generation, is_base) ? sizeof(Usage) : 0;
+    if (record.size() == kHeaderBytes + CellsIn(record) * cell_bytes + usage_bytes) return record;
   }
-  Fail(ErrorCode::kDataLoss, "a row of ", generation_.name.Key(), " is damaged in Redis");
+  Fail(ErrorCode::kDataLoss, "a row of ", generation.name.Key(), " is damaged in Redis");
+}
+
+Usage UsageIn(std::string_view record) {
+  Usage usage;
+  std::memcpy(&usage, record.data() + record.size() - sizeof(usage), sizeof(usage));
+  return usage;
+}
+
+Usage Snapshot::UsageOf(const Row& row) const {
+  const bool has_one = !row.record.empty() && HasUsage(generation_, row.page->is_base);
+  return has_one ? UsageIn(row.record) : Usage{0, 0, 1};
 }
 
 void Snapshot::WarmPool(int column) const {
@@ -194,7 +215,8 @@ void Snapshot::Read(const Row& row, int column, char* cell) const {
   double stamp = 0;
   if (static_cast<size_t>(column) < cells) {
     std::memcpy(cell, record.data() + kHeaderBytes + column * row_bytes_, row_bytes_);
-    stamp = DoubleAt(record.substr(kHeaderBytes + cells * row_bytes_), column);
+    if (HasStamps(record))
+      stamp = DoubleAt(record.substr(kHeaderBytes + cells * row_bytes_), column);
   } else {
     generation_.columns[column].pool.Draw(spec.PoolRow(row.key), spec.width, cell);
   }
@@ -208,7 +230,7 @@ void Snapshot::ReadAll(const Row& row, char* cells) const {
   for (size_t c = 0; c < columns; ++c) Read(row, c, cells + c * row_bytes_);
 }
 
-void Snapshot::Encode(const Row& row, const char* cells, uint64_t random,
+void Snapshot::Encode(const Row& row, const char* cells, const Usage& usage, uint64_t random,
                       std::string& records) const {
   const size_t columns = generation_.columns.size();
   const auto clocks = std::string_view(row.page->clocks).substr(0, columns * sizeof(double));
@@ -217,6 +239,9 @@ void Snapshot::Encode(const Row& row, const char* cells, uint64_t random,
   records.append(cells, columns * row_bytes_);
   if (!clocks.empty())
     records.append(clocks).append(columns * sizeof(double) - clocks.size(), '\0');
+  if (HasUsage(generation_, row.page->is_base)) {
+    records.append(reinterpret_cast<const char*>(&usage), sizeof(usage));
+  }
 }
 
 size_t Lookup::CopyTo(int column, char* rows) const {
@@ -241,7 +266,7 @@ void ContainsIn(const Generation& generation, Keys keys, bool* found) {
 }
 
 void ScanLevel(const Generation& generation, Reach level, const std::vector<int>& columns,
-               size_t rows_per_chunk, const ChunkVisitor& visit) {
+               bool with_usage, size_t rows_per_chunk, const ChunkVisitor& visit) {
   const bool base = level == Reach::kBaseRows;
   if (base && generation.base_rows == BaseRows::kNone) return;
   const Level visited = !base                                     ? Level::kOwn
@@ -256,6 +281,7 @@ void ScanLevel(const Generation& generation, Reach level, const std::vector<int>
       const Snapshot snapshot(generation, {&keys[first], std::min(step, keys.size() - first)},
                               level);
       std::vector<int64_t> present;
+      std::vector<Usage> usage;
       for (std::vector<char>& buffer : buffers) buffer.resize(snapshot.rows().size() * row_bytes);
       for (const Snapshot::Row& row : snapshot.rows()) {
         if (row.record.empty()) continue;
@@ -263,8 +289,10 @@ void ScanLevel(const Generation& generation, Reach level, const std::vector<int>
           snapshot.Read(row, columns[c], &buffers[c][present.size() * row_bytes]);
         }
         present.push_back(row.key);
+        if (with_usage && !base) usage.push_back(snapshot.UsageOf(row));
       }
-      RowChunk chunk{visited, {present.data(), present.size()}, {}};
+      RowChunk chunk{
+          visited, {present.data(), present.size()}, {}, usage.empty() ? nullptr : usage.data()};
       for (const std::vector<char>& buffer : buffers) chunk.values.push_back(buffer.data());
       if (!present.empty()) visit(chunk);
     }

@@ -5,7 +5,7 @@
 // stamps. A column that joined later has no cell, and reads its pool. A page's clock of a column is
 // the logarithm of all that the column was scaled by, and a stamp is the clock when the cell was
 // written. A page stores only what it was scaled by itself, and starts from the clocks that the
-// page above it had when that became full.
+// page above it had when that became full. Under a policy, an own row ends in its Usage.
 
 #ifndef KERNELS_REDIS_SNAPSHOT_H_
 #define KERNELS_REDIS_SNAPSHOT_H_
@@ -22,6 +22,10 @@
 namespace tfra_compat::redis {
 
 constexpr size_t kHeaderBytes = 8;
+
+// Fails unless the record is empty, or has the length that its header and its page imply.
+std::string_view CheckedRecord(const Generation& generation, bool is_base, std::string_view record);
+Usage UsageIn(std::string_view record);
 
 // Which rows the keys stand for: those that an update would change, or those of one level.
 enum class Reach { kAny, kBaseRows, kOwnRows };
@@ -57,8 +61,11 @@ class Snapshot {
   void Read(const Row& row, int column, char* cell) const;
   // Reads every column, to write the row again. Throws Stale if it has unknown columns.
   void ReadAll(const Row& row, char* cells) const;
+  // For a row that has none, that of one update at the start of time.
+  Usage UsageOf(const Row& row) const;
   // Appends the record that holds `cells` in place of `row`. `random` must differ for every write.
-  void Encode(const Row& row, const char* cells, uint64_t random, std::string& records) const;
+  void Encode(const Row& row, const char* cells, const Usage& usage, uint64_t random,
+              std::string& records) const;
 
  private:
   // A row, and the page to ask for it next.
@@ -85,7 +92,6 @@ class Snapshot {
   std::vector<Part> Divide(const Question* questions, size_t count) const;
   const PageState& Open(const Part& part, const Reply& reply);
   Command AskFor(Part& part, RowCache* cache) const;
-  std::string_view Checked(std::string_view record) const;
 
   const Generation& generation_;
   const size_t row_bytes_;
@@ -114,7 +120,7 @@ struct Lookup {
 void ContainsIn(const Generation& generation, Keys keys, bool* found);
 // Calls `visit` on the base rows or the own rows, in an order that depends only on the keys.
 void ScanLevel(const Generation& generation, Reach level, const std::vector<int>& columns,
-               size_t rows_per_chunk, const ChunkVisitor& visit);
+               bool with_usage, size_t rows_per_chunk, const ChunkVisitor& visit);
 // As they read now, after all scaling.
 std::vector<Pool> CurrentPools(const Generation& generation, const std::vector<int>& columns);
 

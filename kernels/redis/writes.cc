@@ -68,8 +68,9 @@ void MoveOtherRows(const Generation& generation, const Arithmetic& arithmetic,
     for (size_t first = 0; first < keys.size(); first += kRowsPerCommand) {
       RowEdit({&keys[first], std::min(kRowsPerCommand, keys.size() - first)},
               base ? Reach::kBaseRows : Reach::kOwnRows)
-          .Run(generation,
-               [&](size_t, bool exists, char* cells) { return exists && arithmetic.Move(cells); });
+          .Run(generation, [&](size_t, bool exists, char* cells, Usage&) {
+            return exists && arithmetic.Move(cells);
+          });
     }
   }
 }
@@ -135,6 +136,14 @@ void ScaleColumns(const Generation& generation, const std::map<int, double>& fac
 
 void Updater::Run(const Generation& generation, const std::vector<int>& columns,
                   const Lookup* recent) {
+  if (enforcer_) stamp_ = enforcer_->Begin(generation, request_);
+  if (!is_applied_) Apply(generation, columns, recent);
+  is_applied_ = true;
+  if (enforcer_) enforcer_->Finish(generation, *stamp_, edit_.new_rows());
+}
+
+void Updater::Apply(const Generation& generation, const std::vector<int>& columns,
+                    const Lookup* recent) {
   const RuleSettings& settings = request_.settings;
   const bool moves = MovesAbsentRows(settings.rule);
   if (moves && !generation.columns[columns[1]].pool.IsZero() &&
@@ -148,7 +157,8 @@ void Updater::Run(const Generation& generation, const std::vector<int>& columns,
     has_decayed_ = true;
   }
   const Arithmetic arithmetic(generation.spec, request_, columns);
-  const auto change = [&](size_t number, bool, char* cells) {
+  const auto change = [&](size_t number, bool exists, char* cells, Usage& usage) {
+    if (stamp_) stamp_->Apply(distinct_.keys().data[number], exists, usage);
     arithmetic.Apply(distinct_.first(number), distinct_.next(), cells);
     if (moves) arithmetic.Move(cells);
     return true;

@@ -7,6 +7,7 @@
 #include <map>
 #include <vector>
 
+#include "kernels/redis/enforcer.h"
 #include "kernels/redis/row_edit.h"
 
 namespace tfra_compat::redis {
@@ -18,17 +19,25 @@ void ScaleColumns(const Generation& generation, const std::map<int, double>& fac
 
 class Updater {
  public:
-  explicit Updater(const UpdateRequest& request)
-      : request_(request), distinct_(request.keys), edit_(distinct_.keys(), Reach::kAny) {}
+  // The enforcer is null without a policy.
+  Updater(const UpdateRequest& request, Enforcer* enforcer)
+      : request_(request),
+        enforcer_(enforcer),
+        distinct_(request.keys),
+        edit_(distinct_.keys(), Reach::kAny) {}
 
   // `columns` are those of the request, by their place in this generation.
   void Run(const Generation& generation, const std::vector<int>& columns, const Lookup* recent);
 
  private:
+  void Apply(const Generation& generation, const std::vector<int>& columns, const Lookup* recent);
+
   const UpdateRequest& request_;
+  Enforcer* const enforcer_;
   const DistinctKeys distinct_;
   RowEdit edit_;
-  bool has_decayed_ = false;
+  std::optional<Enforcer::Stamp> stamp_;
+  bool has_decayed_ = false, is_applied_ = false;
 };
 
 }  // namespace tfra_compat::redis

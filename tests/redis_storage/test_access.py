@@ -51,7 +51,7 @@ def test_a_bad_url_is_refused_without_being_repeated(url, message):
 
 @pytest.mark.parametrize(
     "option",
-    [{"admit_after": 2}, {"expire_after_steps": 9}, {"max_rows": 9}, {"export_dtype": "int8"}],
+    [{"admit_after": 2}, {"export_dtype": "int8"}],
     ids=lambda option: next(iter(option)),
 )
 def test_options_that_redis_cannot_honour_are_refused_by_name(option):
