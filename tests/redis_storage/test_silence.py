@@ -29,7 +29,12 @@ class Network:
 
     def __call__(self):
         request, reply = self.nat()
-        return lambda data: self.on_request(data) and request(data), reply
+
+        def both(data):
+            verdict = self.on_request(data)
+            return request(data) if verdict is True else verdict
+
+        return both, reply
 
 
 @pytest.fixture(scope="module", params=["standalone", "sentinel", "cluster"])
@@ -130,6 +135,22 @@ def test_a_busy_server_is_not_sent_the_command_again(server, url):
             time.sleep(0.4 * TIMEOUT_MS / 1000)
         assert rows.result()[0, 0] == 1
         assert lookups() == before + 1
+
+
+def test_a_silent_master_is_left_once_the_sentinel_names_another(server):
+    network = Network()
+    with (
+        redis_proxy.proxy(server, network) as port,
+        redis_servers.sentinel_of(port) as sentinel,
+    ):
+        url = redis_servers.Watched(sentinel.start(), server, []).url(timeout_ms=TIMEOUT_MS)
+        with counter(url) as job:
+            job.initialize().add_one(IDS)
+            # Also on new connections.
+            network.on_request = lambda _: redis_proxy.LOSE
+            sentinel.client.sentinel_remove("rows")
+            sentinel.client.sentinel_monitor("rows", redis_servers.HOST, server.port, 1)
+            assert_counted(job, 1)
 
 
 class Stragglers:
