@@ -31,7 +31,11 @@ if last >= number then
   return string.sub(receipt, 9)
 end
 if last < tonumber(ARGV[3]) then return 'L' end
-if frozen and tonumber(frozen) > now() then return 'F' end
+if frozen and tonumber(frozen) > now() then
+  -- With a receipt, or a late copy of this command would take effect after the thaw.
+  redis.call('HSET', page, writer, struct.pack('<d', number) .. 'F')
+  return 'F'
+end
 local function finish(answer, added)
   redis.call('HSET', page, below and 'full_version' or 'version', ARGV[4],
              writer, struct.pack('<d', number) .. answer)

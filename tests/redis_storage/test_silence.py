@@ -1,6 +1,7 @@
 """A socket that stays open and says nothing is replaced in time. A slow server is waited for."""
 
 import contextlib
+import socket
 import threading
 import time
 import uuid
@@ -205,6 +206,35 @@ def test_an_update_counts_once_when_its_first_copies_arrive_late(stragglers, lat
             job.add_one(IDS)
             job.add_one(IDS)
         assert_counted(job, 3)
+
+
+def test_an_update_that_was_turned_away_is_not_applied_by_its_late_copy(server, tmp_path):
+    """A job that loads a column freezes the pages. Here it gives up, and they thaw."""
+    first_copy = []
+
+    def request(data):
+        if first_copy == [None] and b"EVALSHA" in data and b"writer" in data:
+            first_copy[0] = data
+            return False
+        # The writer has been turned away, and looks at the head before it reads the rows again.
+        if any(first_copy) and b"HGETALL" in data:
+            for page in pages:
+                server.client.hdel(page, "frozen")
+            with socket.create_connection((redis_servers.HOST, server.port)) as late:
+                late.sendall(first_copy.pop())
+                late.recv(1)
+        return True
+
+    with (
+        redis_proxy.proxy(server, lambda: (request, lambda _: True)) as port,
+        counter(redis_servers.url("redis", [port], namespace=tmp_path.name)) as job,
+    ):
+        job.initialize().add_one([100])
+        for page in (pages := server.client.keys(f"tfra_compat:{tmp_path.name}:table:0:*:*")):
+            server.client.hset(page, "frozen", 2**50)
+        first_copy.append(None)
+        job.add_one([100])
+        assert not first_copy and job.find([100])[0, 0] == 2
 
 
 def test_a_late_initializer_does_not_mark_trained_rows_as_initial(stragglers, late_url):
