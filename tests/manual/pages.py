@@ -12,12 +12,16 @@ from pathlib import Path
 from typing import NamedTuple
 
 ROOT = Path(__file__).parents[2]
-PAGES = {path.name: path for path in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]}
+_PATHS = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
+PAGES = {path.name: path for path in _PATHS}
+assert len(PAGES) == len(_PATHS), "two pages have one name"
+FOR_CONTRIBUTORS = {"architecture.md", *(path.name for path in ROOT.glob("docs/contributing/*.md"))}
+FOR_USERS = sorted(set(PAGES) - FOR_CONTRIBUTORS)
 
 # The blocks that the suite cannot run, by their page and their beginning. test_reference.py still
 # checks the make targets, files, extras and flags that they name.
 NOT_RUN = {
-    ("README.md", "pip install"): "installs the package",
+    ("README.md", "pip install"): "installs the package. The first recipe runs `plan`",
     ("README.md", "make demo"): "is this suite, and tests/demos runs the demo",
     ("architecture.md", "user's code"): "is a diagram",
     ("building.md", "PYTHON_BIN_PATH"): "needs Bazel, which `make test-bazel` runs",
@@ -62,8 +66,12 @@ def text_of(page):
     return PAGES[page].read_text(encoding="utf-8")
 
 
+def without_blocks(text):
+    return _FENCED.sub("", text)
+
+
 def prose_of(page):
-    return _FENCED.sub("", text_of(page))
+    return without_blocks(text_of(page))
 
 
 def blocks(page):

@@ -56,42 +56,6 @@ def test_readme(terminal):
     terminal.run(run.replacing("/app", terminal.folder))
 
 
-def test_quick_start_and_migration(terminal):
-    train, stock, swap, inspect, serve, served = examples("quick-start.md")
-    terminal.write("train.py", train.text)
-    assert "tfra" not in train.text + serve.text + terminal.run(stock)
-    model = terminal.folder / "model"
-    trained_on_stock = shutil.copytree(model, terminal.folder / "trained_on_stock")
-    terminal.run(swap)
-    terminal.run(inspect)
-    terminal.write("serve.py", serve.text)
-    terminal.run(served)
-
-    _, evaluate, check, remove_buckets, go_back, convert = examples("migration.md")
-    shutil.rmtree(model)
-    trained_on_stock.rename(model)
-    terminal.run(evaluate)
-    assert records_in(terminal.folder / "report.json") == {"users": True}
-    assert re.search(r"ckpt-200\ntables: 1.*all checksums match", terminal.run(check))
-    assert "each hashed value gets its own row" in terminal.run(remove_buckets)
-    terminal.run(go_back)
-    terminal.run(convert)
-
-
-def test_plan(terminal, namespaces):
-    (train, stock), plan = examples("quick-start.md")[:2], examples("migration.md")[0]
-    terminal.write("train.py", train.text)
-    terminal.run(stock)
-
-    def files():
-        return {path: path.is_file() and path.read_bytes() for path in terminal.folder.rglob("*")}
-
-    before = files()
-    assert "step 200: accuracy 1.000" in terminal.run(plan)
-    (terminal.folder / "plan.toml").unlink()
-    assert files() == before
-
-
 def test_command_line(terminal, plain_terminal):
     run, interpreter_flags, inspect, convert, rows, forget = examples("command-line.md")
     folder = terminal.folder

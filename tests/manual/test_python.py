@@ -51,7 +51,8 @@ def test_policies(options_in):
 
 
 def test_serving(tmp_path):
-    smaller, index = examples("serving.md")
+    (smaller,) = examples("serving.md")
+    (index,) = examples("export-format.md")
     written = {3: 0.5, 10**12: -2.0, 77: 8.0}
     with fresh_graph():
         smaller.execute(tfra_compat=tfra_compat)

@@ -11,6 +11,8 @@ from pathlib import Path
 
 import pytest
 from manual.pages import (
+    FOR_CONTRIBUTORS,
+    FOR_USERS,
     NOT_RUN,
     PAGES,
     ROOT,
@@ -20,6 +22,7 @@ from manual.pages import (
     prose_of,
     table_under,
     text_of,
+    without_blocks,
 )
 
 import tfra_compat
@@ -41,8 +44,9 @@ def anchors_of(page):
     return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
 
 
-def links_of(page):
-    return re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", prose_of(page))
+def links_in(path):
+    prose = without_blocks(path.read_text(encoding="utf-8"))
+    return re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", prose)
 
 
 @functools.cache
@@ -104,21 +108,34 @@ def test_a_block_that_is_not_run_is_well_formed(page, start):
         subprocess.run(["bash", "-n"], input=block.text, text=True, check=True)
 
 
-@every_page
+@pytest.mark.parametrize("page", [*PAGES, "CHANGELOG.md"])
 def test_links_lead_somewhere(page):
-    for target, anchor in links_of(page):
-        path = PAGES[page].parent / (target or page)
+    source = PAGES.get(page, ROOT / page)
+    for target, anchor in links_in(source):
+        path = source.parent / (target or page)
         assert path.exists(), target
         assert not anchor or anchor in anchors_of(path.name), f"{target}#{anchor}"
 
 
-def test_the_readme_lists_every_page():
-    listed = re.findall(r"docs/([\w-]+\.md)", str(table_under("README.md", "Manual")))
-    assert sorted(listed) == sorted(set(PAGES) - {"README.md"})
+@pytest.mark.parametrize(
+    ("index", "pages"), [("README.md", FOR_USERS), ("architecture.md", FOR_CONTRIBUTORS)]
+)
+def test_every_page_is_listed(index, pages):
+    assert set(pages) - {Path(target).name for target, _ in links_in(PAGES[index])} == {index}
+
+
+@pytest.mark.parametrize("page", FOR_USERS)
+def test_a_page_for_users_has_none_of_the_codes_own_words(page):
+    words = r"lower(?:ed|ing)(?! the case)|pool|sketch|twins?|drafts?|(?:keyed|stock) form|sweeps?"
+    if page not in ("dynamic-embedding.md", "checkpoints.md"):  # These speak of TFRA's shards.
+        words += "|shards?"
+    text = re.sub("`[^`]*`", "", prose_of(page)).replace("\n", " ")
+    assert not re.findall(rf"\b(?:{words})\b", text)
 
 
 def test_the_source_points_to_pages_that_exist():
-    assert set(re.findall(r"docs/([\w-]+\.md)", all_source())) <= set(PAGES)
+    for path in set(re.findall(r"docs/[\w/-]+\.md", all_source())):
+        assert (ROOT / path).exists(), path
 
 
 @every_page
@@ -145,7 +162,7 @@ def test_make_targets_benchmarks_and_extras_exist(page):
 
 @every_page
 def test_source_files_exist(page):
-    of_the_user = ("train.py", "serve.py")
+    of_the_user = ("train.py", "serve.py", "index.py")
     in_our_folders = "(?:" + "|".join(_SOURCE_FOLDERS.split()) + r")/[\w/.-]*"
     for code in code_of(page):
         if re.fullmatch(rf"[\w/]+\.(py|h|cc|cu|bzl)|{in_our_folders}", code):

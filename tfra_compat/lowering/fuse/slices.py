@@ -1,7 +1,8 @@
 """Lets updates read their gradients where they lie in the gradient of a concatenation.
 
 Most models put their embeddings side by side. Cutting that gradient apart again copies all of it,
-while every update waits.
+while every update waits. The concatenation itself stays: if lookups wrote straight into it, the
+embeddings could no longer be fed.
 """
 
 from __future__ import annotations

@@ -2,6 +2,7 @@
 
 TensorFlow makes a remote call for each tensor that crosses, and a model with many tables spends
 most of its step on those. Here the tensors are packed on one side and unpacked on the other.
+The lookups stay separate ops, so that they run on all threads and each can be fetched alone.
 
 A pack would make a run compute all its members, whatever is fetched. So each member enters through
 a gate, and the Session feeds an empty tensor to the gates of those that a run does not need.
