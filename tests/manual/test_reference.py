@@ -197,7 +197,7 @@ def test_every_command_and_flag_is_mentioned(command):
 
 def test_the_tables_of_names_are_complete():
     assert names_under("redis.md", "The URL") == set(storage_location._SETTINGS)
-    assert names_under("redis.md", "Who may change a live table") == set(storage_location.MODES)
+    assert names_under("redis.md", "Who may change a table") == set(storage_location.MODES)
     assert names_under("policies.md", "Monitoring") == set(records.FIGURES)
     fields = {field.name for field in dataclasses.fields(records.TableRecord)}
     assert names_under("options.md", "From Python") == fields
