@@ -1,4 +1,5 @@
-# Checks for other platforms that run on x86-64 Linux. docs/building.md says what they prove.
+# Checks for other platforms that run on x86-64 Linux.
+# docs/contributing/building.md says what they prove.
 
 .PHONY: test-aarch64 check-macos
 

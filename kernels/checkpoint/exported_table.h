@@ -1,8 +1,9 @@
-// Reads the tables of an export. docs/serving.md specifies the arrays that they are made of.
+// Reads the tables of an export. docs/contributing/export-format.md specifies the arrays that they
+// are made of.
 //
 // An export holds the same levels as a checkpoint, in the same order. So its arrays are shown as
-// the tensors of docs/checkpoint-format.md, and all that restores or reads a saved table needs to
-// know nothing of exports.
+// the tensors of docs/contributing/checkpoint-format.md, and all that restores or reads a saved
+// table needs to know nothing of exports.
 
 #ifndef KERNELS_CHECKPOINT_EXPORTED_TABLE_H_
 #define KERNELS_CHECKPOINT_EXPORTED_TABLE_H_

@@ -1,4 +1,5 @@
-// Names and headers of a table in a checkpoint. docs/checkpoint-format.md is the specification.
+// Names and headers of a table in a checkpoint. docs/contributing/checkpoint-format.md is the
+// specification.
 
 #ifndef KERNELS_CHECKPOINT_FORMAT_H_
 #define KERNELS_CHECKPOINT_FORMAT_H_

@@ -1,5 +1,6 @@
-// The record of how original values become the keys of a wide table. docs/checkpoint-format.md
-// specifies it, and tfra_compat/checkpoints/key_fields.py makes its lines.
+// The record of how original values become the keys of a wide table.
+// docs/contributing/checkpoint-format.md specifies it, and tfra_compat/checkpoints/key_fields.py
+// makes its lines.
 
 #ifndef KERNELS_CHECKPOINT_KEY_FIELDS_H_
 #define KERNELS_CHECKPOINT_KEY_FIELDS_H_

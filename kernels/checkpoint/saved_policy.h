@@ -1,4 +1,5 @@
-// The state of a policy in a checkpoint. docs/checkpoint-format.md is the specification.
+// The state of a policy in a checkpoint. docs/contributing/checkpoint-format.md is the
+// specification.
 
 #ifndef KERNELS_CHECKPOINT_SAVED_POLICY_H_
 #define KERNELS_CHECKPOINT_SAVED_POLICY_H_

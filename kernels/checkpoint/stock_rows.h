@@ -1,5 +1,6 @@
 // Reads a shard that was saved in stock form: its rows are those of an ordinary tensor, and its
-// facts say which level each belongs to. docs/checkpoint-format.md is the specification.
+// facts say which level each belongs to. docs/contributing/checkpoint-format.md is the
+// specification.
 
 #ifndef KERNELS_CHECKPOINT_STOCK_ROWS_H_
 #define KERNELS_CHECKPOINT_STOCK_ROWS_H_

@@ -2,7 +2,8 @@
 //
 // They are fields that BundleEntryProto does not define. TensorFlow keeps such fields when it
 // merges bundles, and otherwise passes over them. So no stock program lists an attached tensor, and
-// one that writes the host anew drops them all. docs/checkpoint-format.md is the specification.
+// one that writes the host anew drops them all. docs/contributing/checkpoint-format.md is the
+// specification.
 
 #ifndef KERNELS_OPS_BUNDLE_ATTACHMENTS_H_
 #define KERNELS_OPS_BUNDLE_ATTACHMENTS_H_

@@ -1,4 +1,4 @@
-// One complete copy of a shard in Redis. docs/redis.md specifies the keys.
+// One complete copy of a shard in Redis. docs/contributing/redis-format.md specifies the keys.
 //
 // Rows are spread over a few root pages, which branch out as page.h says. A page also holds all
 // that guards its rows, so a command needs one key, and a page that Redis has lost cannot pass for

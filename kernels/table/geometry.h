@@ -76,7 +76,7 @@ class Geometry {
 
   // Which row of the pool the key at `index` draws: that of its base row. A small table has too
   // few of those, so with `fresh_ids` its keys outside the declared rows draw others. Checkpoints
-  // depend on this: see docs/checkpoint-format.md.
+  // depend on this: see docs/contributing/checkpoint-format.md.
   HOST_DEVICE int64_t PoolRow(int shard, int64_t index, bool fresh_ids, size_t width) const {
     constexpr size_t kSmallElements = 1 << 16;
     // A prime below the 2^31 rows that a usual pool tells apart, so that high bits count too.

@@ -3,7 +3,7 @@
 // A pool holds 2^b samples of the initializer. Element j of a row is sample
 // `(start + j * stride) mod 2^b`. The start and the odd stride come from a permutation of the
 // base row, so the first 2^(2b-1) rows all walk the pool differently. Checkpoints depend on this
-// function: docs/checkpoint-format.md specifies it.
+// function: docs/contributing/checkpoint-format.md specifies it.
 
 #ifndef KERNELS_TABLE_POOL_H_
 #define KERNELS_TABLE_POOL_H_

@@ -166,7 +166,7 @@ def forms_in(prefix, name="table"):
 
 
 def keyed_tensors(prefix):
-    """The same checkpoint with every table in keyed form, as docs/checkpoint-format.md has it."""
+    """The same checkpoint with every table in keyed form, as the format's page has it."""
     checkpoint, reader = Checkpoint(prefix), tf.train.NewCheckpointReader(prefix)
     tensors = {name: reader.get_tensor(name) for name in checkpoint.static_names}
     for table in map(checkpoint.table, checkpoint.table_names):

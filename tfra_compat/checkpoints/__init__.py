@@ -1,5 +1,6 @@
-"""Reads, inspects and converts checkpoints that hold tables. See docs/checkpoint-format.md.
+"""Reads, inspects and converts checkpoints that hold tables.
 
+See docs/contributing/checkpoint-format.md.
 Training never comes through here: the ops save and restore tables themselves.
 """
 

@@ -4,8 +4,8 @@ A *field* is a run of a table's rows that one kind of value is sent to. A hashed
 the row `offset + scale * (v % buckets)`, and the key `row + declared_rows * rest`, where `rest` is
 `v // buckets`, reduced to fit. In a plain field the key is the row.
 
-docs/checkpoint-format.md specifies the record. kernels/checkpoint/key_fields.cc checks it at a
-restore, by the same rule as `misfit`.
+docs/contributing/checkpoint-format.md specifies the record. kernels/checkpoint/key_fields.cc checks
+it at a restore, by the same rule as `misfit`.
 """
 
 from __future__ import annotations

@@ -1,7 +1,7 @@
 """Reads from the Redis of a URL, for the commands.
 
-It checks certificates as kernels/redis/ does, and sends no command that a read-only user lacks.
-redis-py does neither in a cluster.
+It checks certificates as kernels/redis/ does, and needs no command that a read-only user lacks.
+redis-py's cluster client does neither, so only its connections are used.
 """
 
 from __future__ import annotations
@@ -14,55 +14,36 @@ import ssl
 from collections.abc import Iterator
 from typing import Any
 
+import redis
+
 from tfra_compat.storage_location import StorageLocation
 
 _Address = tuple[str, int]
 _MOST_REDIRECTIONS = 16
+# From release 6 on, redis-py turns the first word of these replies into a type.
+_FIRST_WORDS: dict[type, str] = {
+    redis.exceptions.MovedError: "MOVED ",
+    redis.exceptions.AskError: "ASK ",
+}
 
 
-class Refused(OSError):
-    """Redis answered with an error."""
+class _Connection(redis.Connection):
+    """On a socket that is already open, and whose certificate has been checked."""
 
+    def __init__(self, opened: socket.socket) -> None:
+        super().__init__(protocol=2, socket_timeout=opened.gettimeout())
+        self._opened = opened
 
-class _Connection:
-    def __init__(self, link: socket.socket) -> None:
-        self._socket, self._replies = link, link.makefile("rb")
-
-    def close(self) -> None:
-        self._replies.close()
-        self._socket.close()
+    def _connect(self) -> socket.socket:
+        return self._opened
 
     def ask(self, *command: object) -> Any:
-        words = [each if isinstance(each, bytes) else str(each).encode() for each in command]
-        counted = (b"$%d\r\n%s\r\n" % (len(word), word) for word in words)
-        self._socket.sendall(b"*%d\r\n%s" % (len(words), b"".join(counted)))
-        return self._reply()
-
-    def _reply(self) -> Any:
-        line = self._replies.readline(1 << 16)
-        kind, text = line[:1], line[1:-2]
-        if not line.endswith(b"\r\n"):
-            raise ConnectionError("it closed the connection")
-        if kind == b"-":
-            raise Refused(text.decode(errors="replace"))
-        if kind == b"+":
-            return text
-        if kind not in b":$*" or not text.removeprefix(b"-").isdigit():
-            raise ConnectionError("it does not answer as Redis does")
-        number = int(text)
-        if kind == b":":
-            return number
-        if number < 0:
-            return None
-        if kind == b"*":
-            return [self._reply() for _ in range(number)]
-        if len(value := self._replies.read(number + 2)) < number + 2:
-            raise ConnectionError("it closed the connection")
-        return value[:number]
+        self.send_command(*command)
+        return self.read_response()
 
 
 class Link:
-    """Its methods raise OSError, which never quotes the password."""
+    """Its methods raise OSError and RedisError, which never quote the password."""
 
     def __init__(self, location: StorageLocation, closing: contextlib.ExitStack) -> None:
         self._location, self._servers, self._closing = location, location.servers, closing
@@ -71,12 +52,9 @@ class Link:
 
     def ping(self) -> None:
         for connection in map(self._to, self._masters):
-            try:
+            # A user that may only read tables has logged in by then.
+            with contextlib.suppress(redis.exceptions.NoPermissionError):
                 connection.ask("PING")
-            except Refused as error:
-                # A user that may only read tables has logged in by then.
-                if not str(error).startswith("NOPERM"):
-                    raise
 
     def scan_iter(self, pattern: str, count: int) -> Iterator[bytes]:
         for master in self._masters:
@@ -94,20 +72,22 @@ class Link:
         return self._ask("HMGET", key, *fields)
 
     def _ask(self, *command: object) -> Any:
-        """A node of a cluster names the one that has the key: `MOVED <slot> <host>:<port>`."""
-        address, said = self._masters[0], ""
+        """Another node of a cluster names the one that has the key, or is about to get it."""
+        address, is_moving = self._masters[0], False
         for _ in range(_MOST_REDIRECTIONS):
             try:
-                if said.startswith("ASK "):
+                if is_moving:
                     self._to(address).ask("ASKING")
                 return self._to(address).ask(*command)
-            except Refused as error:
-                said = str(error)
-                if self._servers.kind != "cluster" or not said.startswith(("MOVED ", "ASK ")):
+            except redis.ResponseError as error:
+                said = _FIRST_WORDS.get(type(error), "") + str(error)
+                if not said.startswith(("MOVED ", "ASK ")):
                     raise
+                if self._servers.kind != "cluster":
+                    raise redis.RedisError("it is a node of a cluster: use redis+cluster") from None
                 host, _, port = said.split()[-1].rpartition(":")
-                address = host or address[0], int(port)
-        raise Refused(said)
+                address, is_moving = (host or address[0], int(port)), said.startswith("ASK ")
+        raise redis.RedisError("the nodes of the cluster disagree on which has a key")
 
     def _find_masters(self) -> list[_Address]:
         kind, addresses = self._servers[:2]
@@ -115,14 +95,14 @@ class Link:
             return list(addresses)
         ask = self._ask_node if kind == "cluster" else self._ask_sentinel
         for address in addresses[:-1]:
-            with contextlib.suppress(OSError):
+            with contextlib.suppress(OSError, redis.RedisError):
                 return ask(address)
         return ask(addresses[-1])
 
     def _ask_node(self, node: _Address) -> list[_Address]:
         ranges = self._to(node).ask("CLUSTER", "SLOTS")
         if not ranges:
-            raise Refused("the cluster serves no slots")
+            raise redis.RedisError("the cluster serves no slots")
         masters = (each[2] for each in ranges)
         return sorted({(host.decode() if host else node[0], port) for host, port, *_ in masters})
 
@@ -131,13 +111,11 @@ class Link:
         question = "SENTINEL", "get-master-addr-by-name", name
         try:
             master = connection.ask(*question)
-        except Refused as error:
-            if not str(error).startswith("NOAUTH"):
-                raise
-            self._log_in(connection)
+        except redis.AuthenticationError:
+            self._log_in(connection := self._open(sentinel))
             master = connection.ask(*question)
         if not master:
-            raise Refused(f"the sentinel knows no master '{name}'")
+            raise redis.RedisError(f"the sentinel knows no master '{name}'")
         return [(master[0].decode(), int(master[1]))]
 
     def _to(self, address: _Address) -> _Connection:
@@ -154,9 +132,9 @@ class Link:
         try:
             if user or password:
                 connection.ask("AUTH", *([user] if user else []), password or "")
-        except Refused:
+        except (redis.ResponseError, redis.AuthenticationError):
             # Not in the server's words, which may quote the arguments.
-            raise Refused("it does not accept the user and password") from None
+            raise redis.RedisError("it does not accept the user and password") from None
 
     def _open(self, address: _Address) -> _Connection:
         """As Url::NamesOf says, a node that the URL does not name may show a name that it does."""
@@ -170,9 +148,7 @@ class Link:
         return self._open_as(address, last)
 
     def _open_as(self, address: _Address, name: str) -> _Connection:
-        connection = _Connection(self._socket_to(address, name))
-        self._closing.callback(connection.close)
-        return connection
+        return _Connection(self._closing.enter_context(self._socket_to(address, name)))
 
     def _socket_to(self, address: _Address, name: str) -> socket.socket:
         settings = self._location.settings

@@ -1,4 +1,4 @@
-"""What `inspect` and `doctor` ask of a Redis. docs/redis.md specifies the keys."""
+"""What `inspect` and `doctor` ask of a Redis. docs/contributing/redis-format.md has the keys."""
 
 from __future__ import annotations
 
@@ -7,11 +7,14 @@ import contextlib
 import dataclasses
 import re
 from collections.abc import Iterator
+from typing import TYPE_CHECKING
 from urllib.parse import quote, unquote
 
 from tfra_compat.cli.errors import CommandError
-from tfra_compat.cli.redis_link import Link
 from tfra_compat.storage_location import StorageLocation
+
+if TYPE_CHECKING:
+    from tfra_compat.cli.redis_link import Link
 
 _BRANCHES = 16
 
@@ -42,9 +45,15 @@ def ping(location: StorageLocation) -> None:
 @contextlib.contextmanager
 def _connected(location: StorageLocation) -> Iterator[Link]:
     try:
+        import redis
+    except ImportError:
+        raise CommandError("reading Redis needs its Python client: pip install redis") from None
+    from tfra_compat.cli.redis_link import Link
+
+    try:
         with contextlib.ExitStack() as closing:
             yield Link(location, closing)
-    except OSError as error:
+    except (OSError, redis.RedisError) as error:
         raise CommandError(f"cannot read {location}: {error}") from None
 
 

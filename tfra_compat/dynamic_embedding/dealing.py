@@ -1,7 +1,7 @@
 """Joins the saved parts of a table into a whole, and takes one rank's part out of a whole.
 
 Both copy chosen rows, with their slots, a chunk at a time. No process holds more of the table than
-its own part. docs/checkpoint-format.md has the tensors that are written.
+its own part. docs/contributing/checkpoint-format.md has the tensors that are written.
 """
 
 from __future__ import annotations

@@ -1,4 +1,4 @@
-"""What an exported table is made of. docs/serving.md is the specification."""
+"""What an exported table is made of. docs/contributing/export-format.md is the specification."""
 
 from __future__ import annotations
 

@@ -1,5 +1,6 @@
-"""The record by which an exported table is read as a saved one. docs/serving.md specifies it.
+"""The record by which an exported table is read as a saved one.
 
+docs/contributing/export-format.md specifies it.
 No lookup needs it. kernels/checkpoint/exported_table.cc is its reader.
 """
 

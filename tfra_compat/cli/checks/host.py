@@ -69,7 +69,9 @@ def redis_server(location: StorageLocation) -> Finding:
     try:
         redis_summary.ping(location)
     except CommandError as error:
-        remedy = "Check the URL's address, password and certificates."
+        remedy = (
+            "Check the URL's address, password and certificates." if version_of("redis") else ""
+        )
         return Finding("redis-server", PROBLEM, str(error), remedy)
     return Finding("redis-server", OK, f"{location} answers")
 
