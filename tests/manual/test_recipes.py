@@ -71,7 +71,9 @@ def test_train_daily(after_the_swap):
     terminal = after_the_swap
     terminal.write("budget.toml", config.text)
     terminal.run(days)
-    terminal.bash("seq 0 2999 > all.txt; tfra-compat rows model --table users --ids all.txt --out all.npz")
+    terminal.bash(
+        "seq 0 2999 > all.txt; tfra-compat rows model --table users --ids all.txt --out all.npz"
+    )
     has_row = np.load(terminal.folder / "all.npz")["sources"] == "own"
     assert has_row.reshape(3, 1000).sum(axis=1).tolist() == [0, 500, 1000]
 
@@ -83,7 +85,10 @@ def test_a_limit_keeps_to_the_budget_that_the_recipe_computes():
     with fresh_graph({"tables": {"users": tfra_compat.TableOptions(max_rows=limit)}}):
         ids, table = tf.placeholder(tf.int64, [None]), tf.get_variable("users", [10**9, 32])
         loss = tf.reduce_sum(tf.nn.embedding_lookup(table, ids))
-        step, stats = tf.train.AdagradOptimizer(0.1).minimize(loss), tfra_compat.table(table).stats()
+        step, stats = (
+            tf.train.AdagradOptimizer(0.1).minimize(loss),
+            tfra_compat.table(table).stats(),
+        )
         with initialized_session() as session:
             for first in range(0, 3 * limit, batch):
                 session.run(step, {ids: np.arange(first, first + batch)})
