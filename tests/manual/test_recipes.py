@@ -80,7 +80,7 @@ def test_train_daily(after_the_swap):
 
 def test_a_limit_keeps_to_the_budget_that_the_recipe_computes():
     formula = re.search(r"a row takes at most `(.*?)`", prose_of("train-daily.md"))[1]
-    row_bytes = eval(formula.replace("×", "*"), {"dimension": 32, "slots": 1})
+    row_bytes = eval(formula, {"dimension": 32, "slots": 1})
     limit, batch = 400_000, 50_000
     with fresh_graph({"tables": {"users": tfra_compat.TableOptions(max_rows=limit)}}):
         ids, table = tf.placeholder(tf.int64, [None]), tf.get_variable("users", [10**9, 32])
