@@ -12,9 +12,20 @@ namespace {
 
 Command Unlink(std::string key) { return Command("UNLINK", std::move(key)); }
 
+// Without the count, as when Redis has lost that key. Few numbers are ever left unused.
+int SearchEndOfPages(const GenerationName& name, Client& client) {
+  constexpr int kLongestGap = 64 * kBranches;
+  for (int end = name.roots();; end += kLongestGap) {
+    const std::vector<Reply> found = client.Read(
+        name.ForPages(end, end + kLongestGap, [](auto key) { return Command("EXISTS", key); }));
+    if (std::none_of(found.begin(), found.end(), [](auto& at) { return at.Number(); })) return end;
+  }
+}
+
 // Every page that was ever made has a lower number.
 int EndOfPages(const GenerationName& name, Client& client) {
   const Reply reply = client.Read(Command("HMGET", name.Key()).Add("pages"));
+  if (reply.IsNil(1)) return SearchEndOfPages(name, client);
   return std::max<int64_t>(name.roots(), NumberIn(reply.Text(1)));
 }
 

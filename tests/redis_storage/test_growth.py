@@ -81,6 +81,16 @@ def test_a_branch_that_redis_lost(server, url, tmp_path):
         assert cli.main(["inspect", url()]) == 1
 
 
+def test_a_restore_frees_the_branches_after_redis_lost_their_count(server, url, tmp_path):
+    with Job(url(), None) as job:
+        checkpoint = job.initialize().train([1]).save(tmp_path / "model")
+        keys = server.client.dbsize()
+        job.train(IDS)
+        assert server.client.delete(full_pages(server)[0].rpartition(b":")[0])
+        job.restore(checkpoint)
+        assert server.client.dbsize() == keys
+
+
 def test_a_page_that_forgot_its_branches(server, url, tmp_path):
     """As when only its node of a cluster goes back. The job did not make the branches itself."""
     settings = {"storage": url(mode="share"), "parts": None}
