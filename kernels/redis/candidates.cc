@@ -20,8 +20,9 @@ void DropRepeats(std::vector<Candidate>& rows) {
 
 }  // namespace
 
-Candidates::Candidates(const Generation& generation)
+Candidates::Candidates(const Generation& generation, std::function<void()> check)
     : generation_(generation),
+      check_(std::move(check)),
       pages_(generation.Census(generation.name.buckets(), generation.name.roots())) {
   for (const auto& [page, count] : pages_) rows_ += count.rows;
 }
@@ -45,6 +46,7 @@ std::vector<Candidate> Candidates::Sample(int64_t size, std::string& positions) 
   }
   std::vector<Candidate> rows;
   ScanPages(generation_, scans, [&](int page, int64_t key, std::string_view record) {
+    check_();
     rows.push_back(Parse(page, key, record));
   });
   for (const PageScan& scan : scans) {
@@ -59,6 +61,7 @@ int64_t Candidates::Remove(std::vector<Candidate> rows) {
   PageWriter writer(generation_);
   int64_t removed = 0;
   for (size_t first = 0; first < rows.size(); first += kRowsPerCommand) {
+    check_();
     std::map<int, std::vector<const Candidate*>> by_page;
     for (size_t i = first; i < std::min(first + kRowsPerCommand, rows.size()); ++i) {
       by_page[rows[i].page].push_back(&rows[i]);

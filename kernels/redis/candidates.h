@@ -3,6 +3,7 @@
 #ifndef KERNELS_REDIS_CANDIDATES_H_
 #define KERNELS_REDIS_CANDIDATES_H_
 
+#include <functional>
 #include <map>
 #include <string>
 #include <vector>
@@ -21,7 +22,8 @@ struct Candidate {
 // The pages of own rows, as they were counted when this was made. Its methods throw Stale.
 class Candidates {
  public:
-  explicit Candidates(const Generation& generation);
+  // It calls `check` for each row that it samples, and before each command that removes some.
+  explicit Candidates(const Generation& generation, std::function<void()> check = [] {});
 
   int64_t rows() const { return rows_; }
 
@@ -36,6 +38,7 @@ class Candidates {
   Candidate Parse(int page, int64_t key, std::string_view record) const;
 
   const Generation& generation_;
+  const std::function<void()> check_;
   std::map<int, Generation::PageCount> pages_;
   int64_t rows_ = 0;
 };

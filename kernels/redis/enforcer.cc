@@ -10,10 +10,32 @@ namespace {
 constexpr int64_t kSampledPerRow = 8, kLeastSample = 1024, kLargestSample = 1 << 20;
 constexpr int64_t kLeastTicksPerAging = 1000;
 constexpr size_t kRecentSteps = 32, kMostTurnedAway = 1 << 16;
+// A job may be behind the table's time by this part of expire_after_steps.
+constexpr int64_t kLagsPerLife = 4;
 
 std::string Described(const Policy& policy) {
   return policy.RanksRows() ? policy.Describe().substr(2) : "no policy";
 }
+
+// The head's lock, for work that may outlast its lease.
+class Turn {
+ public:
+  explicit Turn(const Head& head) : head_(head), renewed_(Clock::now()), lock_(head) {}
+
+  // Throws Stale if another job has had the lock, and so may have removed the same excess.
+  void Keep() {
+    const Clock::time_point now = Clock::now();
+    if (now < renewed_ + head_.client()->url().timeout / 4) return;
+    if (head_.Read().Get("lock") != head_.session()) throw Stale::kFrozen;
+    lock_.Confirm();
+    renewed_ = now;
+  }
+
+ private:
+  const Head& head_;
+  Clock::time_point renewed_;
+  Head::Lock lock_;
+};
 
 }  // namespace
 
@@ -85,7 +107,7 @@ PolicyLedger Enforcer::Advance(const Generation& generation, bool ticks) {
   // By the clock as it is now: another thread's later step may be in the answer.
   const int64_t offset = clocks.now - clock_.now();
   if (std::exchange(generation_, generation.name.id) == generation.name.id) {
-    offset_ = std::max(offset_, offset);
+    offset_ = std::max(offset_, offset - spec_.policy.expire_after_steps / kLagsPerLife);
   } else {
     offset_ = offset;
     recent_.clear(), turned_away_.clear();
@@ -125,12 +147,12 @@ void Enforcer::Finish(const Generation& generation, const Stamp& stamp, size_t n
   const bool expires = last_due >= 0;
   if (!expires && (spec_.policy.max_rows == 0 || Excess(Candidates(generation)) <= 0)) return;
 
-  const std::lock_guard turn(removing_);
-  Head::Lock lock(head_);
+  const std::lock_guard removing(removing_);
+  Turn turn(head_);
   PolicyLedger ledger = PolicyLedger::Read(generation);
   // Rows that arrive meanwhile are left to the jobs that bring them.
-  for (int64_t excess = INT64_MAX; excess > 0; lock.KeepAlive()) {
-    Candidates pages(generation);
+  for (int64_t excess = INT64_MAX; excess > 0;) {
+    Candidates pages(generation, [&] { turn.Keep(); });
     excess = std::min(excess, Excess(pages));
     if (excess <= 0 && !expires) break;
     const int64_t to_go = std::max<int64_t>(excess, expires ? new_rows : 0);
@@ -183,6 +205,11 @@ void Enforcer::RemoveExpired(const Generation& generation) {
   if (life == 0 || !AreAlike(spec_.policy, generation.spec.policy)) return;
   const int64_t last_due = Advance(generation, false).now - life;
   if (last_due >= 0) expired_rows_ += Candidates(generation).RemoveAllUpTo(last_due);
+}
+
+void Enforcer::Forget(Keys keys) {
+  const std::lock_guard lock(mutex_);
+  for (const int64_t key : keys) turned_away_.erase(key);
 }
 
 PolicyState Enforcer::State(const Generation& generation) const {

@@ -6,10 +6,11 @@
 // It does so under the head's lock, so that two jobs do not both remove the same excess. A row that
 // was written since the sample stays.
 //
-// Jobs that share a table need not share a global step, so the table has a time of its own. Each
-// job moves it on by the steps that the job has taken since it last looked, unless others have
-// moved it further meanwhile. It therefore runs as fast as the fastest job, and a job that joins or
-// restarts never makes it jump.
+// Jobs that share a table need not share a global step, so the table has a time of its own: that of
+// the job which is furthest ahead. A job starts from the table's time, so one that joins or
+// restarts never makes it jump. A job that falls far behind is pulled along, so that time goes on
+// when those ahead stop. It is not pulled level: jobs overtake each other all the time, and their
+// leads would add up.
 
 #ifndef KERNELS_REDIS_ENFORCER_H_
 #define KERNELS_REDIS_ENFORCER_H_
@@ -56,6 +57,8 @@ class Enforcer {
   Stamp Begin(const Generation& generation, const UpdateRequest& request);
   void Finish(const Generation& generation, const Stamp& stamp, size_t new_rows);
   void RemoveExpired(const Generation& generation);
+  // For keys that the user removes.
+  void Forget(Keys keys);
 
   // It only reads.
   PolicyState State(const Generation& generation) const;

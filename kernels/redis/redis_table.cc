@@ -255,6 +255,7 @@ void RedisTable::Remove(Keys keys) {
   CheckKeys(spec_, keys);
   if (!HasAnyColumn()) return;
   Writing([&](const Generation& generation, const Lookup*) { RemoveRows(generation, keys); });
+  if (enforcer_) enforcer_->Forget(keys);
 }
 
 std::vector<Pool> RedisTable::Scan(const std::vector<ColumnId>& columns, size_t rows_per_chunk,

@@ -1,9 +1,12 @@
 """max_rows and expire_after_steps in Redis, against the model that tables in memory follow."""
 
+import time
+from concurrent.futures import ThreadPoolExecutor
+
 import numpy as np
 import pytest
 import tensorflow.compat.v1 as tf
-from harness import fresh_graph
+from harness import fresh_graph, redis_proxy, redis_servers
 from policies.jobs import Job, options, skewed_batches
 from policies.model import Model
 from redis_storage.test_export import load
@@ -100,6 +103,25 @@ def test_redis_stays_bounded_and_a_server_sees_rows_go(server, url, tmp_path):
         sizes.append(bytes_used())
     assert max(sizes) < 1.05 * sizes[0]
     np.testing.assert_allclose(serve([1, 2]), initial + np.array([[0], [181]]), atol=1e-3)
+
+
+def test_a_job_that_outlasts_its_lock_does_not_evict_the_same_excess_again(server):
+    gate, settings = redis_proxy.Gate(), {"namespace": "slow", "mode": "share"}
+    other = Job(storage=server.url(**settings), max_rows=10)
+    other.train(range(10))
+    with redis_proxy.proxy(server, gate) as port, ThreadPoolExecutor() as threads:
+        slow_url = redis_servers.url("redis", [port], timeout_ms=6000, **settings)
+        slow = Job(storage=slow_url, max_rows=10)
+        with gate.holding(b"HSCAN") as held:
+            step = threads.submit(slow.train, range(10, 15))
+            redis_servers.wait_until(lambda: held, "it samples the rows")
+            # A lock is renewed after a quarter of the timeout, and cannot lapse sooner.
+            renewal = time.monotonic() + 1.5
+            assert not server.client.hset("tfra_compat:slow:table:0", "lock_ends", 0)
+            kept = other.train([20])
+            time.sleep(max(renewal - time.monotonic(), 0))
+        step.exception()
+        assert len(kept) == 10 and other.gains() == kept and step.result() == kept
 
 
 def test_a_full_redis_still_saves(server, url, tmp_path):

@@ -126,6 +126,64 @@ TEST(RedisRowsAgeByStepsTakenAndNotByAJobsGlobalStep) {
   EXPECT(young.Saved() == KeySet{3});
 }
 
+TEST(RedisJobsThatOvertakeEachOtherAgeRowsNoFasterThanOne) {
+  const std::string name = redis::RandomId();
+  const Policy policy{1, 40, 0, Eviction::kNone};
+  Trainee jobs[] = {{name, policy}, {name, policy}, {name, policy}};
+  for (Trainee& job : jobs) job.Train({1});
+  for (int turn = 0; turn < 8; ++turn) {
+    EXPECT(Find(*jobs[0].table, 0, {1}) == Floats{3});
+    for (Trainee& job : jobs) {
+      for (int step = 0; step < 5; ++step) job.Train({2});
+    }
+  }
+  EXPECT(jobs[0].Saved() == KeySet{2});
+}
+
+TEST(RedisForgetsTheCountOfAKeyThatIsRemoved) {
+  Trainee job(redis::RandomId(), {1, 0, 2, Eviction::kLfu});
+  for (const Ids& ids : {Range(2), Range(2), Ids{50, 51}}) job.Train(ids);
+  job.table->Remove(KeysOf({50}));
+  const auto waiting = job.table->GetPolicyState()->waiting.back();
+  EXPECT(waiting.size() == 1 && waiting[0].key == 51);
+}
+
+// Under the limit a step has one key, so that no two rows tie.
+TEST(RedisRemovesWhatMemoryRemovesUnderAdamAndOverBaseRows) {
+  const SmallPages small(300);
+  for (int variant = 0; variant < 4; ++variant) {
+    const bool expires = variant & 1;
+    ShardSpec spec = Unsharded(30, 1, /*wide=*/variant & 2);
+    spec.policy = expires ? Policy{1, 6, 0, Eviction::kNone} : Policy{1, 0, 20, Eviction::kLru};
+    const std::unique_ptr<Storage> tables[] = {std::make_unique<MemoryTable>(spec),
+                                               OpenInRedis(redis::RandomId(), spec)};
+    std::mt19937_64 random(variant);
+    const Floats base = RandomFloats(random, 30);
+    for (const auto& table : tables) {
+      for (const char* name : {"weights", "m", "v"}) Initialize(*table, name, {0});
+      Assign(*table, 0, base);
+    }
+    for (uint64_t step = 0; step < 60; ++step) {
+      Ids ids(expires ? random() % 16 : 1);
+      for (int64_t& id : ids) id = random() % 120;
+      const Floats gradients = RandomFloats(random, ids.size());
+      const Ids removed(step % 7 == 0, random() % 120);
+      const RuleSettings adam{Rule::kAdam, {0.01f, 0.9f, 0.999f, 0.1f, 0.001f, 1e-8f}};
+      for (const auto& table : tables) {
+        table->SetGlobalStep(step);
+        table->Update({adam, {0, 1, 2}, KeysOf(ids), BytesOf(gradients), 4, 1, nullptr, true, step},
+                      OnFourThreads);
+        table->Remove(KeysOf(removed));
+      }
+      EXPECT(Near(Find(*tables[1], 0, Range(120)), Find(*tables[0], 0, Range(120)), 1e-5));
+    }
+    const ShardStats expected = tables[0]->Stats(), stats = tables[1]->Stats();
+    EXPECT(stats.evicted_rows == expected.evicted_rows && stats.own_rows == expected.own_rows);
+    EXPECT(stats.expired_rows == expected.expired_rows);
+    EXPECT(stats.evicted_rows + stats.expired_rows > 0);
+  }
+}
+
 TEST(RedisAJobWithAnotherPolicyRemovesNothing) {
   const std::string name = redis::RandomId();
   Trainee job(name, {1, 100, 50, Eviction::kLru});
