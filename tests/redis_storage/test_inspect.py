@@ -31,3 +31,11 @@ def test_a_dead_server_is_one_line_without_the_password(capsys):
         assert cli.main(["inspect", server.url(login=":swordfish")]) == 1
     [line] = capsys.readouterr().err.splitlines()
     assert "cannot read redis://" in line and "swordfish" not in line
+
+
+def test_it_logs_in(capsys):
+    with redis_servers.standalone() as server:
+        server.client.config_set("requirepass", "swordfish")
+        assert cli.main(["inspect", server.url(login=":swordfish", database=1)]) == 0
+        assert cli.main(["inspect", server.url(login=":herring")]) == 1
+    assert "does not accept the user and password" in capsys.readouterr().err

@@ -129,9 +129,12 @@ class Link:
     def _log_in(self, connection: _Connection) -> None:
         variable = self._location.settings.get("password_env", "TFRA_COMPAT_REDIS_PASSWORD")
         user, password = self._servers.user, self._location.password or os.environ.get(variable)
+        if not (user or password):
+            return
+        # As part of connecting: redis-py greets the server first, which NOAUTH would break off.
+        connection.username, connection.password = user, password
         try:
-            if user or password:
-                connection.ask("AUTH", *([user] if user else []), password or "")
+            connection.connect()
         except (redis.ResponseError, redis.AuthenticationError):
             # Not in the server's words, which may quote the arguments.
             raise redis.RedisError("it does not accept the user and password") from None
