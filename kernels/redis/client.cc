@@ -63,7 +63,7 @@ class Client::Call {
     for (size_t i = 0; i < commands_.size(); ++i) {
       const Command& command = commands_[i];
       if (!replies_[i].resent || command.fence().empty()) continue;
-      notes.emplace_back(scripts::kSetIfPresent, command.key()).Add(command.fence()).Add(1);
+      notes.emplace_back(scripts::kVoid, command.key()).Add(command.fence());
     }
     if (!notes.empty()) Call(client_, notes, replicas_, timeout_).Run();
   }

@@ -23,7 +23,8 @@ uint64_t RandomBits();
 struct Script {
   std::string Source() const {
     constexpr char kFence[] =
-        "if redis.call('HEXISTS', KEYS[1], table.remove(ARGV, 1)) == 1 then return end\n";
+        "local void = redis.call('HGET', KEYS[1], 'void')\n"
+        "if string.find(void or '', table.remove(ARGV, 1), 1, true) then return end\n";
     return std::string(is_fenced ? kFence : "").append(parts[0]).append(parts[1]).append(parts[2]);
   }
 
@@ -32,7 +33,8 @@ struct Script {
 };
 
 // A script that does nothing if it arrives after the call that sent it has returned. Each command
-// names a field of its key, which the client sets if it had to send that command again.
+// has a number, which the client adds to the key's field `void` if it had to send the command
+// again.
 constexpr Script Fenced(Script script) {
   script.is_fenced = true;
   return script;
@@ -47,8 +49,8 @@ class Command {
   }
   Command(const Script& script, std::string key) : script_(&script), key_(std::move(key)) {
     Add(1).Add(key_);
-    // Its top bit keeps the name long: the fields of eight bytes are rows.
-    if (script.is_fenced) Add(fence_ = "void:" + std::to_string(RandomBits() | uint64_t{1} << 63));
+    // Its top bit keeps the number too long to be part of a time.
+    if (script.is_fenced) Add(fence_ = std::to_string(RandomBits() | uint64_t{1} << 63));
   }
 
   Command& Add(std::string_view argument) {

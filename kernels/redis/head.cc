@@ -103,11 +103,11 @@ std::shared_ptr<Generation> Head::OpenLive(State& state, const ShardSpec& spec,
 }
 
 void Head::NoteSavedTo(const std::string& folder) const {
-  client_->Write(Command(scripts::kSetIfPresent, key_).Add(Field(kSaved, folder)).Add(1));
+  client_->Write(Command(scripts::kNote, key_).Add(Field(kSaved, folder)).Add(1).Add(session_));
 }
 
 void Head::TouchDraft(const std::string& id) const {
-  client_->Write(Command("HSET", key_).Add(Field(kDraft, id)).Add(SecondsNow()));
+  client_->Write(Command(scripts::kNote, key_).Add(Field(kDraft, id)).Add(SecondsNow()));
 }
 
 void Head::DiscardDraft(const std::string& id) const noexcept {
@@ -124,10 +124,10 @@ void Head::CollectLeftovers() const {
 void Head::DeleteShardsFrom(int first, int end) const {
   for (int shard = first; shard < end; ++shard) {
     const Head extra(client_, table_, shard);
-    const Lock lock(extra);
+    Lock lock(extra);
     if (const std::string live = extra.Read().live(); !live.empty()) {
-      GenerationName{extra.key_, live}.Delete(*client_);
-      client_->Write(Command("HDEL", extra.key_).Add("live"));
+      lock.Edit({{"live", ""}, {Field(kDraft, live), "0"}});
+      lock.Collect();
     }
   }
 }

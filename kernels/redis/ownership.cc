@@ -7,7 +7,7 @@
 namespace tfra_compat::redis {
 namespace {
 
-constexpr char kHeir[] = "heir:", kFormer[] = "former:", kJobWord[] = "job=";
+constexpr char kHeir[] = "heir:", kSeen[] = "seen:", kFormer[] = "former:", kJobWord[] = "job=";
 constexpr const char* kSaved = Head::kSaved;
 // Every reader fetches the head whole. Older folders are refused as those of another model.
 constexpr int64_t kFormerHomes = 100;
@@ -45,10 +45,21 @@ Ownership::Right Ownership::Judge() const {
 }
 
 std::string Ownership::job() const {
+  // The copies of the other ranks may have outlived the table.
+  if (state_.live().empty() && !draft_.job.empty()) return draft_.job;
   return MayReplace() && !state_.Get("job").empty() ? state_.Get("job") : session_;
 }
 
-Head::Fields Ownership::AsHeir() const { return {{kHeir + draft_.saved_to, Source()}}; }
+std::string Ownership::seen() const {
+  return state_.Get(kSeen + (draft_.saved_to.empty() ? draft_.restored_from : draft_.saved_to));
+}
+
+Head::Fields Ownership::AsHeir(const std::string& seen) const {
+  // The rows in an heir's folder are no newer than its warm start.
+  const std::string& from = draft_.restored_from;
+  return {{kHeir + draft_.saved_to, Source()},
+          {kSeen + draft_.saved_to, IsHome(from) ? seen : state_.Get(kSeen + from)}};
+}
 
 Head::Fields Ownership::AsOwner() const {
   Head::Fields edits = {{"owner", session_}, {"job", job()}};
@@ -58,7 +69,7 @@ Head::Fields Ownership::AsOwner() const {
     if (home.empty()) home = draft_.restored_from;
     edits["origin"] = home == draft_.restored_from ? Source() : draft_.restored_from;
   } else if (right_ != Right::kResumes || draft_.is_broadcast) {
-    for (const char* kind : {kSaved, kHeir, kFormer}) {
+    for (const char* kind : {kSaved, kHeir, kSeen, kFormer}) {
       for (const std::string& folder : state_.Listed(kind)) edits[kind + folder] = "";
     }
     edits["origin"] = draft_.restored_from;
@@ -75,6 +86,7 @@ void Ownership::MoveHome(Head::Fields& edits) const {
     edits[kFormer + folder] = moves < kFormerHomes ? std::to_string(moves + 1) : "";
   }
   edits[kFormer + Source()] = "1";
+  for (const std::string& folder : state_.Listed(kSeen)) edits[kSeen + folder] = "";
   for (const char* kind : {kSaved, kHeir}) {
     for (const std::string& folder : state_.Listed(kind)) {
       edits[kind + folder] = "", edits[kFormer + folder] = "1";

@@ -6,6 +6,10 @@
 // from the `former:<folder>` would roll the table back, and is refused. An heir saves before it
 // writes, so `heir:<folder>` names the home that it came from, for its restarts.
 //
+// A job takes the partitions over one by one, and may die in between. So the head of the first
+// partition speaks for all. Its `seen:<folder>` has a digest of each as the heir found them, and
+// the heir is refused if any has been written since.
+//
 // The other ranks of an all-reduce job have no checkpoints. They get their rows from the first,
 // with the id of its `job`, which restarts and heirs keep. Their heads say that they are a
 // `copy_of` it.
@@ -37,9 +41,11 @@ class Ownership {
   bool MayReplace() const { return right_ == Right::kResumes || right_ == Right::kInherits; }
   // That of the table once the draft is live.
   std::string job() const;
+  // What an heir saw when it started from the home.
+  std::string seen() const;
 
   // Edits of the head: for an heir that saves, and to go with making the draft live.
-  Head::Fields AsHeir() const;
+  Head::Fields AsHeir(const std::string& seen) const;
   Head::Fields AsOwner() const;
 
   static bool IsCopy(const Head::State& state);

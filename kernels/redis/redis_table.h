@@ -80,7 +80,7 @@ class RedisTable final : public Storage {
     bool is_ambiguous = false;
     bool was_offered = false;
     Provenance provenance = {};
-    Generation::Versions live_versions = {};  // When it was restored.
+    std::string seen = {};  // LiveDigests when it was restored, in the first partition.
   };
 
   // What this Session has seen of the head.
@@ -120,8 +120,12 @@ class RedisTable final : public Storage {
 
   // redis_table_owner.cc. The result of OwnershipOf refers to `state` and to the draft.
   Ownership OwnershipOf(const Head::State& state) const;
-  Generation::Versions LiveVersions(const Head::State& state) const;
-  void CheckMayReplace(const Head::State& state, const Ownership& ownership) const;
+  // The head that says whose the partition of `state` is.
+  Head::State DecidingHead(const Head::State& state) const;
+  std::string DigestOf(const Head& head, const Head::State& state) const;
+  std::string LiveDigests(const Head::State& first) const;
+  bool WasWrittenSince(const std::string& digests) const;
+  void CheckMayReplace(const Head::State& state) const;
   // These need structure_ exclusively.
   void MakeLive(Head::Lock& lock, const GenerationRef& generation, Head::Fields edits);
   void Publish(bool only_if_absent);

@@ -254,9 +254,9 @@ class RedisTable::Load final : public Loader {
                         !is_mine && !Ownership::IsCopy(state_);
     next.provenance = Source();
     if (!plan_.checkpoint_folder.empty()) {
-      next.live_versions = table_.LiveVersions(state_);
+      if (table_.spec_.shard == 0) next.seen = table_.LiveDigests(state_);
     } else if (next.has_data && last) {
-      next.live_versions = last->live_versions;
+      next.seen = last->seen;
       if (!IsBroadcast()) next.provenance = last->provenance;
       next.provenance.restored_from = last->provenance.restored_from;
       next.provenance.saved_to.clear();

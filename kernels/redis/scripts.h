@@ -160,8 +160,29 @@ inline constexpr Script kSetIfPresent{R"(
 return redis.call('EXISTS', KEYS[1]) == 1 and redis.call('HSET', KEYS[1], unpack(ARGV))
 )"};
 
+// The rest write to a full Redis too, which lets a script go on once it has deleted anything. They
+// add a few bytes, and without them a job could neither read its draft nor save its rows.
+
+// ARGV: the number of a Fenced command. It is kept for an hour. TCP gives up far sooner.
+inline constexpr Script kVoid{R"(
+if redis.call('EXISTS', KEYS[1]) == 0 then return 0 end
+local seconds = redis.call('TIME')[1]
+local kept = {ARGV[1] .. '@' .. seconds}
+for note, made in string.gmatch(redis.call('HGET', KEYS[1], 'void') or '', '(%d+@(%d+))') do
+  if seconds - made < 3600 then kept[#kept + 1] = note end
+end
+redis.call('HDEL', KEYS[1], 'void')
+return redis.call('HSET', KEYS[1], 'void', table.concat(kept, ' '))
+)"};
+
+// On a head. ARGV: a field, its value, and perhaps the Session that must be the owner.
+inline constexpr Script kNote{R"(
+if ARGV[3] and redis.call('HGET', KEYS[1], 'owner') ~= ARGV[3] then return 0 end
+redis.call('HDEL', KEYS[1], ARGV[1])
+return redis.call('HSET', KEYS[1], ARGV[1], ARGV[2])
+)"};
+
 // Takes or renews the lock of a head. ARGV: the Session, a token for this hold, milliseconds.
-// It begins by deleting, so a full Redis still runs it: drafts are freed under this lock.
 inline constexpr Script kLock = Fenced({kNow, R"(
 local holder, ends = unpack(redis.call('HMGET', KEYS[1], 'lock', 'lock_ends'))
 if holder and holder ~= ARGV[1] and tonumber(ends) > now() then return 0 end
@@ -174,11 +195,8 @@ return 1
 inline constexpr Script kEditLocked = Fenced({R"(
 if redis.call('HGET', KEYS[1], 'lock_token') ~= ARGV[1] then return 0 end
 for i = 2, #ARGV, 2 do
-  if ARGV[i + 1] == '' then
-    redis.call('HDEL', KEYS[1], ARGV[i])
-  else
-    redis.call('HSET', KEYS[1], ARGV[i], ARGV[i + 1])
-  end
+  redis.call('HDEL', KEYS[1], ARGV[i])
+  if ARGV[i + 1] ~= '' then redis.call('HSET', KEYS[1], ARGV[i], ARGV[i + 1]) end
 end
 return 1
 )"});

@@ -99,6 +99,7 @@ return answers
 // Makes the hash if it is missing. ARGV: if it is to be emptied, a new value for `ready`.
 inline constexpr Script kStartTextsAnew = Fenced({kNow, kTextPage, R"(
 if ARGV[1] then redis.call('UNLINK', page) end
+if void then redis.call('HSET', page, 'void', void) end
 if full then redis.call('HSET', page, 'full', 1) end
 redis.call('HSETNX', page, full and 'full_ready' or 'ready', ARGV[1] or 1)
 redis.call('HSET', page, 'claims', string.format('%.0f', math.max(claims, now() * 1000)))

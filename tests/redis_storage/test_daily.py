@@ -11,7 +11,8 @@ from harness.graphs import without_graph_rewrites
 from harness.redis_jobs import Job
 from numpy.testing import assert_array_equal
 
-from tfra_compat import TableOptions
+from tfra_compat import TableOptions, storage_location
+from tfra_compat.cli import redis_summary
 
 IDS = [*range(12), 10**12]
 
@@ -118,8 +119,8 @@ def test_estimators_learn_what_they_do_in_memory(url, tmp_path):
 def day(url, tmp_path):
     """Starts a job as Estimator does, which saves before it trains."""
 
-    def start(name, checkpoint=None, **settings):
-        job = Job(url(**settings), None).initialize()
+    def start(name, checkpoint=None, parts=None, **settings):
+        job = Job(url(**settings), parts).initialize()
         if checkpoint:
             job.restore(checkpoint)
         (folder := tmp_path / name).mkdir(exist_ok=True)
@@ -132,8 +133,17 @@ def day(url, tmp_path):
 
 @pytest.fixture
 def live_ids(url):
-    with Job(url(mode="read"), None) as reader:
-        yield lambda: sorted(reader.contents())
+    def read(parts=None):
+        with Job(url(mode="read"), parts) as reader:
+            return sorted(reader.contents())
+
+    return read
+
+
+def write_only_to(job, shard):
+    """The start of a step, which reaches the partitions one by one."""
+    with fresh_graph(job._options), job.graph.as_default():
+        job.session.run(tf.scatter_add(list(job.variable)[shard], [0], tf.zeros([1, 4])).op)
 
 
 def test_an_earlier_day_cannot_roll_the_table_back(day, url, live_ids, tmp_path):
@@ -181,13 +191,71 @@ def test_of_two_jobs_that_start_from_one_day_the_first_to_write_gets_the_table(d
 
 
 def test_a_job_that_is_still_training_keeps_its_table(day, live_ids):
-    running = day("1")
-    experiment = day("experiment", running.finish([1]))
+    """Also the partitions that it has not written to."""
+    running = day("1", parts=3)
+    experiment = day("experiment", running.finish([1]), 3)
     running.train([2])
-    with refused("another job has written .* since this one started"):
-        experiment.train([9])
-    running.train([3])
+    for shard in range(3):
+        with refused("another job has written .* since this one started"):
+            write_only_to(experiment, shard)
+    running.train([3, 4, 5])
+    assert live_ids(3) == [1, 2, 3, 4, 5]
+
+
+def test_a_day_that_started_too_early_does_not_resume_on_its_outdated_rows(day, live_ids, tmp_path):
+    first = day("1")
+    early = day("2", first.finish([1])).checkpoint
+    last = first.finish([2])
+    for name in "23":
+        with refused("another job has written .* into an empty folder"):
+            day(name, early).train([9])
+    shutil.rmtree(tmp_path / "2")
+    day("2", last).train([3])
     assert live_ids() == [1, 2, 3]
+
+
+@pytest.mark.parametrize(("shard", "resumes"), [(0, True), (1, True), (1, False)])
+def test_a_day_that_died_between_its_partitions(day, live_ids, shard, resumes):
+    first = day("1", parts=2).finish([1])
+    write_only_to(died := day("2", first, 2), shard)
+    successor = day("2", died.checkpoint, 2) if resumes else day("3", first, 2)
+    assert successor.train([2, 3]) and live_ids(2) == [1, 2, 3]
+
+
+def test_a_partition_that_a_dead_day_added_does_not_stop_the_next(day, url, live_ids):
+    first = day("1").finish([1, 2])
+    day("2", first, 2)
+    [table] = redis_summary.summarize(storage_location.parse(url()))
+    assert (table.shards, table.rows) == (1, 2)
+    day("3", first, 2).train([3])
+    assert live_ids(2) == [1, 2, 3]
+
+
+def test_a_remapped_table_replaces_the_live_one_only_on_request(day, url, live_ids, tmp_path):
+    yesterday = day("1")
+    first, rows = yesterday.finish([1]), yesterday.find(range(30))
+    for name, words in {"old": range(30), "new": range(29, -1, -1)}.items():
+        (tmp_path / name).write_text("".join(f"{word}\n" for word in words))
+    info = tf.train.VocabInfo(str(tmp_path / "new"), 30, 0, str(tmp_path / "old"))
+    (tmp_path / "2").mkdir()
+
+    def train(storage):
+        with fresh_graph({"tables": {"": TableOptions(storage=storage)}}), tf.Session() as session:
+            step = minimize(
+                loss_of(tf.nn.embedding_lookup(make_table(shape=(30, 4), parts=None), [0]))
+            )
+            tf.train.warm_start(first, var_name_to_vocab_info={"table": info})
+            assert_decisions(["table"])
+            session.run(tf.global_variables_initializer())
+            tf.train.Saver().save(session, str(tmp_path / "2/model"))
+            session.run(step)
+
+    with refused("mode=replace .* a warm start that remaps the table"):
+        train(url())
+    assert_array_equal(yesterday.find(range(30)), rows)
+    train(url(mode="replace"))
+    with Job(url(mode="read"), None) as reader:
+        assert_array_equal(reader.find(range(1, 30)), rows[-2::-1])
 
 
 def test_another_model_inherits_nothing(day, url, live_ids, tmp_path):

@@ -101,8 +101,14 @@ def test_stalled(server, url):
 def test_out_of_memory(tmp_path):
     with redis_servers.standalone() as server, Job(server.url(), None) as job:
         checkpoint = job.initialize().train().save(tmp_path / "model")
+        evaluator, saved = Job(server.url(), None).restore(checkpoint), job.contents()
         rows, keys = job.train().contents(), set(server.client.keys())
         server.client.config_set("maxmemory", 1)
+        assert evaluator.contents() == saved
+        (tmp_path / "rescue").mkdir()
+        job.save(tmp_path / "later")
+        evaluator.save(tmp_path / "rescue/best")
+        rescued = job.save(tmp_path / "rescue/model")
         with pytest.raises(tf.errors.ResourceExhaustedError, match="Redis is out of memory"):
             job.train([1, 500])
         assert job.contents() == rows
@@ -113,6 +119,8 @@ def test_out_of_memory(tmp_path):
             assert reader.contents() == rows
         server.client.config_set("maxmemory", 0)
         assert 500 in job.restore(checkpoint).train([500]).contents()
+        with Job(server.url(), None) as restarted:
+            assert restarted.restore(rescued).train([]).contents() == rows
 
 
 def lossy_proxy(server, before_hanging_up):

@@ -247,7 +247,16 @@ def test_a_late_initializer_does_not_mark_trained_rows_as_initial(stragglers, la
         assert_array_equal(job.find([100]), rows)
 
 
-@pytest.mark.parametrize("erase", [lambda table: table.remove([b"a"]), Table.clear])
+def remove(table):
+    table.remove([b"a"])
+
+
+def remove_and_clear(table):
+    remove(table)
+    table.clear()
+
+
+@pytest.mark.parametrize("erase", [remove, Table.clear, remove_and_clear])
 def test_a_late_removal_spares_the_string_that_came_back(stragglers, late_url, erase):
     with context.eager_mode():
         table = Table("t", 1, tf.string, storage=late_url)
@@ -256,3 +265,50 @@ def test_a_late_removal_spares_the_string_that_came_back(stragglers, late_url, e
             erase(table)
             table.upsert([b"a"], [[2.0]])
         assert table.find([b"a"]).numpy().tolist() == [[2]]
+
+
+def test_a_late_save_does_not_give_the_table_back_to_yesterday(stragglers, late_url, tmp_path):
+    for name in "12":
+        (tmp_path / name).mkdir()
+    with counter(late_url) as first, counter(late_url) as second, counter(late_url) as again:
+        first.initialize().train([1])
+        with stragglers.overtaken(b"saved:"):
+            checkpoint = first.save(tmp_path / "1/model")
+            second.restore(checkpoint).save(tmp_path / "2/model")
+            second.train([2])
+        with pytest.raises(tf.errors.FailedPreconditionError, match="to a later job"):
+            again.restore(checkpoint).train([9])
+
+
+def test_a_late_deletion_spares_the_partition_that_came_back(stragglers, late_url, tmp_path):
+    with Job(late_url, 2) as first, Job(late_url, None) as fewer, Job(late_url, 2) as more:
+        checkpoint = first.initialize().train([1]).save(tmp_path / "model")
+        with stragglers.overtaken(b"table:1 live"):
+            fewer.restore(checkpoint).train([2])
+            more.restore(checkpoint).train([3])
+    with Job(f"{late_url}&mode=read", 2) as reader:
+        assert sorted(reader.contents()) == [1, 3]
+
+
+def test_the_notes_against_late_copies_do_not_pile_up(server, tmp_path):
+    doomed, head = [], f"tfra_compat:{tmp_path.name}:table:0"
+
+    def request(data):
+        return not (doomed and b"EVALSHA" in data and b"lock_ends" in data and doomed.pop())
+
+    def notes_after_a_hang_up():
+        doomed.append(True)
+        job.initialize().train([1])
+        assert not doomed
+        return [text for field, text in server.client.hgetall(head).items() if b"void" in field]
+
+    with (
+        redis_proxy.proxy(server, lambda: (request, lambda _: True)) as port,
+        counter(redis_servers.url("redis", [port], namespace=tmp_path.name)) as job,
+    ):
+        job.initialize().train([1])
+        server.client.hset(head, "void", f"1@{int(time.time()) - 7200} 2@{int(time.time())}")
+        for _ in range(2):
+            [notes] = notes_after_a_hang_up()
+        numbers = {each.partition(b"@")[0] for each in notes.split()}
+        assert numbers & {b"1", b"2"} == {b"2"} and len(numbers) > 1

@@ -59,21 +59,24 @@ def _connected(location: StorageLocation) -> Iterator[Link]:
 
 def _tables(client: Link, namespace: str) -> list[LiveTable]:
     prefix = f"tfra_compat:{quote(namespace).replace('~', '%7E')}:"
-    heads = collections.defaultdict(set)
+    heads: dict[str, dict[int, str]] = collections.defaultdict(dict)
     for key in client.scan_iter(f"{prefix}*", count=1000):
-        if head := re.fullmatch(r"([^:]*):\d+", key.decode()[len(prefix) :]):
-            heads[unquote(head[1])].add(key.decode())
+        if head := re.fullmatch(r"([^:]*):(\d+)", key.decode()[len(prefix) :]):
+            heads[unquote(head[1])][int(head[2])] = key.decode()
     tables = [LiveTable(name) for name in sorted(heads)]
     for table in tables:
-        for head_key in heads[table.name]:
-            _add_shard(client, head_key, table)
+        shards = heads[table.name]
+        # A Session that restored into more partitions has left the further ones behind.
+        count = client.hmget(shards[0], "shards")[0] if 0 in shards else None
+        for shard, head_key in shards.items():
+            _add_shard(client, head_key, table, is_extra=bool(count) and shard >= int(count or 0))
     return [table for table in tables if table.shards or table.drafts]
 
 
-def _add_shard(client: Link, head: str, table: LiveTable) -> None:
+def _add_shard(client: Link, head: str, table: LiveTable, is_extra: bool) -> None:
     fields = client.hgetall(head)
     table.drafts += sum(field.startswith(b"draft:") for field in fields)
-    if b"live" not in fields:
+    if is_extra or b"live" not in fields:
         return
     if fields.get(b"format") not in (b"1", b"2"):
         raise CommandError(f"the table '{table.name}' needs a newer tfra_compat")
