@@ -4,13 +4,13 @@
 #include <utility>
 
 #include "gpu/table/rows.h"
+#include "kernels/table/policy.h"
 
 namespace tfra_compat::gpu {
 namespace {
 
 constexpr size_t kLeastSample = 4096;
 constexpr size_t kSampledPerVictim = 16;
-constexpr int64_t kLeastStepsPerAging = 1000;  // As for a table in memory.
 
 }  // namespace
 

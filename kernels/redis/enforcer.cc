@@ -8,7 +8,6 @@ namespace {
 
 // A sample has so many rows for each that must go. A table within the least is ranked exactly.
 constexpr int64_t kSampledPerRow = 8, kLeastSample = 1024, kLargestSample = 1 << 20;
-constexpr int64_t kLeastTicksPerAging = 1000;
 constexpr size_t kRecentSteps = 32, kMostTurnedAway = 1 << 16;
 // A job may be behind the table's time by this part of expire_after_steps.
 constexpr int64_t kLagsPerLife = 4;
@@ -188,7 +187,7 @@ int64_t Enforcer::Evict(Candidates& pages, std::vector<Candidate> sample, int64_
 
   // Without this, keys that were frequent months ago would hold their rows for ever.
   ledger.evictions += evicted;
-  if (ledger.tick - ledger.aged_at >= kLeastTicksPerAging &&
+  if (ledger.tick - ledger.aged_at >= kLeastStepsPerAging &&
       ledger.evictions >= spec_.row_limit()) {
     ++ledger.epoch, ledger.aged_at = ledger.tick, ledger.evictions = 0;
   }

@@ -67,8 +67,8 @@ std::shared_ptr<Generation> Generation::Open(std::shared_ptr<Client> client, Gen
 }
 
 int64_t Generation::RowsPerPage(const ShardSpec& spec, size_t columns) {
-  constexpr size_t kOtherBytes =
-      48;  // At most: the key, the rest of the record, and their lengths.
+  // At most: the key, the rest of the record, and their lengths.
+  constexpr size_t kOtherBytes = 48;
   const size_t cell_bytes = spec.row_bytes() + sizeof(double);
   const size_t bytes = kOtherBytes + std::max(columns, kLeastColumnsPlanned) * cell_bytes;
   return std::max<size_t>(MostPageBytes() / bytes, 1);

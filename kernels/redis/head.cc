@@ -1,7 +1,6 @@
 #include "kernels/redis/head.h"
 
 #include <algorithm>
-#include <cstdlib>
 #include <vector>
 
 #include "kernels/redis/scripts.h"
@@ -26,8 +25,7 @@ int64_t SecondsNow() { return MillisecondsNow() / 1000; }
 std::vector<std::string> Leftovers(const Head::State& state) {
   std::vector<std::string> ids;
   for (const std::string& id : state.Listed(kDraft)) {
-    const std::chrono::seconds idle(SecondsNow() -
-                                    std::atoll(state.Get(Field(kDraft, id)).c_str()));
+    const std::chrono::seconds idle(SecondsNow() - NumberIn(state.Get(Field(kDraft, id))));
     if (idle > Head::kDraftLife) ids.push_back(id);
   }
   return ids;
@@ -40,7 +38,7 @@ std::string Head::State::Get(const std::string& field) const {
   return found == fields.end() ? "" : found->second;
 }
 
-int64_t Head::State::loaded() const { return std::atoll(Get("loaded").c_str()); }
+int64_t Head::State::loaded() const { return NumberIn(Get("loaded")); }
 
 std::vector<std::string> Head::State::Listed(std::string_view kind) const {
   std::vector<std::string> names;

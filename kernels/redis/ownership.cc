@@ -1,7 +1,6 @@
 #include "kernels/redis/ownership.h"
 
 #include <algorithm>
-#include <cstdlib>
 #include <vector>
 
 namespace tfra_compat::redis {
@@ -82,7 +81,7 @@ Head::Fields Ownership::AsOwner() const {
 // A former home counts the moves since it was left.
 void Ownership::MoveHome(Head::Fields& edits) const {
   for (const std::string& folder : state_.Listed(kFormer)) {
-    const int64_t moves = std::atoll(state_.Get(kFormer + folder).c_str());
+    const int64_t moves = NumberIn(state_.Get(kFormer + folder));
     edits[kFormer + folder] = moves < kFormerHomes ? std::to_string(moves + 1) : "";
   }
   edits[kFormer + Source()] = "1";

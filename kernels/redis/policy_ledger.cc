@@ -1,7 +1,6 @@
 #include "kernels/redis/policy_ledger.h"
 
 #include "kernels/redis/scripts.h"
-#include "kernels/table/policy_clock.h"
 
 namespace tfra_compat::redis {
 namespace {
@@ -19,7 +18,7 @@ PolicyLedger ClocksIn(const Reply& reply) {
 
 PolicyLedger::PolicyLedger(const PolicyState& state)
     : tick(PolicyClock::TickOf(state.now.order)),
-      now(std::min(state.now.step, RowRanking::kMaxStep - 1)),
+      now(std::min(state.now.step, PolicyClock::kLatest)),
       epoch(state.now.level),
       aged_at(tick - state.steps_since_aging),
       evictions(state.evictions_since_aging) {}

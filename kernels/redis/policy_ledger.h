@@ -7,13 +7,14 @@
 #include <string>
 
 #include "kernels/redis/generation.h"
+#include "kernels/table/policy_clock.h"
 
 namespace tfra_compat::redis {
 
 struct PolicyLedger {
-  static constexpr int64_t kMaxUses = 255;
-  // The rows of one step tie, so an order is only a tick, in the place where PolicyClock has it.
-  static constexpr int64_t kOrdersPerTick = 1 << 24;
+  static constexpr int64_t kMaxUses = RowRanking::kLevels - 1;
+  // The rows of one step tie, so an order is only a tick.
+  static constexpr int64_t kOrdersPerTick = 1 << PolicyClock::kTickBits;
 
   PolicyLedger() = default;
   explicit PolicyLedger(const PolicyState& state);

@@ -10,7 +10,6 @@ namespace tfra_compat {
 namespace {
 
 constexpr int kMaxUses = RowRanking::kLevels - 1;
-constexpr int64_t kLeastStepsPerAging = 1000;
 // How many expired rows an update removes beyond twice its own size.
 constexpr size_t kSpareExpiries = 4096;
 constexpr size_t kLookAhead = 12;

@@ -12,6 +12,9 @@ namespace tfra_compat {
 
 enum class Eviction { kNone, kLru, kLfu };
 
+// Under kLfu, every storage lowers all counts at most once in so many steps.
+inline constexpr int64_t kLeastStepsPerAging = 1000;
+
 // It governs own rows. Base rows are what keys fall back to, and always stay.
 struct Policy {
   int64_t admit_after = 1;

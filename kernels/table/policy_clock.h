@@ -16,6 +16,10 @@ namespace tfra_compat {
 
 class PolicyClock {
  public:
+  // An order starts with the tick of its step, so that those of different shards compare.
+  static constexpr int kTickBits = 24;
+  static constexpr int64_t kLatest = RowRanking::kMaxStep - 1;
+
   PolicyClock() = default;
   PolicyClock(int64_t order, int64_t now, int64_t global_step)
       : order_(order),
@@ -75,10 +79,6 @@ class PolicyClock {
   }
 
  private:
-  // An order starts with the tick of its step, so that those of different shards compare.
-  static constexpr int kTickBits = 24;
-  static constexpr int64_t kLatest = RowRanking::kMaxStep - 1;
-
   struct Step {
     std::optional<uint64_t> id;
     int64_t tick;
