@@ -33,7 +33,8 @@ def test_two_handles_share_the_rows(url, keys, dtype):
 def text_fields(server, url):
     pages = server.client.keys(f"*{url().partition('namespace=')[2]}*:texts:*")
     fields = [(page, field) for page in pages for field in server.client.hkeys(page)]
-    return [(page, field) for page, field in fields if field[:1] in b"ti"]
+    counts = (b"ready", b"claims", b"bytes")
+    return [(page, field) for page, field in fields if field not in counts]
 
 
 def test_reads_and_removed_keys_leave_no_text(server, url):

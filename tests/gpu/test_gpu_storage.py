@@ -32,7 +32,8 @@ def test_checks_on_the_stand_in():
 
 def test_without_a_gpu_the_error_says_what_is_missing():
     is_built = native.LIBRARY.with_name("_gpu.so").exists()
-    missing = "GPU storage cannot be used: .*(driver|GPU)" if is_built else "nvcc"
+    causes = "no NVIDIA driver|driver is too old|there is no GPU 0|TensorFlow has no device"
+    missing = f"GPU storage cannot be used: .*({causes})" if is_built else "nvcc"
     with fresh_graph({"tables": {"": TableOptions(storage="gpu")}}):
         train(tf.nn.embedding_lookup(make_table(), [1]))
         session = tf.Session(config=tf.ConfigProto(device_count={"GPU": 0}))

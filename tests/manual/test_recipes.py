@@ -42,7 +42,7 @@ def after_the_swap(terminal, quick_start):
 
 
 def files_in(folder):
-    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+    return {path: path.read_bytes() if path.is_file() else b"" for path in folder.rglob("*")}
 
 
 def test_decide(before_the_swap, namespaces):
@@ -85,10 +85,8 @@ def test_a_limit_keeps_to_the_budget_that_the_recipe_computes():
     with fresh_graph({"tables": {"users": tfra_compat.TableOptions(max_rows=limit)}}):
         ids, table = tf.placeholder(tf.int64, [None]), tf.get_variable("users", [10**9, 32])
         loss = tf.reduce_sum(tf.nn.embedding_lookup(table, ids))
-        step, stats = (
-            tf.train.AdagradOptimizer(0.1).minimize(loss),
-            tfra_compat.table(table).stats(),
-        )
+        step = tf.train.AdagradOptimizer(0.1).minimize(loss)
+        stats = tfra_compat.table(table).stats()
         with initialized_session() as session:
             for first in range(0, 3 * limit, batch):
                 session.run(step, {ids: np.arange(first, first + batch)})

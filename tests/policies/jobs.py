@@ -99,3 +99,13 @@ class Job:
             gains = self.train(ids)
             model.train(ids, gains)
             assert gains == model.gains()
+
+    def follow_and_save(self, model, path, rounds, steps):
+        """Saves after each round, and then compares what every key reads."""
+        bases = self.lookup(range(150))
+        for seed in range(rounds):
+            self.follow(model, skewed_batches(seed, steps))
+            self.save(path)
+            model.save()
+            gains = [[model.gains().get(key, 0)] for key in range(150)]
+            np.testing.assert_allclose(self.lookup(range(150)), bases + gains, atol=1e-4)

@@ -31,13 +31,8 @@ BOTH = {"expire_after_steps": 12, "max_rows": 20}
 def test_matches_the_model(url, tmp_path, monkeypatch, policy, shards, has_global_step):
     monkeypatch.setenv("TFRA_COMPAT_TEST_PAGE_BYTES", "600")
     job = Job(shards, storage=url(), has_global_step=has_global_step, **policy)
-    model, bases = Model(shards, **policy), job.lookup(range(150))
-    for seed in range(2):
-        job.follow(model, skewed_batches(seed, 40))
-        job.save(tmp_path / "model")
-        model.save()
-        gains = [[model.gains().get(key, 0)] for key in range(150)]
-        np.testing.assert_allclose(job.lookup(range(150)), bases + gains, atol=1e-4)
+    model = Model(shards, **policy)
+    job.follow_and_save(model, tmp_path / "model", rounds=2, steps=40)
     stats = job.stats()
     assert stats["rows"] == len(model.rows) and stats["evicted_rows"] + stats["expired_rows"] > 0
     for name in ("evicted_rows", "expired_rows"):
@@ -125,7 +120,7 @@ def test_a_job_that_outlasts_its_lock_does_not_evict_the_same_excess_again(serve
 
 
 def test_a_full_redis_still_saves(server, url, tmp_path):
-    # The first owns the table, and an owner's save also has to note its folder in Redis.
+    # test_failures.py has the save of the owner, which is the first here.
     _, job = (Job(storage=url(mode="share"), expire_after_steps=2) for _ in range(2))
     assert job.train([1], [2], [3]).keys() == {1, 2, 3}
     server.client.config_set("maxmemory", 1)

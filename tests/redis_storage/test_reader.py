@@ -9,6 +9,7 @@ from harness import redis_servers
 from harness.redis_jobs import Job
 from manual import pages
 from numpy.testing import assert_array_equal
+from redis_storage.test_export import load
 from tensorflow.python.eager import context
 
 from tfra_compat import storage_location
@@ -28,13 +29,6 @@ def create_reader(node):
     return f"reader:{password}"
 
 
-def serving(folder):
-    session = tf.Session(graph=tf.Graph())
-    model = tf.saved_model.loader.load(session, ["serve"], str(folder))
-    signature = model.signature_def["serving_default"]
-    return lambda ids: session.run(signature.outputs["y"].name, {signature.inputs["ids"].name: ids})
-
-
 @contextlib.contextmanager
 def readers(url, nodes, folder):
     """Gives a function that trains a step, and checks that each kind of reader sees it."""
@@ -52,7 +46,7 @@ def readers(url, nodes, folder):
             assert_array_equal(reader.initialize().restore(checkpoint).find(IDS), rows)
             assert reader.contents() == trainer.contents()
             reader.export(export := folder / f"export-{len(exports)}")
-            exports.append(serving(export))
+            exports.append(load(export))
             for serve in exports:
                 assert_array_equal(serve(IDS), rows)
             with context.eager_mode():
