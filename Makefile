@@ -1,4 +1,4 @@
-# Every target does its own set-up. It needs Python 3.9 to 3.11, g++ and make.
+# Every target does its own set-up. It needs Python 3.9 to 3.11, g++, make and bash.
 # Each step prints one line, and keeps its output in build/logs. V=1 shows all commands and output.
 #
 #   make demo       MovieLens with and without the swap, side by side
